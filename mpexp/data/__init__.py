@@ -1,0 +1,1 @@
+"""Datasets: synthesizers and readers that return a `Dataset`."""

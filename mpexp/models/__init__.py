@@ -1,0 +1,1 @@
+"""Built-in models, and the loader for the user's own."""

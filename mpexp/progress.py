@@ -1,0 +1,22 @@
+"""How an audit tells a progress bar or a tracker what it is doing."""
+
+from typing import Protocol
+
+
+class Observer(Protocol):
+    def begin(self, stage: str, steps: int | None) -> None:
+        """A stage starts: `baseline`, `candidate`, `replay`, `noise floor` or `repair`."""
+
+    def step(self, index: int, metrics: dict[str, float]) -> None:
+        """A training step of `baseline` or `candidate` ended.
+
+        The keys are `loss`, `grad_norm`, `grad_norm/<where>/<weight name>`, `loss_scale` and `skipped_steps`.
+        """
+
+
+class Silent:
+    def begin(self, stage: str, steps: int | None) -> None:
+        pass
+
+    def step(self, index: int, metrics: dict[str, float]) -> None:
+        pass

@@ -1,0 +1,93 @@
+"""The result of an audit."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from mpexp.evidence import Evidence
+from mpexp.jsonfile import plain
+
+SCHEMA_VERSION = 1
+
+Status = Literal["pass", "warn", "fail", "skip"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    status: Status
+    message: str
+    value: float | None = None
+    limit: float | None = None
+    where: str | None = None
+
+
+@dataclass(frozen=True)
+class Culprit:
+    where: str
+    cause: str
+    message: str
+    source: str | None = None
+    """`file:line` in the user's code."""
+
+
+@dataclass(frozen=True)
+class Repair:
+    keep_float32: tuple[str, ...]
+    verified: bool
+    """Whether a whole audit passed with these pins."""
+    half_share: float | None = None
+    """The share of layers that still compute in half precision."""
+    override: str | None = None
+    """The command-line override to rerun with."""
+    advice: tuple[str, ...] = ()
+    """The same change in plain Keras, a line each."""
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    verdict: Literal["pass", "fail", "error"]
+    policy: str
+    seed: int
+    device: str
+    backend: str | None = None
+    execution: str | None = None
+    metrics: dict[str, dict[str, float]] = field(default_factory=dict)
+    """`baseline` and `candidate`."""
+    findings: tuple[Finding, ...] = ()
+    culprits: tuple[Culprit, ...] = ()
+    """Most likely first."""
+    repair: Repair | None = None
+    error: str | None = None
+    """Why the audit could not run, when the verdict is `error`."""
+    run_id: str | None = None
+    baseline_run_id: str | None = None
+    evidence: Evidence | None = field(default=None, compare=False)
+
+    @property
+    def passed(self) -> bool:
+        return self.verdict == "pass"
+
+    def to_dict(self) -> dict[str, Any]:
+        """The content of `report.json`: strict JSON, with None for a non-finite number."""
+        fields = {name: value for name, value in vars(self).items() if name != "evidence"}
+        fields["findings"] = [asdict(finding) for finding in self.findings]
+        fields["culprits"] = [asdict(culprit) for culprit in self.culprits]
+        fields["repair"] = self.repair and asdict(self.repair)
+        return plain({"schema_version": SCHEMA_VERSION, **fields})
+
+    def __repr__(self) -> str:
+        """Prose, because pytest shows an assertion's message through `repr`."""
+        lines = [f"{self.verdict.upper()}: {self.policy} on {self.device}, seed {self.seed}"]
+        if self.error:
+            lines.append(self.error)
+        for culprit in self.culprits:
+            source = f" ({culprit.source})" if culprit.source else ""
+            lines.append(f"Culprit {culprit.where}{source}, {culprit.cause}: {culprit.message}")
+        for finding in self.findings:
+            if finding.status in ("fail", "warn"):
+                place = f"{finding.where}: " if finding.where else ""
+                lines.append(f"{finding.status.upper()}  {finding.check}  {place}{finding.message}")
+        if self.repair:
+            lines.append("Repair, confirmed by training:" if self.repair.verified else "Repair, not confirmed:")
+            lines.extend(f"  {line}" for line in self.repair.advice)
+        return "\n".join(lines)

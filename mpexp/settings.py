@@ -1,0 +1,70 @@
+"""What an audit is asked to do. Importing this loads no framework, so mistakes are answered at once."""
+
+import math
+from dataclasses import dataclass
+from numbers import Integral, Real
+
+from mpexp.errors import MpexpError
+
+POLICIES = ("float32", "mixed_float16", "mixed_bfloat16", "float16", "bfloat16")
+EXECUTIONS = ("auto", "xla", "graph", "eager")
+DEVICES = ("auto", "gpu", "cpu")
+BACKENDS = ("tensorflow", "jax")
+
+
+def require_choice(key: str, value: object, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise MpexpError(f"{key}={value!r} is not valid. Choose from: {', '.join(choices)}.")
+
+
+def require_integer(key: str, value: object, least: int, most: float = math.inf) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
+        rule = f"at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise MpexpError(f"{key}={value!r} is not valid. Give a whole number, {rule}.")
+
+
+@dataclass(frozen=True)
+class Policy:
+    name: str = "mixed_float16"
+    loss_scale: str | float = "auto"
+    """`auto` (what `compile` chose), `dynamic`, `none` or a fixed scale."""
+    keep_float32: tuple[str, ...] = ()
+    """Layer paths or globs, `input` and `loss`. A pin covers a layer and its sublayers."""
+
+    def __post_init__(self) -> None:
+        require_choice("policy", self.name, POLICIES)
+        scale = self.loss_scale
+        fixed = isinstance(scale, Real) and not isinstance(scale, bool) and 0 < float(scale) < math.inf
+        if not fixed and scale not in ("auto", "dynamic", "none"):
+            raise MpexpError(f"loss_scale={scale!r} is not valid. Give auto, dynamic, none or a positive number.")
+        pins = (self.keep_float32,) if isinstance(self.keep_float32, str) else tuple(self.keep_float32)
+        if not all(isinstance(pin, str) for pin in pins):
+            raise MpexpError(f"keep_float32={list(pins)!r} is not valid. Give layer paths or globs, as text.")
+        object.__setattr__(self, "keep_float32", pins)
+
+    @property
+    def compute_dtype(self) -> str:
+        return self.name.removeprefix("mixed_")
+
+    @property
+    def variable_dtype(self) -> str:
+        return "float32" if self.name.startswith("mixed_") else self.name
+
+
+FLOAT32 = Policy("float32")
+
+
+@dataclass(frozen=True)
+class Training:
+    seed: int = 0
+    epochs: int = 8
+    batch_size: int = 32
+    """Applies to arrays. A `PyDataset` or `tf.data.Dataset` comes batched."""
+    execution: str = "auto"
+    """`auto` is XLA wherever the model compiles, else graph mode."""
+
+    def __post_init__(self) -> None:
+        require_integer("seed", self.seed, 0, 2**32 - 1)
+        require_integer("epochs", self.epochs, 1)
+        require_integer("batch_size", self.batch_size, 1)
+        require_choice("execution", self.execution, EXECUTIONS)
