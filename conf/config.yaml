@@ -1,0 +1,42 @@
+defaults:
+  - root_schema
+  - _self_
+  # dataset comes first, so that a model's file can pick the one that suits it.
+  - dataset: vectors
+  - model: mlp
+  - policy: mixed_float16
+  - optimizer: adam
+  - checks: standard
+  - override hydra/help: mpexp
+  - override hydra/hydra_logging: none
+  - override hydra/job_logging: none
+
+task: audit # audit, compare or calibrate
+seed: 0
+device: auto # auto, gpu or cpu
+backend: ${oc.env:KERAS_BACKEND,tensorflow} # tensorflow or jax
+repair: false # after a failure, search for the layers to keep in float32
+
+train:
+  epochs: 8
+  batch_size: 32
+  execution: auto # auto (XLA wherever the model compiles, else graph), xla, graph or eager
+
+tracking:
+  uri: null # null is MLFLOW_TRACKING_URI, or else ./mlflow.db
+  experiment: mpexp
+
+# How a sweep and task=compare judge a policy over seeds.
+margin: 0.05 # a loss up to 5% above float32's is acceptable
+strict: false # whether an inconclusive verdict exits 3
+compare:
+  sweeps: [] # the ids of the sweeps to summarise; empty for every audit in the experiment
+
+hydra:
+  job:
+    name: mpexp
+  # The microseconds keep apart commands that start in the same second.
+  run:
+    dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
+  sweep:
+    dir: multirun/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}

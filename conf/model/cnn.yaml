@@ -1,0 +1,12 @@
+# Convolutions, each followed by pooling, then dense layers under a float32 head.
+defaults:
+  - /cnn_schema
+  - _self_
+  - override /dataset: images
+
+_target_: mpexp.models.cnn.cnn
+filters: [16, 32]
+kernel_size: 3
+hidden: [64]
+initializer: glorot_uniform
+l2: 0.0

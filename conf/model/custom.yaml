@@ -1,0 +1,10 @@
+# Your own model, unchanged.
+defaults:
+  - /custom_model_schema
+  - _self_
+  - override /dataset: custom
+
+_target_: mpexp.models.custom.custom
+source: ??? # file.py:function, package.module:function or a .keras file
+loss: null # the name of a Keras loss, for a model that is not compiled
+module: null # the file or module that defines a .keras file's custom layers

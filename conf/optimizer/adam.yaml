@@ -1,0 +1,9 @@
+# A custom model that comes compiled keeps its own optimizer.
+defaults:
+  - /adam_schema
+  - _self_
+
+_target_: keras.optimizers.Adam
+learning_rate: 0.001
+epsilon: 1.0e-7
+weight_decay: null

@@ -1,0 +1,98 @@
+"""Options of the built-in models and of `model=custom`."""
+
+from dataclasses import dataclass
+
+from mpexp.app.schema.rules import require_file, require_function, require_number, require_sizes
+from mpexp.errors import MpexpError
+from mpexp.settings import require_choice, require_integer
+
+INITIALIZERS = (
+    *(f"{rule}_{draw}" for rule in ("glorot", "he", "lecun", "random") for draw in ("uniform", "normal")),
+    "truncated_normal",
+    "orthogonal",
+    "zeros",
+    "ones",
+)
+
+
+@dataclass
+class DenseStack:
+    _target_: str
+    hidden: list[int]
+    initializer: str
+    l2: float
+
+    def __post_init__(self) -> None:
+        require_sizes("model.hidden", self.hidden)
+        require_choice("model.initializer", self.initializer, INITIALIZERS)
+        require_number("model.l2", self.l2)
+
+
+@dataclass
+class Mlp(DenseStack):
+    initial_weights: str | None
+
+
+@dataclass
+class Cnn(DenseStack):
+    filters: list[int]
+    kernel_size: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_sizes("model.filters", self.filters)
+        require_integer("model.kernel_size", self.kernel_size, 1)
+
+
+@dataclass
+class Recurrent:
+    _target_: str
+    units: int
+
+    def __post_init__(self) -> None:
+        require_integer("model.units", self.units, 1)
+
+
+@dataclass
+class Transformer:
+    _target_: str
+    width: int
+    heads: int
+    blocks: int
+    dropout: float
+
+    def __post_init__(self) -> None:
+        require_integer("model.width", self.width, 1)
+        require_integer("model.heads", self.heads, 1, self.width)
+        require_integer("model.blocks", self.blocks, 1)
+        require_number("model.dropout", self.dropout, below=1)
+
+
+@dataclass
+class CustomModel:
+    _target_: str
+    source: str
+    loss: str | None
+    module: str | None
+
+    def __post_init__(self) -> None:
+        if self.source.lower().endswith(".keras"):
+            require_file("model.source", self.source)
+        elif ":" in self.source:
+            require_function("model.source", self.source)
+        else:
+            raise MpexpError(
+                f"model.source={self.source!r} is not valid. "
+                "Give file.py:function, package.module:function or a .keras file."
+            )
+        if self.module and self.module.endswith(".py"):
+            require_file("model.module", self.module)
+
+
+SCHEMAS: dict[str, type] = {
+    "mlp": Mlp,
+    "cnn": Cnn,
+    "recurrent": Recurrent,
+    "transformer": Transformer,
+    "custom_model": CustomModel,
+}

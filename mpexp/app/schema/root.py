@@ -1,0 +1,81 @@
+"""The plain keys, and the policy."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from mpexp.app.schema.rules import require_number
+from mpexp.errors import MpexpError
+from mpexp.settings import BACKENDS, DEVICES, EXECUTIONS, Policy, require_choice, require_integer
+
+TASKS = ("audit", "compare", "calibrate")
+
+
+@dataclass
+class PolicyConfig:
+    name: str
+    loss_scale: Any
+    keep_float32: Any
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.keep_float32, str | list):
+            raise MpexpError(f"policy.keep_float32={self.keep_float32!r} is not valid. Give a list of layer paths.")
+        self.policy()
+
+    def policy(self) -> Policy:
+        return Policy(self.name, self.loss_scale, self.keep_float32)
+
+
+@dataclass
+class TrainConfig:
+    epochs: int
+    batch_size: int
+    execution: str
+
+    def __post_init__(self) -> None:
+        require_integer("train.epochs", self.epochs, 1)
+        require_integer("train.batch_size", self.batch_size, 1)
+        require_choice("train.execution", self.execution, EXECUTIONS)
+
+
+@dataclass
+class TrackingConfig:
+    uri: str | None
+    experiment: str
+
+    def __post_init__(self) -> None:
+        if not 0 < len(self.experiment.strip()) <= 250:
+            raise MpexpError(f"tracking.experiment={self.experiment!r} is not valid. Give 1 to 250 characters.")
+
+
+@dataclass
+class CompareConfig:
+    sweeps: list[str]
+
+
+@dataclass
+class Config:
+    task: str
+    seed: int
+    device: str
+    backend: str
+    repair: bool
+    model: Any
+    dataset: Any
+    policy: Any
+    optimizer: Any
+    train: TrainConfig
+    tracking: TrackingConfig
+    margin: float
+    strict: bool
+    compare: CompareConfig
+    checks: Any
+
+    def __post_init__(self) -> None:
+        require_choice("task", self.task, TASKS)
+        require_integer("seed", self.seed, 0, 2**32 - 1)
+        require_choice("device", self.device, DEVICES)
+        require_choice("backend", self.backend, BACKENDS)
+        require_number("margin", self.margin, zero=False)
+
+
+SCHEMAS: dict[str, type] = {"root": Config, "policy": PolicyConfig}
