@@ -1,0 +1,84 @@
+"""Features and labels from an .npz file."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+
+from mpexp.data.dataset import Dataset
+from mpexp.data.npz import MAX_BYTES, array_names, read_arrays
+from mpexp.data.validation import check_arrays
+from mpexp.errors import DataError, MpexpError
+
+FEATURES = ("x", "features", "inputs", "input", "data", "images", "arr0")
+LABELS = ("y", "labels", "label", "targets", "target", "arr1")
+WEIGHTS = ("sampleweight", "sampleweights")
+TRAIN = ("train", "training", "")
+HELD_OUT = ("val", "valid", "validation", "test")
+
+
+def arrays(*, path: str, validation_share: float = 0.2, max_bytes: int = MAX_BYTES) -> Dataset:
+    """Keys such as `x`, `X_train` or `train_images`. Without held-out keys, a share of the rows is held out."""
+    if not 0 <= validation_share < 1:
+        raise MpexpError(f"dataset.validation_share={validation_share} is not valid. Give a share from 0 to under 1.")
+    file = Path(path).expanduser()
+    names = array_names(file)
+    train_keys, held_out_keys = _keys(names, TRAIN), _keys(names, HELD_OUT)
+    if not train_keys:
+        raise DataError(
+            f"{file} has the arrays {', '.join(names) or '(none)'}, but no features and labels among them. "
+            "Name them x and y, or x_train and y_train."
+        )
+    keys = train_keys + held_out_keys
+    loaded = dict(zip(keys, read_arrays(file, keys, max_bytes), strict=True))
+    for name, array in loaded.items():
+        if array.dtype.kind not in "biuf":
+            raise DataError(f"{file}: {name} holds {array.dtype}, not numbers. Encode it as integers or floats.")
+    for group in filter(None, (train_keys, held_out_keys)):
+        check_arrays({f"{file}: {key}": loaded[key] for key in group})
+    train = tuple(loaded[key] for key in train_keys)
+    if not held_out_keys:
+        return Dataset(*_hold_out(train, validation_share), _count_classes(train[1]))
+    validation = tuple(loaded[key] for key in held_out_keys)
+    for key, own, other in zip(held_out_keys, validation, train, strict=False):
+        if own.shape[1:] != other.shape[1:]:
+            raise DataError(
+                f"{file}: {key} has rows of shape {own.shape[1:]}, but training rows are {other.shape[1:]}."
+            )
+    return Dataset(train, validation, _count_classes(np.concatenate([train[1], validation[1]])))
+
+
+def _keys(names: list[str], splits: tuple[str, ...]) -> list[str]:
+    """The keys of features, labels and any sample weights in the first of `splits` that has both of the former."""
+    spelled = {re.sub(r"[_\-. ]", "", name.lower()): name for name in names}
+    for split in splits:
+        features, labels, weights = (
+            [spelled[key] for word in words for key in (word + split, split + word) if key in spelled][:1]
+            for words in (FEATURES, LABELS, WEIGHTS)
+        )
+        if features and labels:
+            return features + labels + weights
+    return []
+
+
+def _hold_out(data: tuple[np.ndarray, ...], share: float) -> tuple[tuple, tuple | None]:
+    """Holds out evenly spaced rows, so that a file sorted by class keeps every class on both sides."""
+    rows = len(data[0])
+    held = np.diff(np.floor(np.arange(rows + 1) * share)) > 0
+    if not held.any():
+        return data, None
+    return tuple(array[~held] for array in data), tuple(array[held] for array in data)
+
+
+def _count_classes(labels: np.ndarray) -> int | None:
+    """From integer or one-hot labels. None for anything else, which is a regression target."""
+    if labels.ndim == 2 and labels.shape[1] > 1:
+        one_hot = np.isin(labels, (0, 1)).all() and (labels.sum(axis=1) == 1).all()
+        return labels.shape[1] if one_hot else None
+    if labels.ndim > 2:
+        return None
+    if labels.dtype.kind == "f":
+        values = np.unique(labels)
+        if not np.array_equal(values, np.arange(len(values))):
+            return None
+    return max(int(labels.max()) + 1, 2)

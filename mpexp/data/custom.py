@@ -1,0 +1,17 @@
+"""Data from the user's own function."""
+
+from mpexp.data.dataset import Dataset
+from mpexp.errors import DataError
+from mpexp.sources import load_function
+
+
+def custom(*, source: str) -> Dataset:
+    """The function takes no arguments and returns training data, or `{"train": ..., "validation": ...}`."""
+    function = load_function(source)
+    try:
+        data = function()
+    except Exception as error:
+        raise DataError(f"{source} raised {type(error).__name__}: {error}") from error
+    if isinstance(data, dict) and "train" in data and set(data) <= {"train", "validation"}:
+        return Dataset(**data)
+    return Dataset(data)

@@ -1,0 +1,56 @@
+"""The MNIST digits, scaled to [0, 1], as (rows, 28, 28, 1)."""
+
+from pathlib import Path
+
+import numpy as np
+
+from mpexp.data.dataset import Dataset
+from mpexp.data.npz import array_names, read_arrays
+from mpexp.data.validation import check_arrays
+from mpexp.errors import DataError
+from mpexp.settings import require_integer
+
+KEYS = ["x_train", "y_train", "x_test", "y_test"]
+PADDING = 4
+
+
+def mnist(*, path: str | None = None, rows: int | None = None, augment: bool = False) -> Dataset:
+    """From Keras's `mnist.npz` at `path`, else by Keras's download. `rows` keeps the first rows of each split."""
+    if rows is not None:
+        require_integer("dataset.rows", rows, 1)
+    x_train, y_train, x_test, y_test = _download() if path is None else _read(Path(path).expanduser())
+    train, test = (
+        (x[:rows].reshape(-1, 28, 28, 1).astype(np.float32) / 255, y[:rows].astype(np.int32))
+        for x, y in ((x_train, y_train), (x_test, y_test))
+    )
+    return Dataset(train, test, classes=10, augment=crop_and_flip if augment else None)
+
+
+def crop_and_flip(images: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """A random crop of each image after mirroring its border outwards, flipped left to right half the time."""
+    count, height, width, _ = images.shape
+    padded = np.pad(images, ((0, 0), (PADDING, PADDING), (PADDING, PADDING), (0, 0)), mode="symmetric")
+    top, left = rng.integers(0, 2 * PADDING + 1, (2, count, 1))
+    columns = np.where(rng.random((count, 1)) < 0.5, np.arange(width), np.arange(width)[::-1])
+    return padded[np.arange(count)[:, None, None], (top + np.arange(height))[:, :, None], (left + columns)[:, None, :]]
+
+
+def _read(path: Path) -> list[np.ndarray]:
+    if missing := [key for key in KEYS if key not in array_names(path)]:
+        raise DataError(f"{path} is not Keras's mnist.npz: it lacks {', '.join(missing)}. Use dataset=arrays for it.")
+    loaded = read_arrays(path, KEYS)
+    for start in (0, 2):
+        check_arrays({f"{path}: {KEYS[index]}": loaded[index] for index in (start, start + 1)})
+        if loaded[start][0].size != 28 * 28:
+            raise DataError(f"{path} has images of shape {loaded[start].shape[1:]}, not 28 x 28. Use dataset=arrays.")
+    return loaded
+
+
+def _download() -> list[np.ndarray]:
+    import keras
+
+    try:
+        train, test = keras.datasets.mnist.load_data()
+    except Exception as error:  # Keras raises a bare Exception when the download fails.
+        raise DataError(f"MNIST could not be downloaded ({error}). Set dataset.path to a copy of mnist.npz.") from None
+    return [*train, *test]
