@@ -1,0 +1,19 @@
+# @package _global_
+# Ground, vegetation and buildings on classified survey tiles. Give dataset.path.
+defaults:
+  - override /dataset: las
+  - override /model: spconv
+
+dataset:
+  classes:
+    ground: [2]
+    vegetation: [3, 4, 5]
+    building: [6]
+  headings: 4
+
+model:
+  momentum: 0.9
+
+train:
+  epochs: 12
+  batch_size: 8

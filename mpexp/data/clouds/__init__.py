@@ -1,0 +1,1 @@
+"""Point clouds, from synthetic scenes or LAS files to padded batches of cells and neighbour tables."""

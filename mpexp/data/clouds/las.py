@@ -1,0 +1,102 @@
+"""Classified LAS and LAZ tiles as a dataset."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from mpexp.data.clouds.assembly import assemble
+from mpexp.data.clouds.classes import class_numbers, relabel
+from mpexp.data.clouds.cloud import UNITS, Cloud, Grid
+from mpexp.data.clouds.files import find_files
+from mpexp.data.clouds.lasfile import Tile, read_header, read_points
+from mpexp.data.dataset import Dataset
+from mpexp.errors import DataError, MpexpError
+from mpexp.settings import require_choice, require_integer
+
+
+def las(
+    *,
+    path: str | Path,
+    seed: int,
+    batch_size: int,
+    classes: Mapping[str, Sequence[int]] | None = None,
+    ignore: Sequence[int] = (0,),
+    noise: Sequence[int] = (7, 18),
+    label: str = "classification",
+    unit: str = "auto",
+    holdout: float = 0.2,
+    headings: int = 1,
+    cell_size: float = 0.5,
+    patch_cells: int = 2048,
+    depths: int = 3,
+    window: int = 1,
+    max_points: int = 100_000_000,
+    max_extent: int = 1_000_000,
+) -> Dataset:
+    """`path` is a file, a folder or a glob.
+
+    `classes` maps names to the codes they merge, and ignores the rest. Without it, each code that is not in `ignore`
+    is a class. Ignored points stay as context. Withheld points are dropped, and so are `noise` codes that `classes`
+    does not name. The share `holdout` is held out: whole tiles, the last by name, or a strip of a single tile.
+    `max_points` covers all tiles at all headings, and `max_extent` is a tile's cells along one axis.
+    """
+    grid = Grid(cell_size, patch_cells, depths, window)
+    require_choice("dataset.unit", unit, ("auto", *UNITS))
+    for key, value in (("headings", headings), ("max_points", max_points), ("max_extent", max_extent)):
+        require_integer(f"dataset.{key}", value, 1)
+    if not 0 < holdout < 1:
+        raise MpexpError(f"dataset.holdout={holdout!r} is not valid. Give a share between 0 and 1, such as 0.2.")
+    numbers = None if classes is None else class_numbers(classes)
+
+    tiles = [read_header(file, label, unit) for file in find_files(path)]
+    _require_points(path, tiles, headings, max_points)
+    for tile in tiles:
+        _require_extent(str(tile.path), tile.extent, cell_size, max_extent)
+
+    dropped = set(noise) - set(numbers or ())
+    clouds, count = relabel([read_points(tile, label, dropped) for tile in tiles], numbers, ignore)
+    for cloud in clouds:
+        # Some writers leave the header's bounds stale.
+        _require_extent(cloud.name, _extent(cloud), cell_size, max_extent)
+    if len(clouds) == 1:
+        clouds = _split(clouds[0], holdout)
+    first = len(clouds) - min(max(round(holdout * len(clouds)), 1), len(clouds) - 1)
+    return assemble(
+        clouds[:first], clouds[first:], classes=count, grid=grid, batch_size=batch_size, seed=seed, headings=headings
+    )
+
+
+def _split(cloud: Cloud, holdout: float) -> list[Cloud]:
+    """The cloud without its far strip, and that strip. Random points would share cells with the training points."""
+    along = cloud.xyz[:, np.argmax(_extent(cloud)[:2])]
+    if along.min() == along.max():
+        raise DataError(f"{cloud.name} has all its points at one place on the map. Use a tile that covers an area.")
+    near = along < np.quantile(along, 1 - holdout)
+    if not near.any():
+        near = along == along.min()
+    return [cloud.select(near), cloud.select(~near)]
+
+
+def _extent(cloud: Cloud) -> np.ndarray:
+    return np.array([np.ptp(axis) for axis in cloud.xyz.T])
+
+
+def _require_points(path: str | Path, tiles: list[Tile], headings: int, max_points: int) -> None:
+    points = sum(tile.points for tile in tiles)
+    if points * headings > max_points:
+        turns = f" at each of {headings} headings" if headings > 1 else ""
+        raise DataError(
+            f"{path} has {points:,} points{turns}, and the limit is {max_points:,} in all. "
+            "Use fewer or smaller tiles, or raise dataset.max_points."
+        )
+
+
+def _require_extent(name: str, extent: np.ndarray, cell_size: float, max_extent: int) -> None:
+    for axis, metres in zip("xyz", extent, strict=True):
+        if metres / cell_size > max_extent:
+            raise DataError(
+                f"{name} spans {metres:,.0f} m along {axis}, or {metres / cell_size:,.0f} cells of {cell_size:g} m, "
+                f"and the limit is {max_extent:,}. "
+                "Remove stray points, or raise dataset.cell_size or dataset.max_extent."
+            )

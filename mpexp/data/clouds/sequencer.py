@@ -1,0 +1,69 @@
+"""Stacks patches into batches of one fixed shape, so that a training step compiles once."""
+
+from collections.abc import Sequence
+
+import keras
+import numpy as np
+
+from mpexp.data.clouds.cloud import IGNORED
+from mpexp.data.clouds.preprocessor import Patch
+
+Batch = tuple[dict[str, np.ndarray], np.ndarray, np.ndarray]
+
+
+def rows_needed(groups: Sequence[Sequence[Patch]]) -> list[int]:
+    """At each depth, the rows of the largest group."""
+    return np.max([np.sum([patch.tables.rows for patch in group], axis=0) for group in groups], axis=0).tolist()
+
+
+class Sequencer(keras.utils.PyDataset):
+    """One `(x, y, sample_weight)` for each group of patches, the same whenever it is asked for.
+
+    `x` holds `features`, `(1 + rows[0], channels)`, and for each depth t `submanifold_t` and `mask_t`, with
+    `down_t` and `up_t` above the deepest. `y` and `sample_weight` are `(rows[0],)`. Padding and cells with no
+    label weigh 0, and other cells 1.
+    """
+
+    def __init__(self, groups: Sequence[Sequence[Patch]], rows: Sequence[int] | None = None) -> None:
+        super().__init__()
+        needed = rows_needed(groups)
+        self.groups = groups
+        self.rows = needed if rows is None else list(rows)
+        if len(self.rows) != len(needed) or np.less(self.rows, needed).any():
+            raise ValueError(f"rows={self.rows} cannot hold the largest batch, which needs {needed}.")
+
+    def __len__(self) -> int:
+        return len(self.groups)
+
+    def __getitem__(self, index: int) -> Batch:
+        patches = self.groups[index]
+        tables = [patch.tables for patch in patches]
+        sizes = np.array([table.rows for table in tables], np.int32)
+        offsets = np.cumsum(sizes, axis=0, dtype=np.int32) - sizes
+
+        ground_row = np.zeros_like(patches[0].features[:1])
+        x = {"features": _stack([ground_row, *(patch.features for patch in patches)], 1 + self.rows[0])}
+        for t, rows in enumerate(self.rows):
+            x[f"submanifold_{t}"] = _link([table.submanifold[t] for table in tables], offsets[:, t], rows)
+            x[f"mask_{t}"] = np.arange(rows) < sizes[:, t].sum()
+            if t + 1 < len(self.rows):
+                x[f"down_{t}"] = _link([table.down[t] for table in tables], offsets[:, t], self.rows[t + 1])
+                x[f"up_{t}"] = _link([table.up[t] for table in tables], offsets[:, t + 1], rows)
+        labels = _stack([patch.labels for patch in patches], self.rows[0])
+        return x, np.maximum(labels, 0), (x["mask_0"] & (labels != IGNORED)).astype(np.float32)
+
+    def class_counts(self, classes: int) -> np.ndarray:
+        """The number of cells of each class in an epoch."""
+        labels = np.concatenate([patch.labels for group in self.groups for patch in group])
+        return np.bincount(labels[labels != IGNORED], minlength=classes)
+
+
+def _link(tables: list[np.ndarray], offsets: np.ndarray, rows: int) -> np.ndarray:
+    """Shifts each patch's entries by the rows stacked before it at the depth they point into. 0 stays 0."""
+    return _stack([table + (table > 0) * offset for table, offset in zip(tables, offsets, strict=True)], rows)
+
+
+def _stack(parts: list[np.ndarray], rows: int) -> np.ndarray:
+    stacked = np.zeros((rows, *parts[0].shape[1:]), parts[0].dtype)
+    np.concatenate(parts, out=stacked[: sum(map(len, parts))])
+    return stacked

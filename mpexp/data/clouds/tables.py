@@ -1,0 +1,75 @@
+"""Neighbour tables over a hierarchy of cells. Entries are 1-based rows, 0 is "no cell", and z runs fastest."""
+
+import itertools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from mpexp.errors import DataError
+
+
+@dataclass(frozen=True)
+class Tables:
+    submanifold: list[np.ndarray]
+    """At depth t, `(rows[t], (2 * window + 1) ** 3)`: the cells in the window around each cell."""
+    down: list[np.ndarray]
+    """At depth t, `(rows[t + 1], 8)`: each coarse cell's children."""
+    up: list[np.ndarray]
+    """At depth t, `(rows[t], 8)`: each cell's parent, in the column of its place among the children."""
+
+    @property
+    def rows(self) -> list[int]:
+        return [len(table) for table in self.submanifold]
+
+
+def hierarchy(cells: np.ndarray, depths: int, window: int = 1) -> Tables:
+    """The tables of `(rows, 3)` distinct integer cells. Depth 0 keeps their order, and deeper cells are sorted."""
+    tables = Tables([neighbours(cells, window)], [], [])
+    for _ in range(depths - 1):
+        place, children = (cells & 1) @ (4, 2, 1), np.arange(len(cells))
+        cells, parent = distinct(cells >> 1)
+        down, up = np.zeros((len(cells), 8), np.int32), np.zeros((len(children), 8), np.int32)
+        down[parent, place] = children + 1
+        up[children, place] = parent + 1
+        tables.submanifold.append(neighbours(cells, window))
+        tables.down.append(down)
+        tables.up.append(up)
+    return tables
+
+
+def neighbours(cells: np.ndarray, window: int = 1) -> np.ndarray:
+    """The submanifold table of distinct integer cells, in any number of dimensions."""
+    keys, strides = _keys(cells, margin=window)
+    order = np.argsort(keys)
+    ordered = keys[order]
+    offsets = np.array(list(itertools.product(range(-window, window + 1), repeat=cells.shape[1])))
+    wanted = (offsets @ strides)[:, None] + ordered
+    found = np.minimum(np.searchsorted(ordered, wanted), len(keys) - 1)
+    table = np.empty((len(keys), len(offsets)), np.int32)
+    table[order] = np.where(ordered[found] == wanted, order[found] + 1, 0).T
+    return table
+
+
+def distinct(cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct rows, sorted, and each row's 0-based place among them."""
+    keys, place = np.unique(_keys(cells, margin=0)[0], return_inverse=True)
+    example = np.empty(len(keys), np.intp)
+    example[place] = np.arange(len(cells))
+    return cells[example], place
+
+
+def _keys(cells: np.ndarray, margin: int) -> tuple[np.ndarray, np.ndarray]:
+    """One integer a cell, and the step of each axis. The margin keeps a window from wrapping round the edge."""
+    lows = [int(axis.min()) - margin for axis in cells.T]
+    sizes = [int(axis.max()) + margin + 1 - low for axis, low in zip(cells.T, lows, strict=True)]
+    if math.prod(sizes) >= 2**63:
+        raise DataError(
+            f"A grid of {' x '.join(f'{size:,}' for size in sizes)} cells cannot be indexed in 64 bits. "
+            "Remove stray points, cut the cloud into tiles or raise dataset.cell_size."
+        )
+    strides = np.array([math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))], np.int64)
+    keys = np.zeros(len(cells), np.int64)
+    for axis, low, stride in zip(cells.T, lows, strides, strict=True):
+        keys += (axis.astype(np.int64) - low) * stride
+    return keys, strides
