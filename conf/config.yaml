@@ -3,7 +3,7 @@ defaults:
   - _self_
   # dataset comes first, so that a model's file can pick the one that suits it.
   - dataset: vectors
-  - model: mlp
+  - model: spconv
   - policy: mixed_float16
   - optimizer: adam
   - checks: standard

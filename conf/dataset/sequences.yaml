@@ -7,5 +7,5 @@ _target_: mpexp.data.synthetic.sequences
 seed: 0
 rows: 1024
 length: 16
-features: 8
+features: 4
 classes: 4

@@ -6,5 +6,5 @@ defaults:
 
 _target_: mpexp.models.custom.custom
 source: ??? # file.py:function, package.module:function or a .keras file
-loss: null # the name of a Keras loss, for a model that is not compiled
+loss: null # a Keras name or file.py:function, for a model that is not compiled
 module: null # the file or module that defines a .keras file's custom layers

@@ -85,6 +85,8 @@ class CustomModel:
                 f"model.source={self.source!r} is not valid. "
                 "Give file.py:function, package.module:function or a .keras file."
             )
+        if self.loss and ":" in self.loss:
+            require_function("model.loss", self.loss)
         if self.module and self.module.endswith(".py"):
             require_file("model.module", self.module)
 

@@ -1,0 +1,132 @@
+"""Runs one job of any task, so that it leaves an outcome, its files and closed runs however it ends."""
+
+import os
+import pkgutil
+import sys
+import traceback
+from dataclasses import replace
+from pathlib import Path
+
+import yaml
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig
+
+from mpexp.app import failures, framework, interrupts
+from mpexp.app.fingerprint import files_digest
+from mpexp.app.job import Job, Launch, run_name, run_params, unrun, variant
+from mpexp.app.request import read_request
+from mpexp.report import Report
+from mpexp.reports import messages, terminal
+from mpexp.reports.junit import report_junit
+from mpexp.reports.markdown import report_markdown
+from mpexp.reports.progress_bar import ProgressBar
+from mpexp.sweeps.outcome import Outcome
+from mpexp.tracking import history
+from mpexp.tracking.address import redacted
+from mpexp.tracking.tracker import Tracker
+
+TASKS = {
+    "audit": "mpexp.app.audit:audit",
+}
+"""Functions from a `Job` to a `Report`, imported once Keras has started. They raise `MpexpError` if they cannot run."""
+
+
+def import_from_here() -> None:
+    """`python -m` can import modules in the current folder. The console script and the workers must too."""
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+
+
+def run_job(launch: Launch, composed: DictConfig) -> Outcome:
+    """Hydra's task function."""
+    hydra = HydraConfig.get()
+    if Path(hydra.runtime.cwd).is_dir():
+        # Relative paths mean what they meant on the command line, in a worker and under hydra.job.chdir too.
+        os.chdir(hydra.runtime.cwd)
+    import_from_here()
+    request = read_request(composed, hydra.runtime.choices)
+    overrides = variant(list(hydra.overrides.task), launch.swept)
+    name = run_name(request, request.config.policy.name, overrides)
+    folder = Path(hydra.runtime.output_dir)
+    bar = ProgressBar(name, animate=os.getpid() == launch.process, log_stages=not launch.sweep_id)
+    tracker = Tracker(launch.store, launch.tags)
+    status = "KILLED"
+    with interrupts.interruptible():
+        try:
+            run = tracker.start(name, run_params(request.params), {history.ROLE: request.config.task})
+            job = Job(request, launch, overrides, folder, tracker, run, bar)
+            outcome = _publish(job, _attempt(job), hydra.job.num if launch.sweep_id else 0)
+            status = "FAILED" if outcome.report.verdict == "error" else "FINISHED"
+        except Exception:
+            status = "FAILED"
+            raise
+        finally:
+            if unlogged := tracker.close(status):
+                messages.warn(f"{unlogged}\nThe result files are in {folder}.")
+    return outcome
+
+
+def _attempt(job: Job) -> Report:
+    config = job.request.config
+    try:
+        job.save("config.yaml", redacted(yaml.safe_dump(job.request.resolved, sort_keys=False, allow_unicode=True)))
+        job.tracker.flush()
+        with job.progress, framework.quiet(job.folder / "backend.log"):
+            job.progress.begin(f"starting {config.backend}", None)
+            framework.start_keras(config.backend)
+            _select_device(job)
+            report = pkgutil.resolve_name(TASKS[config.task])(job)
+    except (Exception, SystemExit) as error:
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        if isinstance(error, SystemExit) and frames[-1].f_globals["__name__"].startswith("submitit."):
+            # The job is out of time or pre-empted, and submitit has queued it again.
+            raise
+        report = unrun(job.request, job.run.name, failures.describe(error)).report
+    interrupts.raise_if_interrupted()
+    return report
+
+
+def _select_device(job: Job) -> None:
+    from mpexp.backend import select_device, versions
+
+    job.device = select_device(job.request.config.device)
+    for warning in job.device.warnings:
+        messages.warn_once(warning)
+    job.conditions = {"device": job.device.kind, "files": files_digest(job.request)}
+    job.environment = {"device": job.device.name, **{f"version.{name}": text for name, text in versions().items()}}
+    job.run.set_tags(job.environment)
+
+
+def _publish(job: Job, report: Report, number: int) -> Outcome:
+    """Prints before it writes, so that a full disk does not cost the user the verdict."""
+    evidence, report = report.evidence, replace(report, evidence=None, run_id=job.run.id)
+    request, in_sweep = job.request, job.launch.sweep_id is not None
+    outcome = Outcome(request.config.task, job.run.name, report, request.settings, job.conditions, number)
+    if evidence:
+        outcome = outcome.with_evidence(evidence)
+    if in_sweep:
+        terminal.print_job(outcome.name, report)
+    elif report.error:
+        messages.complain(report.error)
+    else:
+        terminal.print_report(report)
+    failed = sorted({finding.check for finding in report.findings if finding.status == "fail"})
+    job.run.set_tags(
+        {
+            "verdict": report.verdict,
+            "execution": report.execution,
+            "failed_checks": ", ".join(failed) or None,
+            "culprit": report.culprits[0].where if report.culprits else None,
+            "error": report.error,
+        }
+    )
+    job.save("report.json", report.to_dict())
+    job.save(history.OUTCOME_FILE, outcome.to_json())
+    job.save("report.md", report_markdown(report))
+    job.save("junit.xml", report_junit(report))
+    # Drawing takes longer than a small audit, and the sweep's own page covers the jobs that passed.
+    if evidence and not (in_sweep and report.passed):
+        from mpexp.reports.html import report_html
+
+        job.save("report.html", report_html(outcome))
+    return outcome

@@ -1,0 +1,87 @@
+"""Matplotlib figures as inline SVG, in one style that stays readable 600 pixels wide."""
+
+import io
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import matplotlib
+from markupsafe import Markup
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
+
+from mpexp.reports.messages import printable
+from mpexp.reports.wording import shortened
+
+WIDTH = 6.4
+"""Inches, like the other lengths here."""
+ROW = 0.21
+LETTER = 0.072
+LONGEST_LABEL = 34
+REFERENCE, CANDIDATE, SECOND, THIRD, ALARM = "#6b7280", "#2563eb", "#d97706", "#0d9488", "#dc2626"
+
+STYLE = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "mpexp",
+    # A layer's name may hold dollar signs.
+    "text.parse_math": False,
+    "text.usetex": False,
+    "font.family": "sans-serif",
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#9ca3af",
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": "#eceef1",
+    "xtick.color": "#4b5563",
+    "ytick.color": "#4b5563",
+    "legend.frameon": False,
+    "lines.linewidth": 1.4,
+}
+
+
+@contextmanager
+def styled() -> Iterator[None]:
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
+        # The browser draws the text, so a glyph that Matplotlib's font lacks does not matter. Nor does an empty axis.
+        warnings.simplefilter("ignore")
+        yield
+
+
+def plot(height: float, left: float = 0.75, right: float = 0.2) -> Axes:
+    """Fixed margins, because Matplotlib's automatic layout takes longer than the drawing."""
+    top, bottom = 0.32, 0.48
+    total = height + top + bottom
+    box = (left / WIDTH, bottom / total, 1 - (left + right) / WIDTH, height / total)
+    return Figure(figsize=(WIDTH, total)).add_axes(box)
+
+
+def rows(names: list[str]) -> Axes:
+    """Axes with one named row for each name, the first at the top."""
+    labels = [shortened(" ".join(printable(name).split()), LONGEST_LABEL) for name in names]
+    axes = plot(ROW * (len(names) + 0.5), left=0.25 + LETTER * max(map(len, labels)))
+    axes.set_yticks(range(len(names)), labels)
+    axes.set_ylim(len(names) - 0.3, -0.7)
+    axes.tick_params(axis="y", length=0)
+    return axes
+
+
+def logarithmic(axis: Axis, decades: float) -> None:
+    axis.set_major_locator(LogLocator(subs=(1, 2, 5) if decades < 2.5 else (1,), numticks=9))
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}".replace("e+0", "e").replace("e-0", "e-")))
+    axis.set_minor_locator(NullLocator())
+
+
+def svg(axes: Axes, *others: Axes) -> Markup:
+    """Matplotlib escapes the text that it writes."""
+    handles = [handle for one in (axes, *others) for handle in one.get_legend_handles_labels()[0]]
+    figure = axes.get_figure(root=True)
+    assert figure is not None
+    if handles:
+        figure.legend(handles=handles, loc="upper right", ncols=5, borderpad=0, handlelength=1.4, columnspacing=1.2)
+    stream = io.StringIO()
+    figure.savefig(stream, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    return Markup(stream.getvalue()[stream.getvalue().index("<svg") :])

@@ -1,0 +1,109 @@
+"""One self-contained page for an audit and one for a sweep: no script, no sibling file, no network."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from mpexp.evidence import LayerDtypes
+from mpexp.formats import FORMATS
+from mpexp.reports import canvas, layer_charts, training_charts, wording
+from mpexp.reports.messages import printable
+from mpexp.settings import Policy
+from mpexp.sweeps.outcome import SEVERITY, Outcome, Stage
+from mpexp.sweeps.summary import CPU_TIMINGS, Summary
+
+MOST_DRAWN = 8
+"""Comparisons of a sweep that get their own charts, worst first."""
+
+
+@dataclass(frozen=True)
+class Drawings:
+    """The evidence of one audit, or of one comparison's seeds."""
+
+    seeds: int
+    loss: Markup | None
+    scale: Markup | None
+    errors: list[Markup]
+    ranges: list[Markup]
+    stages: list[Stage]
+    dtypes: Sequence[LayerDtypes]
+
+
+def report_html(outcome: Outcome) -> str:
+    return _render("report.html", outcome=outcome, report=outcome.report, drawings=_draw([outcome]))
+
+
+def summary_html(summary: Summary) -> str:
+    ordered = sorted(summary.comparisons, key=lambda comparison: -SEVERITY.index(comparison.verdict))
+    # float32 is in every other policy's chart, so it needs its own only when alone or in trouble.
+    drawn = [one for one in ordered if one.policy != "float32" or one.verdict != "pass"] or ordered
+    with canvas.styled():
+        ratios = training_charts.ratio_chart(summary.comparisons, summary.margin)
+    sections = [(one, _draw(one.outcomes)) for one in drawn[:MOST_DRAWN]]
+    return _render(
+        "summary.html",
+        summary=summary,
+        unsettled=[one for one in ordered if one.verdict != "pass"],
+        ratios=ratios,
+        sections=sections,
+        undrawn=len(drawn) - len(sections),
+    )
+
+
+def _draw(outcomes: Sequence[Outcome]) -> Drawings:
+    policy = Policy(outcomes[0].report.policy)
+    curves = [outcome.curves for outcome in outcomes if outcome.curves]
+    stages = _worst_stages(outcomes)
+    findings = [finding for outcome in outcomes for finding in outcome.report.findings]
+    limit = next((finding.limit for finding in findings if finding.check == "layer_error" and finding.limit), None)
+    with canvas.styled():
+        return Drawings(
+            seeds=len(curves),
+            loss=training_charts.loss_chart(curves, policy.name) if curves else None,
+            scale=training_charts.scale_chart(curves) if curves else None,
+            errors=layer_charts.error_charts(stages, limit) if stages else [],
+            ranges=layer_charts.range_charts(stages, FORMATS[policy.compute_dtype]),
+            stages=stages,
+            dtypes=next((outcome.dtypes for outcome in outcomes if outcome.dtypes), ()),
+        )
+
+
+def _worst_stages(outcomes: Sequence[Outcome]) -> list[Stage]:
+    """Each stage's worst error and widest range over the seeds."""
+
+    def most(name: str, same: list[Stage]) -> Any:
+        values = [value for stage in same if (value := getattr(stage, name)) is not None]
+        return max(values, key=lambda value: math.inf if math.isnan(value) else value, default=None)
+
+    by_place: dict[str, list[Stage]] = {}
+    for outcome in outcomes:
+        for stage in outcome.stages:
+            by_place.setdefault(stage.where, []).append(stage)
+    names = (*layer_charts.ERRORS, "largest", "underflow_share")
+    return [
+        Stage(where, smallest=min(stage.smallest for stage in same), **{name: most(name, same) for name in names})
+        for where, same in by_place.items()
+    ]
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("mpexp.reports"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals.update(wording=wording, cpu_timings=CPU_TIMINGS)
+    environment.filters["number"] = wording.number
+    return environment
+
+
+def _render(template: str, **context: Any) -> str:
+    return printable(_templates().get_template(template).render(context))

@@ -1,0 +1,111 @@
+"""Charts with one entry a layer. A deep model gets an overview of all its layers, and names for the worst."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from markupsafe import Markup
+from matplotlib.axes import Axes
+
+from mpexp.formats import Format
+from mpexp.reports import canvas
+from mpexp.sweeps.outcome import Stage
+
+MOST_NAMED = 30
+WORST_NAMED = 12
+LEAST_ERROR, MOST_ERROR = 0.01, 1e6
+ERRORS = {
+    "output_error": ("output", "o", canvas.CANDIDATE),
+    "gradient_error": ("gradient", "D", canvas.SECOND),
+    "state_error": ("state update", "s", canvas.THIRD),
+}
+
+
+@dataclass(frozen=True)
+class Panel:
+    """Axes with layers along one side and values along the other: in rows if named, else from left to right."""
+
+    axes: Axes
+    stages: Sequence[Stage]
+    named: bool
+
+    def points(self, values: np.ndarray, marker: str, colour: str, label: str) -> None:
+        if not np.isnan(values).all():
+            places = np.arange(len(values))
+            coordinates = (values, places) if self.named else (places + 1, values)
+            size = (5.0 if self.named else 2.4) * (0.75 if marker == "D" else 1)
+            size = 7 if marker == "X" else size
+            self.axes.plot(*coordinates, marker, color=colour, label=label, markersize=size, markeredgewidth=0)
+
+    def spans(self, low: np.ndarray, high: np.ndarray, colours: list[str]) -> None:
+        places = np.arange(len(low))
+        if self.named:
+            self.axes.hlines(places, low, high, colors=colours, linewidth=5)
+            self.axes.scatter(high, places, c=colours, marker="|", s=25)
+        else:
+            self.axes.vlines(places + 1, low, high, colors=colours, linewidth=min(4, 330 / len(low)))
+
+    def limit(self, value: float, label: str, colour: str = canvas.ALARM, style: str = "--") -> None:
+        line = self.axes.axvline if self.named else self.axes.axhline
+        line(value, color=colour, linestyle=style, linewidth=1, label=label)
+
+    def finish(self, label: str, low: float, high: float) -> Markup:
+        if self.named:
+            self.axes.set(xscale="log", xlim=(low, high), xlabel=label)
+        else:
+            self.axes.set(yscale="log", ylim=(low, high), ylabel=label, xlabel="layer, in the order they run")
+        canvas.logarithmic(self.axes.xaxis if self.named else self.axes.yaxis, math.log10(high / low))
+        return canvas.svg(self.axes)
+
+
+def _panels(stages: Sequence[Stage], badness: Callable[[Stage], float]) -> list[Panel]:
+    if len(stages) <= MOST_NAMED:
+        return [Panel(canvas.rows([stage.where for stage in stages]), stages, named=True)]
+    worst = sorted(stages, key=badness, reverse=True)[:WORST_NAMED]
+    overview = Panel(canvas.plot(1.7), stages, named=False)
+    return [overview, Panel(canvas.rows([stage.where for stage in worst]), worst, named=True)]
+
+
+def error_charts(stages: Sequence[Stage], limit: float | None) -> list[Markup]:
+    finite = [stage.error for stage in stages if math.isfinite(stage.error)]
+    top = 3 * min(max(*finite, limit or 0, 10), MOST_ERROR)
+    charts = []
+    for panel in _panels(stages, lambda stage: stage.error):
+        for name, (label, marker, colour) in ERRORS.items():
+            errors = np.array([getattr(stage, name) for stage in panel.stages], np.float64)
+            errors = np.where(np.isfinite(errors), np.clip(errors, LEAST_ERROR, MOST_ERROR), np.nan)
+            panel.points(errors, marker, colour, label)
+        broken = np.array([top if math.isinf(stage.error) else np.nan for stage in panel.stages])
+        panel.points(broken, "X", canvas.ALARM, "not finite")
+        if limit:
+            panel.limit(limit, f"limit, {limit:g}")
+        charts.append(panel.finish("error in roundoffs", LEAST_ERROR / 1.5, top * 1.6))
+    return charts
+
+
+def range_charts(stages: Sequence[Stage], form: Format) -> list[Markup]:
+    def strain(stage: Stage) -> float:
+        """Above 1 where values leave the format's normal range."""
+        return max(stage.largest / form.largest, form.smallest_normal / stage.smallest)
+
+    def colour(stage: Stage) -> str:
+        if stage.largest > form.largest or stage.smallest < form.smallest_subnormal:
+            return canvas.ALARM
+        return canvas.SECOND if stage.smallest < form.smallest_normal else canvas.CANDIDATE
+
+    drawn = [stage for stage in stages if 0 < stage.smallest <= stage.largest < math.inf]
+    if not drawn:
+        return []
+    low = min(form.smallest_subnormal, *(stage.smallest for stage in drawn))
+    high = max(form.largest, *(stage.largest for stage in drawn))
+    room = (high / low) ** 0.04
+    charts = []
+    for panel in _panels(drawn, strain):
+        ends = np.array([(stage.smallest, stage.largest) for stage in panel.stages])
+        panel.spans(ends[:, 0], ends[:, 1], list(map(colour, panel.stages)))
+        panel.limit(form.smallest_subnormal, "rounds to zero", canvas.REFERENCE)
+        panel.limit(form.smallest_normal, "loses digits", canvas.SECOND, ":")
+        panel.limit(form.largest, f"overflows {form.name}")
+        charts.append(panel.finish("size of outputs", low / room, high * room))
+    return charts

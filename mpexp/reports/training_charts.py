@@ -1,0 +1,96 @@
+"""Charts of how training went: losses, loss scaling, and a sweep's ratios."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from markupsafe import Markup
+from matplotlib.axes import Axes
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
+
+from mpexp.reports import canvas
+from mpexp.sweeps.outcome import Curves
+from mpexp.sweeps.summary import Comparison
+
+VERDICT_COLOURS = {"pass": "#15803d", "inconclusive": canvas.SECOND, "fail": canvas.ALARM, "error": canvas.ALARM}
+
+
+def _over_seeds(curves: Sequence[Curves], name: str) -> np.ndarray:
+    """(seeds, points), with NaN for what is not finite."""
+    points = min(len(curve.steps) for curve in curves)
+    values = np.array([getattr(curve, name)[:points] for curve in curves], np.float64)
+    return np.where(np.isfinite(values), values, np.nan)
+
+
+def _band(axes: Axes, steps: np.ndarray, values: np.ndarray, colour: str, label: str, width: float = 1.4) -> None:
+    if len(values) > 1:
+        axes.fill_between(steps, np.nanmin(values, 0), np.nanmax(values, 0), color=colour, alpha=0.2, linewidth=0)
+    marker = "o" if np.isfinite(values).any(axis=0).sum() < 3 else ""
+    axes.plot(steps, np.nanmedian(values, 0), color=colour, label=label, linewidth=width, marker=marker)
+
+
+def loss_chart(curves: Sequence[Curves], policy: str) -> Markup:
+    steps, baseline, candidate = (_over_seeds(curves, name) for name in ("steps", "baseline", "candidate"))
+    axes = canvas.plot(2.0)
+    # Wider, so that float32 still shows under a candidate that matches it.
+    _band(axes, steps[0], baseline, canvas.REFERENCE, "float32", 2.4)
+    if policy != "float32" and np.isfinite(candidate).any():
+        _band(axes, steps[0], candidate, canvas.CANDIDATE, policy, 1.1)
+    if np.isnan(candidate).any():
+        first = steps[0, np.isnan(candidate).any(axis=0).argmax()]
+        axes.axvline(first, color=canvas.ALARM, linestyle="--", label=f"no finite loss at step {first:.0f}")
+    finite = np.concatenate([baseline, candidate])
+    finite = finite[np.isfinite(finite)]
+    if finite.size and finite.min() > 0 and finite.max() > 10 * finite.min():
+        axes.set_yscale("log")
+        canvas.logarithmic(axes.yaxis, math.log10(finite.max() / finite.min()))
+    axes.set(xlabel="step", ylabel="training loss")
+    return canvas.svg(axes)
+
+
+def scale_chart(curves: Sequence[Curves]) -> Markup | None:
+    """None where no loss scaling took place."""
+    steps, scales, skipped = (_over_seeds(curves, name) for name in ("steps", "loss_scale", "skipped"))
+    if not (np.nan_to_num(scales, nan=1) != 1).any() and not np.nan_to_num(skipped).any():
+        return None
+    # Drawn as powers of two. A scale that has collapsed to zero sits at float32's smallest.
+    powers = np.log2(np.maximum(scales, 2.0**-149))
+    axes = canvas.plot(1.3, right=0.7)
+    _band(axes, steps[0], powers, canvas.CANDIDATE, "loss scale")
+    axes.set(xlabel="step", ylabel="loss scale", ylim=(np.nanmin(powers) - 1.2, np.nanmax(powers) + 1.2))
+    axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda power, _: f"2^{power:.0f}"))
+    twin = axes.twinx()
+    assert isinstance(twin, Axes)
+    _band(twin, steps[0], skipped, canvas.SECOND, "skipped steps, running total")
+    most = max(np.nanmax(skipped), 3)
+    twin.set(ylabel="skipped", ylim=(-0.08 * most, 1.15 * most))
+    twin.yaxis.set_major_locator(MaxNLocator(4, integer=True))
+    twin.grid(visible=False)
+    twin.spines["right"].set_visible(True)
+    return canvas.svg(axes, twin)
+
+
+def ratio_chart(comparisons: Sequence[Comparison], margin: float) -> Markup | None:
+    """None where no comparison has a finite ratio."""
+    ratios = [(one, one.loss_ratio or math.nan) for one in comparisons if one.policy != "float32"]
+    ratios = [(one, ratio) for one, ratio in ratios if math.isfinite(ratio)]
+    if not ratios:
+        return None
+    axes = canvas.rows([one.name for one, _ in ratios])
+    ends = [1 - margin / 2, 1 + margin * 1.3]
+    for row, (comparison, ratio) in enumerate(ratios):
+        low, high = np.clip(comparison.interval or (ratio, ratio), 1e-9, 1e9)
+        axes.plot([low, high], [row, row], color=VERDICT_COLOURS[comparison.verdict], linewidth=2.2)
+        axes.plot([ratio], [row], "o", color=VERDICT_COLOURS[comparison.verdict], markersize=5.5)
+        ends += [low, high]
+    axes.axvline(1, color=canvas.REFERENCE, label="float32")
+    axes.axvline(1 + margin, color=canvas.ALARM, linestyle="--", label=f"margin, {1 + margin:g}")
+    if min(ends) > 0 and max(ends) > 8 * min(ends):
+        axes.set_xscale("log")
+        canvas.logarithmic(axes.xaxis, math.log10(max(ends) / min(ends)))
+    else:
+        axes.set_xlim(min(ends) - 0.05 * np.ptp(ends), max(ends) + 0.05 * np.ptp(ends))
+        axes.xaxis.set_minor_locator(NullLocator())
+    axes.set_xlabel("final loss over float32's")
+    return canvas.svg(axes)

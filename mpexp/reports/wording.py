@@ -1,0 +1,162 @@
+"""The words and numbers that every kind of report shares."""
+
+import math
+from collections import Counter
+
+from mpexp.report import Finding, Repair, Report
+from mpexp.sweeps.summary import Comparison, Summary
+
+STATUSES = ("fail", "warn", "pass", "skip")
+METRICS = {
+    "final_loss": "training loss, last epoch",
+    "val_loss": "validation loss",
+    "val_accuracy": "validation accuracy",
+    "step_seconds": "step time",
+    "peak_memory_bytes": "peak memory",
+}
+SUMMARY_COLUMNS = ("loss ratio", "90% interval", "validation", "step time", "peak memory")
+
+
+def shortened(text: str, width: int) -> str:
+    """Keeps more of the end, where a layer's own name is."""
+    head = width // 3
+    return text if len(text) <= width else f"{text[:head]}…{text[head + 1 - width :]}"
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return ""
+    if not math.isfinite(value):
+        return str(float(value)).replace("nan", "NaN")
+    return f"{value:,.0f}" if 999.5 <= abs(value) < 1e7 else f"{value:.3g}"
+
+
+def by_severity(report: Report) -> list[Finding]:
+    return sorted(report.findings, key=lambda finding: STATUSES.index(finding.status))
+
+
+def setting(report: Report) -> str:
+    how = ", ".join(part for part in (report.backend, report.execution) if part)
+    return f"seed {report.seed}, {report.device}" + (f" ({how})" if how else "")
+
+
+def tally(report: Report) -> str:
+    counts: Counter[str] = Counter(finding.status for finding in report.findings)
+    words = dict(zip(STATUSES, ("failed", "warned", "passed", "skipped"), strict=True))
+    return ", ".join(f"{counts[status]} {words[status]}" for status in STATUSES if counts[status])
+
+
+def next_step(report: Report) -> str:
+    """What to do first."""
+    if report.verdict == "error":
+        return "The audit could not run, so it says nothing about the precision."
+    if report.passed:
+        warned = any(finding.status == "warn" for finding in report.findings)
+        return "No harm found on this seed. " + (
+            "Read the warnings: they are risks that did no harm here."
+            if warned
+            else "To show that training is as good, sweep several: -m seed=0,1,2,3,4"
+        )
+    if report.repair and report.repair.verified:
+        return "Apply the repair. A whole audit passed with it."
+    if report.repair:
+        return "No repair was confirmed by training. Start from the advice and the first culprit."
+    if report.culprits:
+        return f"Start with {report.culprits[0].where}. repair=true searches for the smallest fix and confirms it."
+    return "Start with the first failed check."
+
+
+def repair_lines(repair: Repair) -> list[str]:
+    lines = list(repair.advice)
+    if repair.override:
+        lines.append(f"To audit it, rerun with: {repair.override}")
+    if repair.half_share is not None:
+        lines.append(f"{repair.half_share:.0%} of the layers still compute in half precision.")
+    return lines
+
+
+def metric_rows(report: Report) -> list[tuple[str, str, str]]:
+    """The name, float32's value and the candidate's, for the metrics that people ask about."""
+    baseline, candidate = (report.metrics.get(side, {}) for side in ("baseline", "candidate"))
+    extra = [name for name in baseline if name.startswith("val_") and name not in METRICS and "loss" not in name]
+    names = sorted([*METRICS, *extra], key=lambda name: name in ("step_seconds", "peak_memory_bytes"))
+    return [
+        (METRICS.get(name, _metric_name(name)), _metric(name, baseline[name]), _metric(name, candidate.get(name)))
+        for name in names
+        if name in baseline
+    ]
+
+
+def _metric_name(name: str) -> str:
+    return name.replace("val_", "validation ").replace("_", " ").replace("iou", "IoU")
+
+
+def _metric(name: str, value: float | None) -> str:
+    if value is None or not math.isfinite(value):
+        return number(value)
+    if name == "step_seconds":
+        return f"{number(value * 1000)} ms"
+    if name == "peak_memory_bytes":
+        return f"{number(value / 2**20)} MiB"
+    return f"{value:.2%}" if name == "val_accuracy" else f"{value:.4g}"
+
+
+def comparison_cells(comparison: Comparison) -> dict[str, str]:
+    def ratio(value: float | None) -> str:
+        return f"{value:.3f}" if value is not None and value < 100 else number(value)
+
+    change, memory = comparison.validation_change, comparison.peak_memory_bytes
+    validation = ""
+    if math.isfinite(change.get("val_accuracy", math.nan)):
+        validation = f"{change['val_accuracy'] * 100:+.2f} points"
+    elif math.isfinite(change.get("val_loss", math.nan)):
+        validation = f"{change['val_loss']:+.2g} loss"
+    cells = (
+        ratio(comparison.loss_ratio),
+        " to ".join(map(ratio, comparison.interval or ())),
+        validation,
+        f"{comparison.step_time_ratio:.2f}x" if comparison.step_time_ratio else "",
+        _metric("peak_memory_bytes", memory["candidate"]) if memory else "",
+    )
+    return dict(zip(SUMMARY_COLUMNS, cells, strict=True))
+
+
+def summary_table(summary: Summary) -> tuple[list[str], list[list[str]]]:
+    """The header and one row a comparison, without the columns that nothing fills."""
+    cells = [comparison_cells(comparison) for comparison in summary.comparisons]
+    columns = [column for column in SUMMARY_COLUMNS if any(row[column] for row in cells)]
+    rows = [
+        [comparison.verdict.upper(), comparison.name, str(len(comparison.seeds)), *(row[name] for name in columns)]
+        for comparison, row in zip(summary.comparisons, cells, strict=True)
+    ]
+    return ["verdict", "policy", "seeds", *columns], rows
+
+
+def explanation(comparison: Comparison) -> str:
+    failed = [f"{check} (seed {', '.join(map(str, seeds))})" for check, seeds in comparison.failed_checks.items()]
+    return comparison.message + (f" Failed checks: {', '.join(failed)}." if failed else "")
+
+
+def summary_headline(summary: Summary) -> str:
+    phrases = {"error": "could not run", "fail": "failed", "inconclusive": "undecided", "pass": "passed"}
+    parts = []
+    for verdict, phrase in phrases.items():
+        if names := [name for name, own in summary.policies.items() if own == verdict]:
+            parts.append(f"{', '.join(names)} {phrase}")
+    return "; ".join(parts)
+
+
+def summary_next_step(summary: Summary) -> str:
+    return {
+        "error": "Some jobs could not run, which says nothing about the precision. Put them right and run them again.",
+        "fail": "Do not train in a policy that failed. Rerun one failing seed with repair=true to search for a fix.",
+        "inconclusive": "No audit failed, but these seeds are too few to tell. Run more, then task=compare pools them.",
+        "pass": f"Every audit passed, and every final loss is within {summary.margin * 100:g}% of float32's.",
+    }[summary.verdict]
+
+
+def summary_method(summary: Summary) -> str:
+    return (
+        "The loss ratio is the policy's final loss over float32's, paired by seed. "
+        f"A policy passes when its whole interval lies under {1 + summary.margin:g}."
+    )

@@ -1,0 +1,90 @@
+"""Which outcomes are samples of the same thing, and the fewest overrides that tell the groups apart."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from mpexp.settings import POLICIES
+from mpexp.sweeps.outcome import Outcome
+
+Item = TypeVar("Item")
+Settings = dict[str, str]
+
+TELLING = ("experiment", "operator", "model", "dataset")
+"""The choices that best name a group, best first."""
+
+
+@dataclass(frozen=True)
+class Group:
+    policy: str
+    overrides: tuple[str, ...]
+    outcomes: tuple[Outcome, ...]
+    """One a seed, in order of seed."""
+
+
+def group(outcomes: Iterable[Outcome]) -> list[Group]:
+    members = [part for same in _split(outcomes, lambda one: _frozen(one.settings)) for part in _by_conditions(same)]
+    settings = [{key: value for key, value in part[0].settings.items() if key != "policy"} for part in members]
+    labels = _labels(settings)
+    groups = []
+    for part, label in zip(members, labels, strict=True):
+        rivals = [other[0].conditions for other in members if other[0].settings == part[0].settings]
+        label += [f"{key}={value}" for key, value in part[0].conditions.items() if key in _varying(rivals)]
+        groups.append(Group(part[0].report.policy, tuple(label), _one_a_seed(part)))
+    return sorted(groups, key=lambda group: (group.overrides, POLICIES.index(group.policy)))
+
+
+def _split(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[Item]]:
+    parts = defaultdict(list)
+    for item in items:
+        parts[key(item)].append(item)
+    return list(parts.values())
+
+
+def _frozen(settings: Settings) -> Hashable:
+    return frozenset(settings.items())
+
+
+def _by_conditions(outcomes: list[Outcome]) -> list[list[Outcome]]:
+    """A job that died before it learnt its conditions counts against every group it might have joined."""
+    unknown = [outcome for outcome in outcomes if not outcome.conditions]
+    known = _split((outcome for outcome in outcomes if outcome.conditions), lambda one: _frozen(one.conditions))
+    return [part + unknown for part in known] or [unknown]
+
+
+def _one_a_seed(outcomes: list[Outcome]) -> tuple[Outcome, ...]:
+    """A repeated seed is one sample. A rerun replaces an error, but no rerun erases a failure."""
+
+    def weight(outcome: Outcome) -> tuple[int, float]:
+        return ("error", "pass", "fail").index(outcome.report.verdict), outcome.finished
+
+    repeats = _split(outcomes, lambda outcome: outcome.report.seed)
+    return tuple(sorted((max(same, key=weight) for same in repeats), key=lambda outcome: outcome.report.seed))
+
+
+def _varying(all_settings: list[Settings]) -> list[str]:
+    keys = sorted({key for settings in all_settings for key in settings})
+    return [key for key in keys if len({settings.get(key) for settings in all_settings}) > 1]
+
+
+def _labels(all_settings: list[Settings]) -> list[list[str]]:
+    """Choices such as `model=cnn` first, then the values that differ among groups which made the same choices."""
+
+    def values(settings: Settings, keys: list[str]) -> tuple[str | None, ...]:
+        return tuple(settings.get(key) for key in keys)
+
+    def distinct(keys: list[str]) -> int:
+        return len({values(settings, keys) for settings in all_settings})
+
+    choices = [key for key in _varying(all_settings) if "." not in key]
+    choices.sort(key=lambda key: TELLING.index(key) if key in TELLING else len(TELLING))
+    for key in reversed(list(choices)):
+        rest = [other for other in choices if other != key]
+        if distinct(rest) == distinct(choices):
+            choices = rest
+    labels = []
+    for settings in all_settings:
+        peers = [other for other in all_settings if values(other, choices) == values(settings, choices)]
+        labels.append([f"{key}={settings[key]}" for key in choices + _varying(peers) if key in settings])
+    return labels

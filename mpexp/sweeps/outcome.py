@@ -1,0 +1,166 @@
+"""What one job leaves behind: enough to summarise and draw it later, on any machine."""
+
+import json
+import math
+import time
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field, fields, replace
+from typing import Any, TypeVar
+
+import numpy as np
+
+from mpexp.evidence import Evidence, LayerDtypes
+from mpexp.report import SCHEMA_VERSION, Culprit, Finding, Repair, Report
+
+CURVE_POINTS = 256
+EXIT_STATUS = {"pass": 0, "inconclusive": 0, "fail": 3, "error": 1}
+SEVERITY = ("pass", "inconclusive", "fail", "error")
+
+Record = TypeVar("Record")
+
+
+def worst(verdicts: Iterable[str]) -> str:
+    return max(verdicts, key=SEVERITY.index)
+
+
+@dataclass(frozen=True)
+class Curves:
+    """Both trainings, cut into at most `CURVE_POINTS` stretches of steps. NaN where the candidate has no value."""
+
+    steps: list[float]
+    baseline: list[float]
+    candidate: list[float]
+    """Mean losses."""
+    loss_scale: list[float]
+    """The lowest in each stretch."""
+    skipped: list[float]
+    """The running total."""
+
+
+@dataclass(frozen=True)
+class Stage:
+    """The part of a `Replay` that is drawn."""
+
+    where: str
+    output_error: float
+    gradient_error: float | None
+    state_error: float | None
+    largest: float
+    smallest: float
+    underflow_share: float
+
+    @property
+    def error(self) -> float:
+        """The worst of the three errors. NaN counts as infinite."""
+        errors = (self.output_error, self.gradient_error, self.state_error)
+        return max((math.inf if math.isnan(error) else error for error in errors if error is not None), default=0.0)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    task: str
+    name: str
+    report: Report
+    """Without its evidence."""
+    settings: dict[str, str]
+    """The flat configuration, less the seed. Outcomes with equal settings are samples of one comparison."""
+    conditions: dict[str, str] = field(default_factory=dict)
+    """What the settings leave open: the kind of device and the content of the files. Empty if never learnt."""
+    number: int = 0
+    """The job's number in its sweep."""
+    finished: float = field(default_factory=time.time)
+    curves: Curves | None = None
+    stages: tuple[Stage, ...] = ()
+    dtypes: tuple[LayerDtypes, ...] = ()
+
+    def with_evidence(self, evidence: Evidence) -> "Outcome":
+        stages = tuple(_record(Stage, vars(replay)) for replay in evidence.replays)
+        return replace(self, curves=_curves(evidence), stages=stages, dtypes=evidence.dtypes)
+
+    def to_json(self) -> str:
+        content = {
+            **vars(self),
+            "schema_version": SCHEMA_VERSION,
+            "report": self.report.to_dict(),
+            "curves": self.curves and _spelt(vars(self.curves)),
+            "stages": [_spelt(vars(stage)) for stage in self.stages],
+            "dtypes": [asdict(layer) for layer in self.dtypes],
+        }
+        return json.dumps(content, allow_nan=False)
+
+    @staticmethod
+    def from_json(text: str) -> "Outcome":
+        content = json.loads(text)
+        if content["schema_version"] != SCHEMA_VERSION:
+            raise ValueError(f"its schema_version is {content['schema_version']}, not {SCHEMA_VERSION}")
+        curves = content["curves"]
+        return _record(
+            Outcome,
+            content,
+            report=_report(content["report"]),
+            curves=curves and Curves(**{name: list(map(float, values)) for name, values in curves.items()}),
+            stages=tuple(_stage(**stage) for stage in content["stages"]),
+            dtypes=tuple(_record(LayerDtypes, layer) for layer in content["dtypes"]),
+        )
+
+
+def _curves(evidence: Evidence) -> Curves | None:
+    count, candidate = len(evidence.baseline.losses), evidence.candidate
+    if not count:
+        return None
+    starts = np.arange(0, count, math.ceil(count / CURVE_POINTS))
+    sizes = np.diff(starts, append=count)
+
+    def padded(values: Any) -> np.ndarray:
+        values = np.asarray(values, np.float64)[:count]
+        return np.concatenate([values, np.full(count - len(values), np.nan)])
+
+    def mean(values: Any) -> list[float]:
+        with np.errstate(invalid="ignore", over="ignore"):
+            return (np.add.reduceat(padded(values), starts) / sizes).tolist()
+
+    return Curves(
+        steps=mean(np.arange(count)),
+        baseline=mean(evidence.baseline.losses),
+        candidate=mean(candidate.losses if candidate else []),
+        loss_scale=np.fmin.reduceat(padded(candidate.loss_scales if candidate else []), starts).tolist(),
+        skipped=np.fmax.reduceat(padded(np.cumsum(candidate.skipped) if candidate else []), starts).tolist(),
+    )
+
+
+def _spelt(value: Any) -> Any:
+    """Non-finite numbers as the text that `float` reads back, since strict JSON has no word for them."""
+    if isinstance(value, dict):
+        return {key: _spelt(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_spelt(item) for item in value]
+    if value is None or isinstance(value, str):
+        return value
+    return float(value) if math.isfinite(value) else str(float(value))
+
+
+def _record(kind: type[Record], content: dict[str, Any], **changes: Any) -> Record:
+    names = {item.name for item in fields(kind)}  # type: ignore[arg-type]
+    return kind(**{name: value for name, value in {**content, **changes}.items() if name in names})
+
+
+def _stage(where: str, **numbers: Any) -> Stage:
+    values: dict[str, Any] = {name: None if value is None else float(value) for name, value in numbers.items()}
+    return Stage(where, **values)
+
+
+def _report(content: dict[str, Any]) -> Report:
+    def tuples(record: dict[str, Any]) -> dict[str, Any]:
+        return {name: tuple(value) if isinstance(value, list) else value for name, value in record.items()}
+
+    return _record(
+        Report,
+        tuples(content),
+        metrics={
+            side: {name: math.nan if value is None else value for name, value in values.items()}
+            for side, values in content["metrics"].items()
+        },
+        findings=tuple(_record(Finding, finding) for finding in content["findings"]),
+        culprits=tuple(_record(Culprit, culprit) for culprit in content["culprits"]),
+        repair=content["repair"] and _record(Repair, tuples(content["repair"])),
+    )

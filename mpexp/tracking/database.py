@@ -1,0 +1,55 @@
+"""The local SQLite store: safe creation, and following a project folder that has moved."""
+
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+from filelock import FileLock
+
+from mpexp.tracking.address import sqlite_uri
+
+
+def artifact_location(database: Path) -> str:
+    return (database.parent / "mlruns").as_uri()
+
+
+def create(database: Path) -> None:
+    """Makes the store if there is none. A migration that is interrupted or run twice at once breaks it for good,
+    so the schema is built under a lock and another name, and appears whole."""
+
+    def exists() -> bool:
+        return database.exists() and database.stat().st_size > 0
+
+    if exists():
+        return
+    from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+
+    database.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{database}.lock"):
+        if exists():
+            return
+        partial = database.with_name(f"{database.name}.partial")
+        for leftover in (partial, Path(f"{partial}-journal")):
+            leftover.unlink(missing_ok=True)
+        SqlAlchemyStore(sqlite_uri(partial), artifact_location(database)).engine.dispose()
+        partial.replace(database)
+
+
+def require_writable(database: Path) -> None:
+    """Raises what the first write would. The folder matters as much as the file: SQLite keeps its journal there."""
+    with closing(sqlite3.connect(database, timeout=60)) as connection:
+        connection.execute("BEGIN IMMEDIATE")
+        connection.execute("CREATE TABLE mpexp_write_test (value)")
+        connection.rollback()
+
+
+def relocate(database: Path, experiment_id: str, old: str) -> None:
+    """MLflow stores absolute artifact locations. Points an experiment's at the `mlruns` beside the database."""
+    new = artifact_location(database)
+    with closing(sqlite3.connect(database, timeout=60)) as connection, connection:
+        connection.execute("UPDATE experiments SET artifact_location = ? WHERE experiment_id = ?", (new, experiment_id))
+        connection.execute(
+            "UPDATE runs SET artifact_uri = :new || substr(artifact_uri, length(:old) + 1) "
+            "WHERE experiment_id = :experiment AND substr(artifact_uri, 1, length(:old) + 1) = :old || '/'",
+            {"new": new, "old": old, "experiment": experiment_id},
+        )

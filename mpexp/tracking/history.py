@@ -1,0 +1,83 @@
+"""Reading back what jobs have logged. Filters hold only mpexp's own words and hexadecimal ids, never a user's text."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from mpexp.errors import MpexpError
+from mpexp.sweeps.outcome import Outcome
+from mpexp.tracking import address
+from mpexp.tracking.store import Store, reason
+
+ROLE = "mpexp.role"
+"""Tags each run with its task, or as a `baseline` or a `sweep`."""
+PARENT = "mlflow.parentRunId"
+BASELINE_KEY = "mpexp.baseline_key"
+OUTCOME_FILE = "outcome.json"
+BASELINE_FILE = "baseline.npz"
+PAGE = 1000
+
+
+def _search(store: Store, condition: str) -> Iterator[Any]:
+    address.probe(store.uri)
+    token = None
+    while True:
+        page = store.client.search_runs([store.experiment_id], condition, max_results=PAGE, page_token=token)
+        yield from page
+        if not (token := page.token):
+            return
+
+
+def read_outcomes(store: Store, task: str, sweeps: Sequence[str] = ()) -> tuple[list[Outcome], list[str]]:
+    """The outcomes of a task's jobs, and a note on each run that has none. `sweeps` are ids or their beginnings."""
+    condition = f"tags.`{ROLE}` = '{task}'"
+    if len(sweeps) == 1 and sweeps[0].isalnum():
+        condition += f" AND tags.`{PARENT}` LIKE '{sweeps[0]}%'"
+    outcomes, notes = [], []
+    try:
+        runs = list(_search(store, condition))
+    except Exception as error:
+        raise MpexpError(f"The tracking store {store.name} cannot be read: {reason(error)}.") from None
+    for run in reversed(runs):
+        if sweeps and not run.data.tags.get(PARENT, "").startswith(tuple(sweeps)):
+            continue
+        left_out = f"Left out {run.info.run_name} (run {run.info.run_id})"
+        if run.info.status == "KILLED":
+            notes.append(f"{left_out}: it was interrupted.")
+        elif run.info.status not in ("FINISHED", "FAILED"):
+            notes.append(f"{left_out}: it is unfinished, so still running or killed without warning.")
+        else:
+            try:
+                outcomes.append(_outcome(run, store))
+            except Exception as error:
+                notes.append(f"{left_out}: its {OUTCOME_FILE} cannot be read: {reason(error)}.")
+    return outcomes, notes
+
+
+def _download(run: Any, name: str, folder: str | Path, store: Store) -> Path:
+    from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+
+    repository = get_artifact_repository(run.info.artifact_uri, tracking_uri=store.uri)
+    return Path(repository.download_artifacts(name, str(folder)))
+
+
+def _outcome(run: Any, store: Store) -> Outcome:
+    with tempfile.TemporaryDirectory() as folder:
+        return Outcome.from_json(_download(run, OUTCOME_FILE, folder, store).read_text(encoding="utf-8"))
+
+
+def fetch_baseline(store: Store, key: str, folder: Path) -> tuple[str, Path] | None:
+    """The id of a finished baseline with this key, and its file. None if the job has to train its own."""
+    with suppress(Exception):
+        for run in _search(store, f"tags.`{BASELINE_KEY}` = '{key}'"):
+            return run.info.run_id, _download(run, BASELINE_FILE, folder, store)
+    return None
+
+
+def end_children(store: Store, parent_id: str, status: str) -> None:
+    """Closes the runs of workers that a launcher killed before they could do it themselves."""
+    with suppress(Exception):
+        for run in list(_search(store, f"tags.`{PARENT}` = '{parent_id}' AND attributes.status = 'RUNNING'")):
+            store.client.set_terminated(run.info.run_id, status)

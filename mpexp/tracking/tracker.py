@@ -1,0 +1,160 @@
+"""Buffered writes to MLflow. A store that fails delays or loses the logging, and never stops the job."""
+
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from mpexp.tracking import address
+from mpexp.tracking.keys import safe_key
+from mpexp.tracking.store import Store, reason
+
+FLUSH_SECONDS = 5.0
+RETRY_SECONDS = 30.0
+BATCH = 1000
+"""The most metric values that MLflow takes at once."""
+LONGEST_VALUE = 5000
+
+
+class TrackedRun:
+    """One MLflow run. Nothing is sent until its tracker flushes, and what fails to go is kept for the next time."""
+
+    def __init__(self, store: Store, name: str, params: Mapping[str, str], tags: Mapping[str, str]) -> None:
+        self.name = name[:250]
+        self.id: str | None = None
+        """None until the store has answered."""
+        self.status: str | None = None
+        self._store = store
+        self._started = _now()
+        self._params = dict(params)
+        self._tags = dict(tags)
+        self._metrics: list[tuple[str, float, int, int]] = []
+        self._files: list[Path] = []
+        self._closed = False
+
+    def log_metrics(self, metrics: Mapping[str, float], step: int = 0) -> None:
+        # A NumPy integer step would be stored as a blob.
+        now, step = _now(), int(step)
+        self._metrics.extend((safe_key(name), float(value), now, step) for name, value in metrics.items())
+
+    def set_tags(self, tags: Mapping[str, str | None]) -> None:
+        self._tags.update({name: value for name, value in tags.items() if value is not None})
+
+    def attach(self, file: Path) -> None:
+        self._files.append(file)
+
+    def end(self, status: str) -> None:
+        """`FINISHED`, `FAILED` or `KILLED`. The first call decides."""
+        self.status = self.status or status
+
+    def unsent(self) -> list[str]:
+        parts = {
+            "the run itself": self.id is None,
+            f"{len(self._metrics):,} metric values": self._metrics,
+            "params and tags": self._params or self._tags,
+            ", ".join(file.name for file in self._files): self._files,
+            "the final status": self.status and not self._closed,
+        }
+        return [name for name, pending in parts.items() if pending]
+
+    def sends(self) -> list[Callable[[], None]]:
+        """The writes, in order. The status is last, so that a finished run is a complete one."""
+        return [self._create, self._send_metrics, self._send_files, self._send_labels, self._send_status]
+
+    def _create(self) -> None:
+        if self.id is None:
+            tags = {safe_key(name): _text(value) for name, value in self._tags.items()}
+            run = self._store.client.create_run(self._store.experiment_id, self._started, tags, _text(self.name))
+            self.id, self._tags = run.info.run_id, {}
+
+    def _send_metrics(self) -> None:
+        from mlflow.entities import Metric
+
+        while self.id and self._metrics:
+            self._store.client.log_batch(self.id, metrics=[Metric(*point) for point in self._metrics[:BATCH]])
+            del self._metrics[:BATCH]
+
+    def _send_files(self) -> None:
+        while self.id and self._files:
+            self._store.client.log_artifact(self.id, str(self._files[0]))
+            del self._files[0]
+
+    def _send_labels(self) -> None:
+        from mlflow.entities import Param, RunTag
+
+        if self.id and (self._params or self._tags):
+            params = [Param(safe_key(name), _text(value)) for name, value in self._params.items()]
+            tags = [RunTag(safe_key(name), _text(value)) for name, value in self._tags.items()]
+            self._store.client.log_batch(self.id, params=params, tags=tags)
+            self._params, self._tags = {}, {}
+
+    def _send_status(self) -> None:
+        if self.id and self.status and not self._closed:
+            self._store.client.set_terminated(self.id, self.status)
+            self._closed = True
+
+
+class Tracker:
+    """The runs of one job."""
+
+    def __init__(self, store: Store, tags: Mapping[str, str]) -> None:
+        self.store = store
+        self._tags = tags
+        self._runs: list[TrackedRun] = []
+        self._due = 0.0
+        self._failure: Exception | None = None
+
+    def start(self, name: str, params: Mapping[str, str], tags: Mapping[str, str]) -> TrackedRun:
+        run = TrackedRun(self.store, name, params, {**self._tags, **tags})
+        self._runs.append(run)
+        self.flush()
+        return run
+
+    def tick(self) -> None:
+        """Flushes if it is time to. Cheap enough to call at every step."""
+        if time.monotonic() >= self._due:
+            self.flush()
+
+    def flush(self) -> None:
+        """Sends everything, unless the store failed a moment ago."""
+        if self._failure is None or time.monotonic() >= self._due:
+            self._send()
+
+    def close(self, status: str) -> str | None:
+        """Ends the open runs with `status` and makes a last attempt. Returns what was not logged, in words."""
+        for run in self._runs:
+            run.end(status)
+        self._send()
+        lost = [f"  {run.name}: {'; '.join(run.unsent())}" for run in self._runs if run.unsent()]
+        if not lost or self._failure is None:
+            return None
+        return "\n".join([f"The tracking store {self.store.name} failed: {reason(self._failure)}. Not logged:", *lost])
+
+    def _send(self) -> None:
+        doubtful, self._failure = self._failure is not None, None
+        for send in [send for run in self._runs for send in run.sends()]:
+            if doubtful and not self._answers():
+                break
+            try:
+                doubtful = False
+                send()
+            except Exception as error:
+                # One refused write, such as an artifact on a full disk, must not cost the run its status.
+                doubtful, self._failure = True, error
+        self._due = time.monotonic() + (RETRY_SECONDS if self._failure else FLUSH_SECONDS)
+
+    def _answers(self) -> bool:
+        try:
+            address.probe(self.store.uri)
+        except OSError as error:
+            self._failure = error
+            return False
+        return True
+
+
+def _now() -> int:
+    return int(time.time() * 1000)
+
+
+def _text(value: Any) -> str:
+    return address.redacted(str(value)).encode(errors="backslashreplace").decode()[:LONGEST_VALUE]
