@@ -1,12 +1,14 @@
+# @package _global_
 # Convolutions, each followed by pooling, then dense layers under a float32 head.
 defaults:
-  - /cnn_schema
+  - /cnn_schema@model
   - _self_
   - override /dataset: images
 
-_target_: mpexp.models.cnn.cnn
-filters: [16, 32]
-kernel_size: 3
-hidden: [64]
-initializer: glorot_uniform
-l2: 0.0
+model:
+  _target_: mpexp.models.cnn.cnn
+  filters: [16, 32]
+  kernel_size: 3
+  hidden: [64]
+  initializer: glorot_uniform
+  l2: 0.0

@@ -1,8 +1,10 @@
+# @package _global_
 # One GRU layer under a float32 head.
 defaults:
-  - /recurrent_schema
+  - /recurrent_schema@model
   - _self_
   - override /dataset: sequences
 
-_target_: mpexp.models.recurrent.gru
-units: 32
+model:
+  _target_: mpexp.models.recurrent.gru
+  units: 32

@@ -79,7 +79,10 @@ class Composer:
 
     def compose(self, overrides: list[str], *, sweep: bool) -> DictConfig:
         """A job's configuration, or a whole sweep's, in which swept keys keep their defaults. `hydra.mode` tells."""
-        config = self._loader.load_configuration(self._name, overrides, RunMode.MULTIRUN)
+        try:
+            config = self._loader.load_configuration(self._name, overrides, RunMode.MULTIRUN)
+        except ValueError as error:
+            raise MpexpError(f"The configuration is not valid: {error}. mpexp --help lists the options.") from None
         if sweep or config.hydra.mode == RunMode.MULTIRUN:
             config.hydra.mode = RunMode.MULTIRUN
             return config

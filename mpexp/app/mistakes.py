@@ -31,7 +31,7 @@ def parsable(override: str) -> str:
         if not re.fullmatch(r"[~+]*[\w./@]+", key, re.ASCII):
             raise MpexpError(f"{key!r} is not a key. Keys look like train.epochs; mpexp --help lists them.") from None
         if re.match(r"\w+\(.*\)$", value):
-            raise MpexpError(f"{override} is not valid: {str(error).splitlines()[0]}") from None
+            raise MpexpError(" ".join(str(error).partition("See https")[0].split())) from None
         quoted = f"{key}={_quoted(value)}"
         if "," not in value and not value.startswith(("[", "{", "'", '"', "$")):
             return quoted
@@ -60,7 +60,7 @@ def _explain(error: BaseException) -> str:
     if isinstance(error, MissingConfigException):
         group, _, option = (error.missing_cfg_file or "").rpartition("/")
         if group and error.options:
-            extra = f" Launchers are extras: install mpexp[{option.partition('_')[0]}]." * (group == "hydra/launcher")
+            extra = " The extras joblib, submitit and ray install more." if group == "hydra/launcher" else ""
             return f"{group}={option} is not an option. {choose_from(option, error.options)}{extra}"
         return str(error).partition("Config search path")[0].strip()
     cause = next((one for one in (error, error.__cause__, error.__context__) if _is_omegaconf(one)), None)
