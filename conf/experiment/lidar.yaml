@@ -9,11 +9,11 @@ dataset:
     ground: [2]
     vegetation: [3, 4, 5]
     building: [6]
-  headings: 4
+  headings: 3
 
 model:
   momentum: 0.9
 
 train:
-  epochs: 12
-  batch_size: 8
+  epochs: 8
+  batch_size: 4

@@ -16,7 +16,8 @@ from mpexp.data.clouds.units import metres_per_unit
 from mpexp.errors import DataError
 
 CHUNK_POINTS = 500_000
-EXTENDED_RECORD_HEADER_BYTES = 60
+EXTENDED_RECORD = struct.Struct("<20xQ32x")
+"""The header of an extended variable-length record, of which only the length of its body matters here."""
 
 
 @dataclass(frozen=True)
@@ -33,10 +34,11 @@ class Tile:
 
 def read_header(path: Path, label: str, unit: str) -> Tile:
     with _opened(path) as reader:
-        header = reader.header
-    size, needed = path.stat().st_size, _least_size(header)
-    if size < needed:
-        raise DataError(f"{path} is truncated: it has {size:,} bytes, and its header needs {needed:,}. Fetch it again.")
+        header, size = reader.header, path.stat().st_size
+        needed = _least_size(path, header, size)
+        if size < needed:
+            raise DataError(f"{path} is truncated: it has {size:,} bytes of at least {needed:,}. Fetch it again.")
+        reader.read_evlrs()
     if header.point_count < 2:
         problem = "only one point" if header.point_count else "no points"
         raise DataError(f"{path} has {problem}. Use a tile with a labelled cloud.")
@@ -85,16 +87,23 @@ def _codes(values: np.ndarray, path: Path, label: str) -> np.ndarray:
     return values
 
 
-def _least_size(header: Any) -> int:
+def _least_size(path: Path, header: Any, size: int) -> int:
+    """The bytes that the header promises. laspy accepts a cut-off extended record, which may hold the unit."""
     points = 0 if header.are_points_compressed else header.point_count * header.point_format.size
-    records = header.number_of_evlrs * EXTENDED_RECORD_HEADER_BYTES
-    return max(header.offset_to_point_data + points, header.start_of_first_evlr + records if records else 0)
+    end = header.start_of_first_evlr if header.number_of_evlrs else 0
+    with path.open("rb") as file:
+        for _ in range(header.number_of_evlrs):
+            if end + EXTENDED_RECORD.size > size:
+                return end + EXTENDED_RECORD.size
+            file.seek(end)
+            end += EXTENDED_RECORD.size + EXTENDED_RECORD.unpack(file.read(EXTENDED_RECORD.size))[0]
+    return max(header.offset_to_point_data + points, end)
 
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
     try:
-        with laspy.open(path) as reader:
+        with laspy.open(path, read_evlrs=False) as reader:
             yield reader
     except OSError as error:
         raise DataError(f"{path} cannot be read: {error.strerror or error}. Check the file and its access.") from None

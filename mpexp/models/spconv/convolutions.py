@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
-from keras import ops
 
 from mpexp.models.spconv.gather import BLOCK_ROWS, Tensor, convolve
 
@@ -47,8 +46,7 @@ class _SpConv3DLayer(keras.layers.Layer):
     def call(self, inputs: Sequence[Tensor]) -> Tensor:
         features, table = inputs[:2]
         reverse = inputs[2] if len(inputs) > 2 else None
-        # Reading the variable here autocasts it, and keeps it out of the custom gradient's closure.
-        return convolve(features, ops.convert_to_tensor(self.kernel), table, reverse, self.block_rows)
+        return convolve(features, self.kernel, table, reverse, self.block_rows)
 
     def compute_output_shape(self, shapes: Sequence[Shape]) -> Shape:
         rows = shapes[1][0]

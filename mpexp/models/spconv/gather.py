@@ -30,18 +30,19 @@ def convolve(features: Tensor, kernel: Tensor, table: Tensor, reverse: Tensor | 
         return ops.flip(weights, axis=0) if reverse is None else weights
 
     @ops.custom_gradient
-    def product(features: Tensor, kernel: Tensor) -> tuple[Tensor, Any]:
+    def product(features: Tensor, matrix: Tensor) -> tuple[Tensor, Any]:
         def gradients(*arguments: Tensor, upstream: Tensor = None) -> tuple[Tensor, Tensor]:
             incoming = with_ground_row(arguments[0] if upstream is None else upstream)
             links = table if reverse is None else reverse
-            to_features, to_kernel = _backward(features, mirrored(kernel), links, incoming, block_rows)
-            return to_features, mirrored(to_kernel)
+            weights = mirrored(ops.reshape(matrix, (positions, channels, filters)))
+            to_features, to_weights = _backward(features, weights, links, incoming, block_rows)
+            return to_features, ops.reshape(mirrored(to_weights), matrix.shape)
 
-        matrix = ops.reshape(kernel, (positions * channels, filters))
         (rows,) = _blockwise(lambda links: (ops.matmul(_gather(features, links), matrix),), (table,), block_rows)
         return rows, gradients
 
-    return with_ground_row(product(features, kernel))
+    # A custom gradient takes tensors, not variables, so the kernel is read out here.
+    return with_ground_row(product(features, ops.reshape(kernel, (positions * channels, filters))))
 
 
 def _backward(
