@@ -1,4 +1,4 @@
-"""The one module that reaches into Hydra, to compose and to launch.
+"""Composing and launching, through the parts that `hydra.main` is made of.
 
 `hydra.main` would hide the jobs' results, check a sweep's values only job by job, and launch all jobs in one wave.
 """
@@ -11,7 +11,6 @@ from typing import Any
 
 import hydra
 from hydra._internal.callbacks import Callbacks
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra._internal.sources_registry import SourcesRegistry
 from hydra._internal.utils import create_config_search_path, get_args_parser
@@ -22,7 +21,7 @@ from hydra.core.utils import JobRuntime, configure_log, run_job, setup_globals
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from mpexp.app import schema, yaml_files
+from mpexp.app import schema, shortcuts, yaml_files
 from mpexp.errors import MpexpError
 from mpexp.reports import messages
 
@@ -53,7 +52,9 @@ def _set_up() -> None:
     setup_globals()
     schema.register()
     Plugins.instance()
-    SourcesRegistry.instance().types["file"] = yaml_files.FileConfigSource
+    SourcesRegistry.instance().types.update(
+        file=yaml_files.FileConfigSource, structured=shortcuts.StructuredConfigSource
+    )
     JobRuntime().set("name", "mpexp")
 
 
@@ -75,7 +76,7 @@ class Composer:
             if not Path(arguments.config_dir).is_dir():
                 raise MpexpError(f"--config-dir: there is no folder {Path(arguments.config_dir).absolute()}.")
             search_path.prepend("command-line", f"file://{Path(arguments.config_dir).absolute()}", anchor=last)
-        self._loader = ConfigLoaderImpl(search_path)
+        self._loader = shortcuts.Loader(search_path)
 
     def compose(self, overrides: list[str], *, sweep: bool) -> DictConfig:
         """A job's configuration, or a whole sweep's, in which swept keys keep their defaults. `hydra.mode` tells."""

@@ -1,6 +1,7 @@
 """Matplotlib figures as inline SVG, in one style that stays readable 600 pixels wide."""
 
 import io
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,7 +21,7 @@ WIDTH = 6.4
 ROW = 0.21
 LETTER = 0.072
 LONGEST_LABEL = 34
-REFERENCE, CANDIDATE, SECOND, THIRD, ALARM = "#6b7280", "#2563eb", "#d97706", "#0d9488", "#dc2626"
+REFERENCE, CANDIDATE, SECOND, THIRD, ALARM = "#9aa1ac", "#1d4ed8", "#d97706", "#0d9488", "#dc2626"
 
 STYLE = {
     "svg.fonttype": "none",
@@ -71,8 +72,12 @@ def rows(names: list[str]) -> Axes:
 
 def logarithmic(axis: Axis, decades: float) -> None:
     axis.set_major_locator(LogLocator(subs=(1, 2, 5) if decades < 2.5 else (1,), numticks=9))
-    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}".replace("e+0", "e").replace("e-0", "e-")))
+    axis.set_major_formatter(FuncFormatter(lambda value, _: _tick(value)))
     axis.set_minor_locator(NullLocator())
+
+
+def _tick(value: float) -> str:
+    return f"{value:g}" if 0.009 < value < 1001 else re.sub(r"e\+?(-?)0?", r"e\1", f"{value:.0e}")
 
 
 def svg(axes: Axes, *others: Axes) -> Markup:

@@ -68,7 +68,7 @@ def _panels(stages: Sequence[Stage], badness: Callable[[Stage], float]) -> list[
 
 
 def error_charts(stages: Sequence[Stage], limit: float | None) -> list[Markup]:
-    finite = [stage.error for stage in stages if math.isfinite(stage.error)]
+    finite = [error for stage in stages for name in ERRORS if math.isfinite(error := getattr(stage, name) or 0)]
     top = 3 * min(max(*finite, limit or 0, 10), MOST_ERROR)
     charts = []
     for panel in _panels(stages, lambda stage: stage.error):

@@ -51,7 +51,7 @@ def loss_chart(curves: Sequence[Curves], policy: str) -> Markup:
 def scale_chart(curves: Sequence[Curves]) -> Markup | None:
     """None where no loss scaling took place."""
     steps, scales, skipped = (_over_seeds(curves, name) for name in ("steps", "loss_scale", "skipped"))
-    if not (np.nan_to_num(scales, nan=1) != 1).any() and not np.nan_to_num(skipped).any():
+    if (np.nan_to_num(scales, nan=1) == 1).all():
         return None
     # Drawn as powers of two. A scale that has collapsed to zero sits at float32's smallest.
     powers = np.log2(np.maximum(scales, 2.0**-149))

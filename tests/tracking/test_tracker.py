@@ -1,0 +1,72 @@
+import math
+
+import numpy as np
+import pytest
+
+from mpexp.tracking import tracker as tracking
+from mpexp.tracking.store import open_store
+from mpexp.tracking.tracker import Tracker
+from tests.tracking.stores import Server, empty_store
+
+
+@pytest.fixture
+def store(tmp_path):
+    return open_store(empty_store(tmp_path), "mpexp")
+
+
+def steps(store, run, key="loss"):
+    return sorted(point.step for point in store.client.get_metric_history(run.id, key))
+
+
+def test_more_than_a_batch_arrives_whole(store):
+    tracker = Tracker(store, {})
+    run = tracker.start("run", {f"key{index}": "x" * 7000 for index in range(150)}, {})
+    for step in np.arange(1200):
+        run.log_metrics({"loss": np.float16(1), "grad_norm/a[0]🙂": math.nan}, step)
+    assert tracker.close("FINISHED") is None
+    stored = store.client.get_run(run.id)
+    assert steps(store, run) == list(range(1200))
+    assert (stored.info.status, len(stored.data.params), len(stored.data.metrics)) == ("FINISHED", 150, 2)
+
+
+def test_values_wait_for_their_flush(store, monkeypatch):
+    monkeypatch.setattr(tracking, "FLUSH_SECONDS", math.inf)
+    tracker = Tracker(store, {})
+    run = tracker.start("run", {}, {})
+    run.log_metrics({"loss": 1.0}, 0)
+    tracker.tick()
+    assert steps(store, run) == []
+    tracker.flush()
+    assert steps(store, run) == [0]
+
+
+def test_a_refused_artifact_costs_neither_metrics_nor_status_and_is_named(store, tmp_path):
+    (tmp_path / "mlruns").write_text("a file where the folder belongs")
+    (tmp_path / "report.json").write_text("{}")
+    tracker = Tracker(store, {})
+    run = tracker.start("run", {}, {})
+    run.attach(tmp_path / "report.json")
+    run.log_metrics({"loss": 1.0})
+    assert tracker.close("FINISHED").endswith("Not logged:\n  run: report.json")
+    assert (store.client.get_run(run.id).info.status, steps(store, run)) == ("FINISHED", [0])
+
+
+def test_passwords_are_not_logged(store):
+    tracker = Tracker(store, {"command": "mpexp tracking.uri=https://me:hunter2@host"})
+    run = tracker.start("run", {"tracking.uri": "https://me:hunter2@host"}, {})
+    data = store.client.get_run(run.id).data
+    assert (data.params["tracking.uri"], data.tags["command"]) == ("https://host", "mpexp tracking.uri=https://host")
+
+
+@pytest.mark.slow
+def test_a_server_that_comes_back_gets_what_it_missed(tmp_path):
+    with Server(tmp_path) as server:
+        store = open_store(server.uri, "mpexp")
+        tracker = Tracker(store, {})
+        run = tracker.start("run", {}, {})
+    run.log_metrics({"loss": 1.0}, 0)
+    tracker.flush()
+    assert run.unsent() == ["1 metric values"]
+    with server:
+        assert tracker.close("FINISHED") is None
+        assert steps(store, run) == [0]
