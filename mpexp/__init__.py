@@ -1,3 +1,29 @@
 """Is this Keras model safe in half precision, which layer is at fault, and what is the smallest fix?"""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mpexp.api import audit
+    from mpexp.building import build_model
+    from mpexp.errors import MpexpError
+    from mpexp.monitor import PrecisionMonitor
+    from mpexp.report import Report
+
 __version__ = "0.1.0"
+__all__ = ["MpexpError", "PrecisionMonitor", "Report", "audit", "build_model"]
+
+# Importing Keras takes seconds, which `--help` and a mistyped option should not wait for.
+_MODULES = {
+    "audit": "api",
+    "build_model": "building",
+    "MpexpError": "errors",
+    "PrecisionMonitor": "monitor",
+    "Report": "report",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'mpexp' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"mpexp.{_MODULES[name]}"), name)

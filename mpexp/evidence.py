@@ -4,7 +4,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from mpexp.formats import FORMATS, Format
 from mpexp.settings import Policy
+
+State = dict[str, np.ndarray]
+"""Every weight and seed of a model, by `<where>/<name>`."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,36 @@ class Run:
     metrics: dict[str, float]
     """`final_loss`, `inference_loss` and `rescored_loss` (the weights scored in float32) on the training data,
     `step_seconds`, and where they apply `val_loss`, `val_rescored_loss`, `val_accuracy`, `peak_memory_bytes`."""
+    dynamic_scale: bool = False
+    initial_state: State = field(default_factory=dict, repr=False)
+    final_state: State = field(default_factory=dict, repr=False)
+    last_update: State = field(default_factory=dict, repr=False)
+    """What the last step added to each trainable weight."""
+    worst_batch: int = 0
+    """Of the training and then the validation batches, the one whose inference loss is furthest from float32's."""
+
+    @property
+    def finite(self) -> bool:
+        return bool(np.isfinite(self.losses).all())
+
+    @property
+    def first_applied(self) -> int | None:
+        """The first step that the loss scaler did not skip."""
+        applied = np.flatnonzero(~self.skipped)
+        return int(applied[0]) if len(applied) else None
+
+    @property
+    def inference_settled(self) -> bool:
+        """Whether inference has made half the progress of training. Moving statistics lag far behind in a short run."""
+        first, final = float(self.losses[0]), self.metrics["final_loss"]
+        allowed = max((first + final) / 2, final + abs(final) / 2)
+        return self.metrics.get("inference_loss", np.nan) <= allowed
+
+    def epoch_loss(self, epoch: int) -> float:
+        """The mean loss of an epoch, counted from 1, or of the last if there are fewer."""
+        end = min(epoch * self.steps_per_epoch, len(self.losses))
+        with np.errstate(invalid="ignore"):
+            return float(self.losses[max(end - self.steps_per_epoch, 0) : end].mean())
 
 
 @dataclass(frozen=True)
@@ -39,22 +73,94 @@ class LayerDtypes:
     """None for a layer without weights of its own."""
     output: str | None
     """None for a layer that was never called."""
+    leaf: bool = True
+    """Whether it has no sublayers."""
+
+
+@dataclass(frozen=True)
+class Mechanism:
+    """What goes wrong inside a stage."""
+
+    cause: str
+    detail: str
+    source: str | None = None
+
+
+@dataclass(frozen=True)
+class Split:
+    """An error, divided by running float32 once more on inputs and weights rounded as the candidate rounds them."""
+
+    own: float
+    """The candidate against that run: the stage's own arithmetic."""
+    floor: float
+    """That run against exact float32: how much the stage magnifies the rounding of what it is given."""
 
 
 @dataclass(frozen=True)
 class Replay:
-    """One stage (a layer, `input` or `loss`) run alone on what float32 saw. Errors are in unit roundoffs."""
+    """One stage (a layer, `input` or `loss`) run alone on what float32 saw.
+
+    Errors are in unit roundoffs, and infinite where the candidate is not finite.
+    """
 
     where: str
     output_error: float
     gradient_error: float | None
     state_error: float | None
+    """Relative to the size of the update."""
     largest: float
     """The largest magnitude among the float32 outputs."""
     smallest: float
     """The first percentile of their non-zero magnitudes."""
     underflow_share: float
     """The share of non-zero float32 outputs that the format rounds to zero."""
+    role: str = "layer"
+    """`input`, `layer`, `block` (a layer that calls others), `model` or `loss`."""
+    probe: str = "at the first weights"
+    decisive: bool = True
+    """False in inference mode while float32's own moving statistics have not settled."""
+    sources: tuple[str, ...] = ()
+    """The stages that produced its inputs."""
+    largest_input: float = 0.0
+    """Among the inputs that reach it in half precision."""
+    worst_channel: int | None = None
+    worst_channel_error: float | None = None
+    weighted_error: float | None = None
+    """The output error, with each value weighted by how much the loss depends on it."""
+    negligible: bool = False
+    """Whether the output error moves the loss by less than one roundoff."""
+    output_split: Split | None = None
+    """None where the error is too small to look into."""
+    gradient_split: Split | None = None
+    kernel_error: float | None = None
+    """An error that went away without the CPU's half-precision accumulators."""
+    lost_gradient: float | None = None
+    """The share of float32's gradient that rounds to zero at the live loss scale."""
+    overflow_scale: float | None = None
+    """A loss scale at which the backward pass overflows, although it does not at a lower one."""
+    mechanism: Mechanism | None = None
+
+    def headroom(self, format_: Format) -> float:
+        """The factor by which the outputs could grow before they overflow."""
+        return format_.largest / self.largest if self.largest else np.inf
+
+
+@dataclass(frozen=True)
+class Crash:
+    where: str
+    """A layer's path, `loss`, `optimizer` or the model's name."""
+    phase: str
+    error: str
+    source: str | None = None
+
+
+@dataclass(frozen=True)
+class Trials:
+    """Trainings to judge a loss by. The first of each side starts from the exact weights, the rest from jittered."""
+
+    execution: str
+    baseline: tuple[dict[str, float], ...]
+    candidate: tuple[dict[str, float], ...]
 
 
 @dataclass(frozen=True)
@@ -64,5 +170,30 @@ class Evidence:
     candidate: Run | None
     """None when the model crashed under the policy. Under `float32` it is the baseline itself."""
     dtypes: tuple[LayerDtypes, ...] = ()
-    replays: tuple[Replay, ...] = field(default=())
+    replays: tuple[Replay, ...] = ()
     """Each stage's worst replay, in the order the stages run."""
+    measurements: tuple[Replay, ...] = ()
+    """Every replay, probe by probe."""
+    paths: tuple[str, ...] = ()
+    """Of the float32 model's layers, so known even after a crash."""
+    crash: Crash | None = None
+    heads: dict[str, str] = field(default_factory=dict)
+    """The dtype of each model output, by the layer that produces it."""
+    weight_dtypes: dict[str, str] = field(default_factory=dict)
+    non_finite_outputs: float | None = None
+    """The share of the first forward pass's outputs."""
+    broken_weight: str | None = None
+    """A weight that an update made non-finite, although the loss and gradients were finite until then."""
+    modes: dict[str, float | str] = field(default_factory=dict)
+    """The candidate's loss on one batch in each execution mode, or the error it raised there."""
+    trials: tuple[Trials, ...] = ()
+    notes: tuple[str, ...] = ()
+    """What could not be observed, and why."""
+
+    @property
+    def format(self) -> Format:
+        return FORMATS[self.policy.compute_dtype]
+
+    @property
+    def is_reference(self) -> bool:
+        return self.policy.name == "float32"

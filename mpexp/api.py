@@ -1,0 +1,59 @@
+"""`mpexp.audit`: an audit without Hydra, MLflow or files."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from mpexp.auditing import Auditor
+from mpexp.backend import select_device
+from mpexp.building import Builder, require_builder
+from mpexp.checks import SMOKE, STANDARD, Check
+from mpexp.data.dataset import Dataset
+from mpexp.report import Report
+from mpexp.settings import Policy, Training, require_choice
+
+CHECKS = {"standard": STANDARD, "smoke": SMOKE}
+
+
+def audit(
+    build: Builder,
+    data: Any,
+    policy: str = "mixed_float16",
+    *,
+    seed: int = 0,
+    epochs: int = 8,
+    batch_size: int = 32,
+    repair: bool = False,
+    validation_data: Any = None,
+    keep_float32: Sequence[str] = (),
+    loss_scale: str | float = "auto",
+    checks: str | Sequence[Check] = "standard",
+    execution: str = "auto",
+    device: str = "auto",
+    loss: Any = None,
+    optimizer: str | keras.Optimizer = "adam",
+) -> Report:
+    """Trains `build()` in float32 and under `policy`, and reports whether the policy is safe, and if not, why.
+
+    `build` takes no arguments and returns a new Keras model. If that is not compiled, it gets `loss` and a copy of
+    `optimizer`. `data` is `(x, y)` or `(x, y, sample_weight)` of arrays, dicts or tuples, a `PyDataset` or a
+    `tf.data.Dataset`. Raises `MpexpError` for unusable data, and for a model that does not run even in float32.
+    """
+    require_builder(build)
+    if isinstance(checks, str):
+        require_choice("checks", checks, tuple(CHECKS))
+        checks = CHECKS[checks]
+    precision = Policy(policy, loss_scale, keep_float32)  # type: ignore[arg-type]
+
+    def compiled() -> keras.Model:
+        model = build()
+        if isinstance(model, keras.Model) and not model.compiled and loss is not None:
+            fresh = optimizer if isinstance(optimizer, str) else type(optimizer).from_config(optimizer.get_config())
+            model.compile(fresh, loss)
+        return model
+
+    training = Training(seed, epochs, batch_size, execution)
+    auditor = Auditor(compiled, Dataset(data, validation_data), training, device=select_device(device))
+    auditor.check_pins(precision)
+    return auditor.audit(precision, auditor.train_baseline(), checks, repair)

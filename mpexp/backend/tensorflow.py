@@ -1,0 +1,207 @@
+"""The TensorFlow backend."""
+
+import logging
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.eager import record
+from tensorflow.python.framework import op_callbacks
+
+from mpexp.backend.observed import Operation, StepGradients, measure_gradients, optimizers_of, user_line
+from mpexp.keras_internals import optimizer_weights, replaced
+
+VERSION = tf.__version__
+EXECUTIONS = ("xla", "graph", "eager")
+GPU_FIX = 'Install the CUDA libraries with pip install ".[gpu]", and check CUDA_VISIBLE_DEVICES.'
+
+# Outside XLA, a CPU adds these up in half precision. A GPU and XLA use float32.
+ACCUMULATING = {"Sum", "Mean", "Cumsum", "BiasAddGrad", "AvgPool", "AvgPoolGrad", "AvgPool3D", "AvgPool3DGrad"} | {
+    f"{kind}{part}" for kind in ("Conv2D", "DepthwiseConv2dNative") for part in ("", "BackpropInput", "BackpropFilter")
+}
+
+
+def first_gpu() -> tuple[str, tuple[int, int] | None] | None:
+    gpus = tf.config.get_visible_devices("GPU")
+    for gpu in gpus:
+        with suppress(RuntimeError):  # It is too late to change once the caller has used the GPU.
+            tf.config.experimental.set_memory_growth(gpu, True)
+    if not gpus:
+        return None
+    details = tf.config.experimental.get_device_details(gpus[0])
+    return details.get("device_name", gpus[0].name), details.get("compute_capability")
+
+
+def placement(kind: str) -> AbstractContextManager:
+    return tf.device("CPU:0") if kind == "cpu" and tf.config.get_visible_devices("GPU") else nullcontext()
+
+
+@contextmanager
+def exact_float32() -> Iterator[None]:
+    enabled, level = tf.config.experimental.tensor_float_32_execution_enabled(), tf.get_logger().level
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+    tf.get_logger().setLevel(logging.ERROR)  # An audit traces many functions on purpose.
+    try:
+        yield
+    finally:
+        tf.config.experimental.enable_tensor_float_32_execution(enabled)
+        tf.get_logger().setLevel(level)
+
+
+def take_peak_memory() -> int | None:
+    """The GPU's peak bytes since the last call."""
+    peak = tf.config.experimental.get_memory_info("GPU:0")["peak"]
+    tf.config.experimental.reset_memory_stats("GPU:0")
+    return peak
+
+
+def is_concrete(tensor: Any) -> bool:
+    return isinstance(tensor, tf.__internal__.EagerTensor)
+
+
+def as_tensor(value: Any) -> Any:
+    return tf.convert_to_tensor(value)
+
+
+def lacks_kernel(error: BaseException) -> bool:
+    """Whether this device merely has no kernel for a dtype that the operation accepts."""
+    return (
+        isinstance(error, tf.errors.OpError) and "kernel" in error.message.lower() and "regist" in error.message.lower()
+    )
+
+
+def differentiate(function: Callable[[list], tuple], primals: list) -> tuple[Any, list]:
+    """For a `function` that returns a scalar and a by-product: the by-product, and the scalar's gradients."""
+    with tf.GradientTape(watch_accessed_variables=False) as tape:
+        tape.watch(primals)
+        scalar, extra = function(primals)
+    return extra, tape.gradient(scalar, primals, unconnected_gradients=tf.UnconnectedGradients.ZERO)
+
+
+def dense(gradient: Any) -> Any:
+    """Adds up repeated rows of a sparse gradient, without allocating the rows it leaves out."""
+    if not isinstance(gradient, tf.IndexedSlices):
+        return gradient
+    _, rows = tf.unique(gradient.indices)
+    return tf.math.unsorted_segment_sum(tf.cast(gradient.values, tf.float32), rows, tf.size(rows))
+
+
+class GradientTap:
+    """Measures gradients where they reach the optimizer, inside the compiled step."""
+
+    def __init__(self, model: keras.Model, weights: list[keras.Variable]) -> None:
+        self._slots = {id(weight): slot for slot, weight in enumerate(weights)}
+        # The norms, then the loss scale and the count of skipped updates: one variable is one transfer.
+        self._record = tf.Variable([0.0] * len(weights) + [1.0, 0.0], trainable=False)
+        self._skipped = 0
+        self._hooks = ExitStack()
+        for optimizer in optimizers_of(model):
+            self._hooks.enter_context(replaced(optimizer, "apply", self._observed))
+
+    def read(self) -> StepGradients:
+        values = self._record.numpy()
+        before, self._skipped = self._skipped, int(values[-1])
+        return StepGradients(values[:-2], float(values[-2]), self._skipped - before)
+
+    def attach(self) -> None:
+        """Call after each `make_train_function`."""
+
+    def close(self) -> None:
+        self._hooks.close()
+
+    def _observed(self, apply: Callable[..., Any]) -> Callable[..., Any]:
+        optimizer = apply.__self__  # type: ignore[attr-defined]
+
+        @tf.autograph.experimental.do_not_convert
+        def observed(grads: Any, trainable_variables: Any = None) -> Any:
+            weights = optimizer_weights(optimizer) if trainable_variables is None else trainable_variables
+            given = {self._slots.get(id(w)): g for g, w in zip(grads, weights, strict=True) if g is not None}
+            given.pop(None, None)
+            if given:
+                norms, scale, skipped = measure_gradients(optimizer, [dense(g) for g in given.values()])
+                slots = [[slot] for slot in (*given, len(self._slots), len(self._slots) + 1)]
+                values = tf.concat([norms, [scale, self._record[-1] + skipped]], axis=0)
+                self._record.assign(tf.tensor_scatter_nd_update(self._record, slots, values))
+            return apply(grads, trainable_variables)
+
+        return observed
+
+
+def fresh_logs(model: keras.Model, train_step: Callable[..., Any]) -> Callable[..., Any]:
+    """A training step that logs its own loss instead of the running mean."""
+
+    @tf.autograph.experimental.do_not_convert
+    def step(data: Any) -> Any:
+        model.reset_metrics()
+        return train_step(data)
+
+    return step
+
+
+def eager_train_step(model: keras.Model, batch: tuple) -> dict[str, Any]:
+    return model.train_step(batch)
+
+
+def unfused(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compiles `function` to round after every operation, as XLA does not, yet add up in float32, as a GPU does."""
+
+    @tf.function(autograph=False, reduce_retracing=True)
+    def traced(*args: Any) -> Any:
+        with _op_callback(_widen):
+            return function(*args)
+
+    return traced
+
+
+def compiled(function: Callable[[], Any]) -> Any:
+    """The result of `function` under XLA, which has kernels that the eager device lacks."""
+    return tf.function(function, autograph=False, jit_compile=True)()
+
+
+def recheck(function: Callable[[], Any]) -> Any:
+    """The result of `function` without the CPU's half-precision accumulators."""
+    return unfused(function)()
+
+
+def operations(function: Callable[[], Any], most: int) -> list[Operation]:
+    """The first primitives that `function` runs."""
+    seen: list[Operation] = []
+
+    def note(kind: str, inputs: tuple, attrs: tuple, outputs: tuple, op_name: Any = None, graph: Any = None) -> None:
+        if graph is None and len(seen) < most:
+            frames = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None))
+            seen.append(Operation(kind.lower(), _numbers(inputs), _numbers(outputs), user_line(frames)))
+
+    with _op_callback(note):
+        function()
+    return seen
+
+
+def _numbers(tensors: tuple) -> list[np.ndarray]:
+    flat = tf.nest.flatten(tensors)
+    return [t.numpy() for t in flat if is_concrete(t) and (t.dtype.is_floating or t.dtype.is_integer)]
+
+
+def _widen(kind: str, inputs: tuple, attrs: tuple, outputs: tuple, op_name: Any = None, graph: Any = None) -> Any:
+    if graph is None or kind not in ACCUMULATING or outputs[0].dtype not in (tf.float16, tf.bfloat16):
+        return None
+    half, op = outputs[0].dtype, outputs[0].op
+    attributes = {name: value for name, value in op.node_def.attr.items() if not name.startswith("_")}
+    attributes["T"] = tf.compat.v1.AttrValue(type=tf.float32.as_datatype_enum)
+    with record.stop_recording():
+        wide = [tf.cast(tensor, tf.float32) if tensor.dtype == half else tensor for tensor in op.inputs]
+        result = tf.cast(graph.create_op(kind, wide, [tf.float32], attrs=attributes).outputs[0], half)
+    return [result]
+
+
+@contextmanager
+def _op_callback(callback: Callable[..., Any]) -> Iterator[None]:
+    op_callbacks.add_op_callback(callback)
+    try:
+        yield
+    finally:
+        op_callbacks.remove_op_callback(callback)

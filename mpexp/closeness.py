@@ -1,0 +1,34 @@
+"""How far a candidate is from its reference. A non-finite candidate is infinitely far."""
+
+import math
+
+import numpy as np
+
+
+def widen(values: object) -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        return np.asarray(values).astype(np.float64)
+
+
+def norm(values: np.ndarray) -> float:
+    return float(np.linalg.norm(values.ravel()))
+
+
+def difference(reference: np.ndarray, candidate: np.ndarray) -> np.ndarray:
+    """Zero wherever the reference itself is not finite, since the precision is not to blame there."""
+    with np.errstate(invalid="ignore"):
+        delta = candidate - reference
+    finite = np.isfinite(reference)
+    return delta if finite.all() else np.where(finite, delta, 0.0)
+
+
+def relative_error(reference: np.ndarray, candidate: np.ndarray, least_norm: float = 0.0) -> float:
+    """The L2 error over the reference's norm, or over `least_norm` if that is larger. Both sides are float64."""
+    error = norm(difference(reference, candidate))
+    if not math.isfinite(error):
+        return math.inf
+    size = norm(reference)
+    if not math.isfinite(size):
+        size = norm(reference[np.isfinite(reference)])
+    # Against an all-zero reference, anything is wholly wrong.
+    return error / (max(size, least_norm) or error or 1.0)

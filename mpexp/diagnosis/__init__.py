@@ -1,0 +1,1 @@
+"""Replays each stage alone, names the culprit, and searches for the smallest repair."""

@@ -1,0 +1,182 @@
+"""Names the innermost, earliest stage whose own error explains a failed audit."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from mpexp.checks import LayerError
+from mpexp.checks.layers import Grade
+from mpexp.checks.scaling import gradient_ratio
+from mpexp.diagnosis.explanations import explain
+from mpexp.evidence import Crash, Evidence, Replay
+from mpexp.report import Culprit, Finding
+
+LOSS_SCALING, STALLED = "loss scaling", "stalled updates"
+
+
+def find_culprits(evidence: Evidence, findings: Sequence[Finding], layer_error: LayerError) -> list[Culprit]:
+    """Most likely first. Empty for a passed audit, and where no stage is at fault."""
+    failed = {finding.check: finding for finding in findings if finding.status == "fail"}
+    if evidence.crash:
+        return [_of_crash(evidence.crash, evidence)]
+    if not failed or evidence.is_reference or "dtypes" in failed:
+        return []
+    grades = [grade for grade in layer_error.grades(evidence) if grade.replay.decisive]
+    if set(failed) != {"head_dtype"}:
+        if culprits := _of_stages([grade for grade in grades if grade.fails], grades, evidence, layer_error):
+            return culprits
+        if culprit := _of_training(evidence, failed):
+            return [culprit]
+        if culprits := _of_stages(_most_suspect(grades, evidence), grades, evidence, layer_error):
+            return culprits
+    return _of_last_resort(evidence, failed)
+
+
+def merge_repeats(culprits: Sequence[Culprit]) -> tuple[Culprit, ...]:
+    """One line of code that fails in several layers is one culprit."""
+    groups: dict[tuple[str, str], list[Culprit]] = {}
+    for culprit in culprits:
+        groups.setdefault((culprit.source or culprit.where, culprit.cause), []).append(culprit)
+    merged = []
+    for first, *others in groups.values():
+        places = ", ".join(other.where for other in others[:3]) + (f" and {len(others) - 3} more" * (len(others) > 3))
+        merged.append(replace(first, message=f"{first.message} The same happens in {places}.") if others else first)
+    return tuple(merged)
+
+
+def _of_crash(crash: Crash, evidence: Evidence) -> Culprit:
+    about_types = any(word in crash.error.lower() for word in ("float", "half", "type"))
+    message = f"It runs in float32, but crashes under {evidence.policy.name} {crash.phase}. {crash.error}"
+    return Culprit(crash.where, "dtype mismatch" if about_types else "crash", message, crash.source)
+
+
+def _of_stages(chosen: list[Grade], grades: list[Grade], evidence: Evidence, check: LayerError) -> list[Culprit]:
+    culprits: dict[str, Culprit] = {}
+    overflowed = False
+    for grade in chosen:
+        grade = _innermost(grade, grades)
+        given_too_much = grade.replay.largest_input > evidence.format.largest
+        # A value that overflowed is too large for the next layers too. That is the same fault.
+        if not (overflowed and (given_too_much or grade.replay.largest > evidence.format.largest)):
+            culprit = explain(grade, evidence)
+            culprit = replace(culprit, where=_origin(grade, evidence, check))
+            culprits.setdefault(culprit.where, culprit)
+        overflowed |= grade.replay.largest > evidence.format.largest
+    return list(culprits.values())
+
+
+def _innermost(grade: Grade, grades: list[Grade]) -> Grade:
+    """A block inherits the error of a layer inside it."""
+    block = grade.replay
+    inside = [
+        other
+        for other in grades
+        if other.replay.probe == block.probe
+        and (other.fails or (other.aspect == grade.aspect and other.value >= grade.value / 4))
+        and other.replay is not block
+        and (
+            other.replay.where.startswith(f"{block.where}/") or (block.role == "model" and other.replay.role != "loss")
+        )
+    ]
+    return _innermost(inside[0], [other for other in grades if other is not grade]) if inside else grade
+
+
+def _origin(grade: Grade, evidence: Evidence, check: LayerError) -> str:
+    """The stage itself, unless it merely magnifies a rounding that happened before it and that it cannot undo."""
+    replay = grade.replay
+    if grade.own or replay.role == "input":
+        return replay.where
+    stages = {other.where: other for other in evidence.measurements if other.probe == replay.probe}
+    compute = {layer.where: layer.compute for layer in evidence.dtypes}
+    raw = stages.get("input")
+    if raw and (raw.weighted_error or 0) > check.limit and (replay.sources != ("input",) or _model_casts(stages)):
+        return "input"
+    half_sources = [source for source in replay.sources if compute.get(source, "float32") != "float32"]
+    if half_sources and (replay.role == "loss" or compute.get(replay.where) == "float32"):
+        return half_sources[0]
+    return replay.where
+
+
+def _model_casts(stages: dict[str, Replay]) -> bool:
+    return any(stage.role == "model" and stage.largest_input for stage in stages.values())
+
+
+def _most_suspect(grades: list[Grade], evidence: Evidence) -> list[Grade]:
+    """Harm that shows only at inference comes from state. An own error outranks a magnified one."""
+    run, baseline = evidence.candidate, evidence.baseline
+    trained_well = run is not None and run.metrics["final_loss"] <= 1.5 * abs(baseline.metrics["final_loss"])
+
+    def rank(grade: Grade) -> tuple[bool, bool, bool, float]:
+        is_state = grade.aspect == "state"
+        return is_state == trained_well, grade.own, grade.replay.role != "input", grade.value / grade.limit
+
+    return sorted(grades, key=rank, reverse=True)[:1]
+
+
+def _of_training(evidence: Evidence, failed: dict[str, Finding]) -> Culprit | None:
+    """Faults of the optimizer and of the code around it."""
+    run, dtype = evidence.candidate, evidence.format.name
+    if run is None:
+        return None
+    if evidence.broken_weight:
+        message = (
+            f"With finite gradients, an update made {evidence.broken_weight} non-finite. The optimizer computes in the "
+            f"weight's dtype, and in {dtype} squared gradients and a small epsilon round to zero."
+        )
+        in_one_layer = (
+            evidence.policy.variable_dtype == "float32" and evidence.weight_dtypes[evidence.broken_weight] != "float32"
+        )
+        return Culprit(evidence.broken_weight.rpartition("/")[0] if in_one_layer else "optimizer", "underflow", message)
+    underflow = failed.get("gradient_underflow")
+    if underflow and not run.dynamic_scale:
+        reason = " No dynamic loss scale lifts it: compile adds one only if the model's own policy is mixed_float16."
+        return Culprit("optimizer", LOSS_SCALING, f"At {underflow.where}, {underflow.message}{reason}")
+    if "gradient_scale" in failed and (found := gradient_ratio(evidence)) and found[1] > 1 and found[0]:
+        return Culprit("optimizer", LOSS_SCALING, f"{failed['gradient_scale'].message} {_scaling_mistake(*found)}")
+    overflow = next((replay for replay in evidence.measurements if replay.overflow_scale), None)
+    if overflow and not run.dynamic_scale and not np.isfinite(run.gradient_norms).all():
+        message = (
+            f"At the fixed loss scale of {overflow.overflow_scale:g} the gradient overflows {dtype} in {overflow.where}, "
+            "and nothing skips that update."
+        )
+        return Culprit("optimizer", LOSS_SCALING, message)
+    if stalled := failed.get("stalled_updates"):
+        where = stalled.where if evidence.policy.variable_dtype == "float32" and stalled.where else "optimizer"
+        return Culprit(where, STALLED, f"In {stalled.where}, {stalled.message}")
+    if underflow and underflow.where:
+        return Culprit(underflow.where, "underflow", underflow.message)
+    return None
+
+
+def _scaling_mistake(ratio: float, scale: float) -> str:
+    if abs(math.log2(ratio * scale)) < 1:
+        return "The training step never calls optimizer.scale_loss, yet the optimizer divides by the scale."
+    if ratio < 1:
+        return "The training step clips, normalises or unscales the gradients, and then the optimizer unscales them."
+    return "The loss is scaled twice, or the gradients reach the optimizer without being unscaled."
+
+
+def _of_last_resort(evidence: Evidence, failed: dict[str, Finding]) -> list[Culprit]:
+    """No stage is beyond rounding, so say what comes closest."""
+    if set(failed) == {"head_dtype"}:
+        return [Culprit(failed["head_dtype"].where or "loss", "lost resolution", failed["head_dtype"].message)]
+    run, unexplained = evidence.candidate, "No layer is at fault when replayed alone."
+    if run is not None and not run.finite:
+        message = f"{unexplained} The loss that is not finite is computed in the training step: do that in float32."
+        return [Culprit("loss", "overflow", message)]
+    if set(failed) == {"execution_modes"} or not evidence.measurements:
+        return []
+    kernel = max(evidence.measurements, key=lambda replay: replay.kernel_error or 0)
+    if kernel.kernel_error and run is not None and run.execution != "xla":
+        message = f"Outside XLA this device adds up in half precision, {kernel.kernel_error:,.0f} roundoffs off here."
+        return [Culprit(kernel.where, "lost resolution", message)]
+    layers = [replay for replay in evidence.measurements if replay.role != "model" and not replay.negligible]
+    worst = max(
+        layers or evidence.measurements, key=lambda replay: max(replay.output_error, replay.weighted_error or 0)
+    )
+    error = max(worst.output_error, worst.weighted_error or 0)
+    return [
+        Culprit(worst.where, "lost resolution", f"{unexplained} This has the largest error, {error:.3g} roundoffs.")
+    ]

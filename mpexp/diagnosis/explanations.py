@@ -1,0 +1,63 @@
+"""Says in plain words, with the numbers, why a stage is wrong."""
+
+import math
+
+from mpexp.checks.layers import Grade
+from mpexp.evidence import Evidence, Mechanism, Replay
+from mpexp.formats import Format
+from mpexp.report import Culprit
+
+
+def explain(grade: Grade, evidence: Evidence) -> Culprit:
+    replay, format_ = grade.replay, evidence.format
+    mechanism = replay.mechanism or Mechanism("lost resolution", "")
+    cause, detail = _from_ranges(grade, format_) or (mechanism.cause, mechanism.detail or _unspecific(grade, format_))
+    if not grade.own and not _from_ranges(grade, format_):
+        cause = "lost resolution"
+        detail = f"{_magnified(replay, format_)} {mechanism.detail}".strip()
+    size = f" That is {grade.value * format_.roundoff:.0%} of its size." if math.isfinite(grade.value) else ""
+    return Culprit(replay.where, cause, f"{grade.message}{size} {detail}{_channel(grade)}", mechanism.source)
+
+
+def _from_ranges(grade: Grade, format_: Format) -> tuple[str, str] | None:
+    """Causes that show in the values going in and coming out."""
+    replay, limit = grade.replay, f"{format_.name} ends at {format_.largest:.5g}"
+    if replay.largest_input > format_.largest:
+        return "overflow", f"Its input reaches {replay.largest_input:.5g}, and {limit}."
+    if replay.largest > format_.largest and grade.aspect == "output":
+        subject = "The data reaches" if replay.role == "input" else "In float32 its output reaches"
+        return "overflow", f"{subject} {replay.largest:.5g}, and {limit}."
+    if replay.underflow_share > 0.25 and grade.aspect == "output":
+        return "underflow", (
+            f"{replay.underflow_share:.0%} of its values are under {format_.smallest_subnormal / 2:.1g}, "
+            f"which {format_.name} rounds to zero."
+        )
+    return None
+
+
+def _magnified(replay: Replay, format_: Format) -> str:
+    size = replay.largest if replay.role == "input" else replay.largest_input
+    if not size:
+        return f"It depends on digits of its weights that {format_.name} rounds away."
+    return (
+        f"It depends on digits that are lost when its inputs, which reach {size:.4g}, or its weights are rounded to "
+        f"{format_.name} (steps of up to {2 * format_.roundoff * size:.2g} at that size)."
+    )
+
+
+def _unspecific(grade: Grade, format_: Format) -> str:
+    if grade.aspect == "state":
+        return f"It updates a running value in {format_.name}, where the small change of each step is rounded away."
+    if grade.value == math.inf:
+        return f"A value inside it leaves the range of {format_.name}."
+    return f"{format_.name} keeps about {-math.log10(format_.roundoff):.1f} digits, and its arithmetic needs more."
+
+
+def _channel(grade: Grade) -> str:
+    replay = grade.replay
+    stands_out = grade.aspect == "output" and (replay.worst_channel_error or 0) > 2 * replay.output_error
+    return (
+        f" Channel {replay.worst_channel} is worst, at {replay.worst_channel_error:,.0f} roundoffs."
+        if stands_out
+        else ""
+    )

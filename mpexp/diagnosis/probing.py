@@ -1,0 +1,144 @@
+"""Chooses the weights and batches at which to replay, and runs the replays."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from mpexp import keras_internals
+from mpexp.diagnosis.capture import Pass, dtype_of, tensors_in
+from mpexp.diagnosis.replay import Probe, replay_all
+from mpexp.diagnosis.stage import flat
+from mpexp.evidence import LayerDtypes, Replay, Run, State
+from mpexp.formats import Format
+from mpexp.progress import Silent
+from mpexp.training.batches import Batch
+from mpexp.training.bench import Bench
+from mpexp.training.trainee import Trainee
+
+MOST_SCANNED = 16
+"""Batches run outside XLA at the trained weights, to find a non-finite loss that a fusion hides."""
+
+
+@dataclass(frozen=True)
+class Moment:
+    name: str
+    state: State
+    batch: Batch
+    loss_scale: float
+    training: bool = True
+    decisive: bool = True
+
+
+def choose_moments(bench: Bench, candidate: Trainee, baseline: Run, run: Run) -> tuple[list[Moment], str | None]:
+    """The first weights, the step that went wrong and the trained weights; and any weight that an update broke."""
+    schedule, broken = bench.schedule, None
+    moments = [Moment("at the first weights", baseline.initial_state, schedule[0], _scale(run, run.first_applied or 0))]
+    if (step := _troubled_step(run)) is not None:
+        # Training is deterministic, so stopping short gives the weights that the step saw.
+        state = candidate.train(schedule.first(step), run.initial_state, run.execution, Silent()).final_state
+        broken = _non_finite(state, run.weight_names)
+        if not broken:
+            mended = {
+                name: value if np.isfinite(value).all() else run.initial_state[name] for name, value in state.items()
+            }
+            moments.append(Moment(f"at step {step}", mended, schedule[step], _scale(run, step)))
+    usable = run.first_applied is not None and not _non_finite(run.final_state, tuple(run.final_state))
+    trained = Moment(
+        "at trained weights", run.final_state if usable else baseline.final_state, schedule[0], _scale(run, -1)
+    )
+    if keras_internals.has_loss(candidate.model):
+        trained = replace(trained, batch=[*schedule.batches, *bench.validation][run.worst_batch])
+        moments.append(replace(trained, batch=_non_finite_batch(bench, candidate, trained) or trained.batch))
+        moments.append(replace(trained, name="in inference mode", training=False, decisive=baseline.inference_settled))
+    else:
+        moments.append(trained)
+    return moments, broken
+
+
+def replay_moments(
+    bench: Bench, candidate: Trainee, moments: list[Moment], format_: Format
+) -> tuple[list[Replay], list[str]]:
+    measurements, notes, first_loss = [], [], 0.0
+    previous: tuple[Batch, float] | None = None
+    for moment in moments:
+        bench.reference.load(moment.state)
+        reference = Pass(bench.reference, moment.batch, moment.training)
+        if not moment.training and previous and previous[0] is moment.batch and previous[1] == reference.loss:
+            continue  # The model does the same in both modes.
+        previous = moment.batch, reference.loss
+        first_loss = first_loss or abs(reference.loss)
+        candidate.load(moment.state)
+        passes = reference, Pass(candidate, moment.batch, moment.training)
+        loss_size = float(np.nanmax([first_loss, abs(reference.loss), 0]))
+        found, skipped = replay_all(Probe(moment.name, *passes, format_, moment.loss_scale, loss_size, moment.decisive))
+        measurements += found
+        notes += skipped
+    return measurements, list(dict.fromkeys(notes))
+
+
+def worst_replays(measurements: list[Replay]) -> tuple[Replay, ...]:
+    """One for each stage, with the largest of each error. Errors that cannot move the loss count last."""
+    groups: dict[tuple[str, str], list[Replay]] = {}
+    for replay in measurements:
+        groups.setdefault((replay.where, replay.role), []).append(replay)
+
+    def largest(values: list[float | None]) -> float | None:
+        return max((value for value in values if value is not None), default=None)
+
+    return tuple(
+        replace(
+            max(group, key=lambda replay: (replay.decisive, not replay.negligible, replay.output_error)),
+            gradient_error=largest([replay.gradient_error for replay in group]),
+            state_error=largest([replay.state_error for replay in group]),
+            largest=max(replay.largest for replay in group),
+        )
+        for group in groups.values()
+    )
+
+
+def observe_dtypes(run: Pass) -> dict[str, object]:
+    """The fields of `Evidence` that one forward pass settles."""
+    trainee, dtypes = run.trainee, []
+    for where, layer in (trainee.layers or {trainee.model.name: trainee.model}).items():
+        call = run.calls.get((where if trainee.layers else "", 0))
+        outputs = [dtype_of(tensor) for tensor in tensors_in(call.outputs)] if call else []
+        weights = [variable.dtype for variable in keras_internals.own_variables(layer) if "float" in variable.dtype]
+        leaf = not keras_internals.sublayers(layer)
+        first = (next(iter(names), None) for names in (weights, outputs))
+        dtypes.append(LayerDtypes(where, type(layer).__name__, layer.compute_dtype, *first, leaf=leaf))
+    values = flat(run.outputs)
+    return {
+        "dtypes": tuple(dtypes),
+        "heads": {run.producer(output) or trainee.model.name: dtype_of(output) for output in run.outputs},
+        "weight_dtypes": {name: variable.dtype for name, variable in trainee.variables.items() if variable.trainable},
+        "non_finite_outputs": float(np.mean(~np.isfinite(values))) if values.size else None,
+    }
+
+
+def _scale(run: Run, step: int) -> float:
+    """A collapsed scale is the result of a fault. Replaying at it would show underflow everywhere."""
+    scale = float(run.loss_scales[step])
+    return max(scale, 1.0) if run.dynamic_scale else scale
+
+
+def _troubled_step(run: Run) -> int | None:
+    """The first non-finite step, else the last skip that was more than the scale finding its level."""
+    broke = ~np.isfinite(run.losses) | (~np.isfinite(run.gradient_norms).all(axis=1) & ~run.skipped)
+    if broke.any():
+        return int(broke.argmax()) or None
+    skips = np.flatnonzero(run.skipped)
+    late = [int(step) for step in skips if step > (run.first_applied or 0)]
+    epoch, steps = run.steps_per_epoch, len(run.losses)
+    return max((step for step in late if step - epoch in skips or step + epoch >= steps), default=None)
+
+
+def _non_finite(state: State, names: tuple[str, ...]) -> str | None:
+    return next((name for name in names if not np.isfinite(state[name]).all()), None)
+
+
+def _non_finite_batch(bench: Bench, candidate: Trainee, moment: Moment) -> Batch | None:
+    batches = bench.schedule.batches
+    candidate.load(moment.state)
+    sample = batches[:: math.ceil(len(batches) / MOST_SCANNED)]
+    return next((batch for batch in sample if not math.isfinite(Pass(candidate, batch, True).loss)), None)

@@ -1,0 +1,1 @@
+"""Trains a model through its own `fit`, and records what happened."""

@@ -1,0 +1,137 @@
+"""One built model that can be trained again and again from any weights, without compiling again."""
+
+import warnings
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from mpexp import backend, keras_internals
+from mpexp.backend.observed import is_dynamic, optimizers_of
+from mpexp.errors import ModelError
+from mpexp.evidence import Run, State
+from mpexp.formats import HALF
+from mpexp.paths import layer_paths, variable_paths
+from mpexp.progress import Observer
+from mpexp.training.batches import Batch, Schedule, rows_of
+from mpexp.training.recorder import EvaluationRecorder, TrainingRecorder, logged_loss
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    logs: dict[str, float]
+    batch_losses: np.ndarray
+
+
+class Trainee:
+    def __init__(self, model: keras.Model) -> None:
+        self.model = model
+        self.layers = layer_paths(model)
+        self.variables = variable_paths(model)
+        self._weights = {name: weight for name, weight in self.variables.items() if weight.trainable}
+        self._optimizers = optimizers_of(model)
+        if not self._weights:
+            raise ModelError("The model has no trainable weights, so there is no training to audit. Unfreeze a layer.")
+        for optimizer in self._optimizers:
+            if not optimizer.built:
+                optimizer.build(model.trainable_variables)
+        # Most of an optimizer's state starts at zero, and needs no copy.
+        starts = [(variable, variable.numpy()) for optimizer in self._optimizers for variable in optimizer.variables]
+        self._optimizer_start = [(variable, value if value.any() else None) for variable, value in starts]
+        self._unseeded = keras.random.SeedGenerator(0)
+        self._tap = backend.active().GradientTap(model, list(self._weights.values()))
+        self._functions: dict[str, tuple[Any, Any]] = {}
+        self._trained = False
+        self.prefers_eager = bool(model.run_eagerly)
+        self.execution = "eager"
+        """The mode last used."""
+        model.steps_per_execution = 1
+
+    @property
+    def dynamic_scale(self) -> bool:
+        return any(map(is_dynamic, self._optimizers))
+
+    @property
+    def supports_xla(self) -> bool:
+        return all(layer.supports_jit for layer in (self.model, *self.layers.values()))
+
+    def state(self) -> State:
+        values = {name: np.array(variable.numpy()) for name, variable in self.variables.items()}
+        return {name: v.astype(np.float32) if v.dtype.name in HALF else v for name, v in values.items()}
+
+    def load(self, state: State, seed: int = 0) -> None:
+        for name, variable in self.variables.items():
+            if name in state:
+                variable.assign(ops.cast(state[name], variable.dtype))
+        self._unseeded.state.assign(np.array([seed % 2**31, 0]))
+        keras_internals.use_for_unseeded_draws(self._unseeded)
+
+    def train(
+        self, schedule: Schedule, start: State, execution: str, observer: Observer, loss_scale: float | None = None
+    ) -> Run:
+        """`loss_scale` replaces the first value of a dynamic scale."""
+        self._use(execution)
+        self.load(start, schedule.seed)
+        self._reset_optimizers(loss_scale)
+        before_last: State = {}
+        names = tuple(self._weights)
+        recorder = TrainingRecorder(self._tap, names, observer, len(schedule), lambda: before_last.update(self.state()))
+        self.model.fit(schedule, epochs=1, shuffle=False, verbose=0, callbacks=[recorder])
+        final = self.state()
+        losses, epoch = np.array(recorder.losses), len(schedule.batches)
+        rows = [rows_of(batch) for batch in schedule.batches][: len(losses)]
+        with np.errstate(invalid="ignore"):
+            final_loss = float(np.average(losses[-epoch:], weights=rows))
+        return Run(
+            execution=execution,
+            steps_per_epoch=epoch,
+            losses=losses,
+            weight_names=names,
+            gradient_norms=np.array([step.norms for step in recorder.gradients], np.float64),
+            loss_scales=np.array([step.loss_scale for step in recorder.gradients]),
+            skipped=np.array([step.skipped > 0 for step in recorder.gradients]),
+            # The median leaves out the steps that compiled.
+            metrics={"final_loss": final_loss, "step_seconds": float(np.median(recorder.seconds[1:] or np.nan))},
+            dynamic_scale=self.dynamic_scale,
+            initial_state=start,
+            final_state=final,
+            last_update={name: final[name] - before_last[name] for name in names},
+        )
+
+    def evaluate(self, batches: list[Batch], execution: str) -> Evaluation:
+        """Scores the weights as they are, in inference mode."""
+        self._use(execution)
+        recorder = EvaluationRecorder()
+        logs = self.model.evaluate(Schedule(batches, len(batches)), verbose=0, return_dict=True, callbacks=[recorder])
+        scalars = {name: float(value) for name, value in logs.items() if np.ndim(value) == 0}
+        return Evaluation({**scalars, "loss": logged_loss(logs)}, recorder.batch_losses(list(map(rows_of, batches))))
+
+    def _reset_optimizers(self, loss_scale: float | None) -> None:
+        if self._trained:
+            for variable, value in self._optimizer_start:
+                variable.assign(np.zeros(variable.shape, variable.dtype) if value is None else value)
+        self._trained = True
+        for optimizer in filter(is_dynamic, self._optimizers):
+            if loss_scale is not None:
+                optimizer.dynamic_scale.assign(loss_scale)
+
+    def _use(self, execution: str) -> None:
+        """`unfused` is compiled, but rounds after every operation."""
+        model, framework, self.execution = self.model, backend.active(), execution
+        with warnings.catch_warnings(action="ignore"):
+            model.run_eagerly, model.jit_compile = execution == "eager", execution == "xla"
+        if execution not in self._functions:
+            with ExitStack() as hooks:
+                hooks.enter_context(
+                    keras_internals.replaced(model, "train_step", lambda s: framework.fresh_logs(model, s))
+                )
+                for step in ("train_step", "test_step") if execution == "unfused" else ():
+                    hooks.enter_context(keras_internals.replaced(model, step, framework.unfused))
+                model.make_train_function(force=True)
+                model.make_test_function(force=True)
+            self._tap.attach()
+            self._functions[execution] = model.train_function, model.test_function
+        model.train_function, model.test_function = self._functions[execution]
