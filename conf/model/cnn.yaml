@@ -10,5 +10,3 @@ model:
   filters: [16, 32]
   kernel_size: 3
   hidden: [64]
-  initializer: glorot_uniform
-  l2: 0.0

@@ -8,6 +8,3 @@ defaults:
 model:
   _target_: mpexp.models.mlp.mlp
   hidden: [64, 32]
-  initializer: glorot_uniform
-  l2: 0.0
-  initial_weights: null # the import path of a function that returns them

@@ -54,9 +54,11 @@ def audit(job: Job) -> Report:
         observer=log,
         reuse_key=digest(request.section(*BASELINE_KEYS), job.conditions) if built_in else None,
     )
+    policy = config.policy.policy()
+    auditor.check_pins(policy)
     baseline, baseline_id = _baseline(job, auditor, log)
     job.run.set_tags({"baseline_run_id": baseline_id})
-    report = auditor.audit(config.policy.policy(), baseline, checks=list(request.checks), repair=config.repair)
+    report = auditor.audit(policy, baseline, checks=list(request.checks), repair=config.repair)
     job.run.log_metrics(report.metrics.get("candidate", {}))
     if report.evidence:
         job.save("dtypes.json", [asdict(layer) for layer in report.evidence.dtypes])

@@ -4,37 +4,20 @@ from dataclasses import dataclass
 
 from mpexp.app.schema.rules import require_file, require_function, require_number, require_sizes
 from mpexp.errors import MpexpError
-from mpexp.settings import require_choice, require_integer
-
-INITIALIZERS = (
-    *(f"{rule}_{draw}" for rule in ("glorot", "he", "lecun", "random") for draw in ("uniform", "normal")),
-    "truncated_normal",
-    "orthogonal",
-    "zeros",
-    "ones",
-)
+from mpexp.settings import require_integer
 
 
 @dataclass
-class DenseStack:
+class Mlp:
     _target_: str
     hidden: list[int]
-    initializer: str
-    l2: float
 
     def __post_init__(self) -> None:
         require_sizes("model.hidden", self.hidden)
-        require_choice("model.initializer", self.initializer, INITIALIZERS)
-        require_number("model.l2", self.l2)
 
 
 @dataclass
-class Mlp(DenseStack):
-    initial_weights: str | None
-
-
-@dataclass
-class Cnn(DenseStack):
+class Cnn(Mlp):
     filters: list[int]
     kernel_size: int
 
