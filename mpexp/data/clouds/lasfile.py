@@ -12,12 +12,12 @@ import lazrs
 import numpy as np
 
 from mpexp.data.clouds.cloud import UNITS, Cloud
+from mpexp.data.clouds.integrity import require_body, require_records
 from mpexp.data.clouds.units import metres_per_unit
 from mpexp.errors import DataError
 
 CHUNK_POINTS = 500_000
-EXTENDED_RECORD = struct.Struct("<20xQ32x")
-"""The header of an extended variable-length record, of which only the length of its body matters here."""
+PARSING_ERRORS = (laspy.LaspyException, lazrs.LazrsError, ValueError, EOFError, OverflowError, struct.error)
 
 
 @dataclass(frozen=True)
@@ -34,11 +34,7 @@ class Tile:
 
 def read_header(path: Path, label: str, unit: str) -> Tile:
     with _opened(path) as reader:
-        header, size = reader.header, path.stat().st_size
-        needed = _least_size(path, header, size)
-        if size < needed:
-            raise DataError(f"{path} is truncated: it has {size:,} bytes of at least {needed:,}. Fetch it again.")
-        reader.read_evlrs()
+        header = reader.header
     if header.point_count < 2:
         problem = "only one point" if header.point_count else "no points"
         raise DataError(f"{path} has {problem}. Use a tile with a labelled cloud.")
@@ -87,25 +83,18 @@ def _codes(values: np.ndarray, path: Path, label: str) -> np.ndarray:
     return values
 
 
-def _least_size(path: Path, header: Any, size: int) -> int:
-    """The bytes that the header promises. laspy accepts a cut-off extended record, which may hold the unit."""
-    points = 0 if header.are_points_compressed else header.point_count * header.point_format.size
-    end = header.start_of_first_evlr if header.number_of_evlrs else 0
-    with path.open("rb") as file:
-        for _ in range(header.number_of_evlrs):
-            if end + EXTENDED_RECORD.size > size:
-                return end + EXTENDED_RECORD.size
-            file.seek(end)
-            end += EXTENDED_RECORD.size + EXTENDED_RECORD.unpack(file.read(EXTENDED_RECORD.size))[0]
-    return max(header.offset_to_point_data + points, end)
-
-
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
     try:
+        require_records(path)
         with laspy.open(path, read_evlrs=False) as reader:
+            require_body(path, reader.header)
+            reader.read_evlrs()
             yield reader
     except OSError as error:
         raise DataError(f"{path} cannot be read: {error.strerror or error}. Check the file and its access.") from None
-    except (laspy.LaspyException, lazrs.LazrsError, ValueError, EOFError, OverflowError, struct.error) as error:
-        raise DataError(f"{path} is truncated, damaged or not a LAS or LAZ file ({error}). Fetch it again.") from None
+    except BaseException as error:
+        # lazrs also reports damage by a Rust panic, whose class is no `Exception` and cannot be imported.
+        if not isinstance(error, PARSING_ERRORS) and type(error).__name__ != "PanicException":
+            raise
+        raise DataError(f"{path} is truncated or damaged ({error}). Fetch it again.") from None

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mpexp.data.clouds.cloud import IGNORED, Cloud, Grid
-from mpexp.data.clouds.tables import Tables, distinct, hierarchy, neighbours
+from mpexp.data.clouds.tables import Tables, distinct, group, hierarchy, neighbours
 
 COLUMN_CELLS = 16
 """Height is measured from the lowest cell in the 3 x 3 columns of this width around a point."""
@@ -33,11 +33,10 @@ def preprocess(cloud: Cloud, grid: Grid) -> list[Patch]:
     """Every point lands in exactly one patch, and every cell too."""
     # Northings near 6.3e6 m lie 0.5 m apart in float32, so move to the origin while still in float64.
     origin = np.array([axis.min() for axis in cloud.xyz.T], np.float64)
-    cells, point_cells = distinct(((cloud.xyz - origin) / grid.cell_size).astype(np.int64))
+    cells = ((cloud.xyz - origin) / grid.cell_size).astype(np.int64)
+    by_cell, starts = group(cells)
+    cells, counts = cells.take(by_cell[starts], axis=0), np.diff(starts, append=len(by_cell))
     floors = _floors(cells)
-    by_cell = np.argsort(point_cells, kind="stable")
-    counts = np.bincount(point_cells)
-    starts = np.cumsum(counts) - counts
 
     patches = []
     for members in _cut(cells, np.arange(len(cells)), math.ceil(len(cells) / grid.patch_cells)):
@@ -47,7 +46,9 @@ def preprocess(cloud: Cloud, grid: Grid) -> list[Patch]:
         points = by_cell[np.arange(len(rows)) + (starts[members] - firsts)[rows]]
         z = (cloud.xyz[points, 2] - origin[2]) / grid.cell_size
         # The logarithm keeps even a stray point kilometres up far inside float16's range.
-        features = np.column_stack([np.log1p(z - floors[members][rows]) / 2, z % 1, cloud.attributes[points]])
+        features = np.column_stack(
+            [np.log1p(z - floors[members][rows]) / 2, z % 1, cloud.attributes.take(points, axis=0)]
+        )
         means = (np.add.reduceat(features, firsts) / sizes[:, None]).astype(np.float32)
         own, labels = cells[members], cloud.labels[points]
         tables = hierarchy(own, grid.depths, grid.window)

@@ -51,12 +51,26 @@ def neighbours(cells: np.ndarray, window: int = 1) -> np.ndarray:
     return table
 
 
+def group(cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The order that sorts the rows, and where in that order each run of equal rows starts."""
+    keys = _keys(cells, margin=0)[0]
+    bits = len(keys).bit_length()
+    if int(keys.max()).bit_length() + bits < 64:
+        # Sorting keys with their row numbers attached stays in cache, where `argsort` jumps all over memory.
+        packed = np.sort(keys << bits | np.arange(len(keys)))
+        order, keys = packed & (2**bits - 1), packed >> bits
+    else:
+        order = np.argsort(keys, kind="stable")
+        keys = keys[order]
+    return order, np.flatnonzero(np.diff(keys, prepend=-1))
+
+
 def distinct(cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The distinct rows, sorted, and each row's 0-based place among them."""
-    keys, place = np.unique(_keys(cells, margin=0)[0], return_inverse=True)
-    example = np.empty(len(keys), np.intp)
-    example[place] = np.arange(len(cells))
-    return cells[example], place
+    order, starts = group(cells)
+    place = np.empty(len(cells), np.intp)
+    place[order] = np.repeat(np.arange(len(starts)), np.diff(starts, append=len(cells)))
+    return cells[order[starts]], place
 
 
 def _keys(cells: np.ndarray, margin: int) -> tuple[np.ndarray, np.ndarray]:

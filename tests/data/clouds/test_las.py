@@ -166,6 +166,17 @@ def test_a_truncated_file_is_named_wherever_it_ends(write_tile, name):
             load(path)
 
 
+@pytest.mark.parametrize("part", ["record count", "chunk count"])
+def test_a_count_that_would_hang_or_abort_the_reader_is_refused(write_tile, part):
+    path = write_tile("tile.laz")
+    content = bytearray(path.read_bytes())
+    chunk_table = struct.unpack_from("<q", content, struct.unpack_from("<I", content, 96)[0])[0]
+    struct.pack_into("<I", content, 100 if part == "record count" else chunk_table + 4, 2**31)
+    path.write_bytes(content)
+    with pytest.raises(DataError, match=r"tile\.laz is damaged"):
+        load(path)
+
+
 def test_a_path_without_tiles_is_refused(tmp_path):
     with pytest.raises(DataError, match=r"holds no \.las"):
         load(tmp_path)

@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from mpexp.data.clouds.tables import hierarchy, neighbours
+from mpexp.data.clouds.tables import distinct, hierarchy, neighbours
 from mpexp.errors import DataError
 
 
@@ -37,6 +37,12 @@ def test_tables_equal_a_plain_lookup(seed):
 def test_keys_do_not_wrap_at_the_edge():
     table = neighbours(np.array([[0, 0, 5], [0, 1, 0], [0, 5, 0], [1, 0, 2]]))
     assert np.count_nonzero(table, axis=1).tolist() == [1, 1, 1, 1]
+
+
+@pytest.mark.parametrize("spacing", [1, 2**18])
+def test_distinct_cells_equal_numpys_on_small_and_vast_grids(spacing):
+    cells = np.random.default_rng(0).integers(-2, 3, (500, 3)) * spacing
+    np.testing.assert_equal(distinct(cells), np.unique(cells, axis=0, return_inverse=True))
 
 
 def test_a_grid_beyond_64_bits_is_refused():

@@ -1,0 +1,181 @@
+"""Times the submanifold convolution beside `spconv` and beside one gather and einsum under autodiff.
+
+    pip install torch==2.13.0 spconv    # only for the `spconv` rows
+    python scripts/benchmark_spconv.py
+
+It runs on the CPU under XLA, with the active Keras backend. Neighbour tables are built beforehand on both sides.
+The contenders take turns and each keeps its best time, so other load on the machine touches them alike.
+"""
+
+import argparse
+import ctypes
+import importlib.util
+import os
+import re
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+os.environ.update(CUDA_VISIBLE_DEVICES="", JAX_PLATFORMS="cpu", TF_CPP_MIN_LOG_LEVEL="3")
+
+import keras
+import numpy as np
+from keras import ops
+
+from mpexp.data.clouds.tables import neighbours
+from mpexp.models.spconv import SubmanifoldSpConv3DLayer
+
+Run = Callable[[], list[Any]]
+ROUNDOFF = {"float32": 2.0**-24, "float16": 2.0**-11, "bfloat16": 2.0**-8}
+
+
+def slab(count: int, generator: np.random.Generator) -> np.ndarray:
+    """`count` sorted cells that fill about half of a slab 8 cells thick, so that 46% of neighbours are present."""
+    side = int(np.ceil(np.sqrt(count / 0.49 / 8)))
+    chosen = np.sort(generator.choice(side * side * 8, count, replace=False))
+    return np.column_stack(np.unravel_index(chosen, (side, side, 8)))
+
+
+def layer_form(channels: int, dtype: str) -> Callable[..., Any]:
+    layer = SubmanifoldSpConv3DLayer(channels, dtype=dtype)
+    layer.build([(None, channels), (None, 27)])
+    return lambda features, kernel, table: layer.stateless_call([kernel], [], [features, table])[0]
+
+
+def einsum_form(features: Any, kernel: Any, table: Any) -> Any:
+    return ops.pad(ops.einsum("vpc,pcf->vf", ops.take(features, table, axis=0), kernel), ((1, 0), (0, 0)))
+
+
+def compiled(form: Callable[..., Any], arrays: list[np.ndarray], dtype: str, backward: bool) -> Run:
+    """Runs `form` under XLA, and returns its output and, if `backward`, the gradients of features and kernel."""
+    tensors = [ops.cast(array, dtype if array.dtype.kind == "f" else "int32") for array in arrays]
+    if keras.backend.backend() == "jax":
+        import jax
+
+        def jax_step(features: Any, kernel: Any, table: Any, incoming: Any) -> list[Any]:
+            output, pull_back = jax.vjp(lambda *both: form(*both, table), features, kernel)
+            return [output, *pull_back(incoming)] if backward else [output]
+
+        jitted = jax.jit(jax_step)
+        return lambda: jax.block_until_ready(jitted(*tensors))
+
+    import tensorflow as tf
+
+    def tensorflow_step(features: Any, kernel: Any, table: Any, incoming: Any) -> list[Any]:
+        with tf.GradientTape() as tape:
+            tape.watch([features, kernel])
+            output = form(features, kernel, table)
+        gradients = tape.gradient(output, [features, kernel], incoming) if backward else []
+        return [output, *map(tf.convert_to_tensor, gradients)]
+
+    function = tf.function(tensorflow_step, jit_compile=True, autograph=False)
+    return lambda: function(*tensors)
+
+
+def spconv_forward(cells: np.ndarray, features: np.ndarray, kernel: np.ndarray, threads: int) -> Run:
+    import spconv.pytorch as spconv
+    import torch
+
+    torch.set_num_threads(threads)
+    channels = features.shape[1]
+    layer = spconv.SubMConv3d(channels, channels, 3, bias=False, indice_key="table").eval().requires_grad_(False)
+    layer.weight.copy_(torch.from_numpy(kernel.reshape(3, 3, 3, channels, channels)).permute(4, 0, 1, 2, 3))
+    indices = torch.from_numpy(np.pad(cells, ((0, 0), (1, 0))).astype(np.int32))
+    tensor = spconv.SparseConvTensor(torch.from_numpy(features[1:]), indices, (cells.max(axis=0) + 1).tolist(), 1)
+    # The first call builds the neighbour pairs, and its output carries them.
+    tensor = layer(tensor).replace_feature(tensor.features)
+    return lambda: [layer(tensor).features]
+
+
+def error(candidate: Any, reference: Any) -> float:
+    """Relative L2 error over the real rows, which come last."""
+    candidate, reference = np.asarray(candidate).astype(np.float64), np.asarray(reference).astype(np.float64)
+    return float(np.linalg.norm(candidate[-len(reference) :] - reference) / np.linalg.norm(reference))
+
+
+def require_close(what: str, measured: float, limit: float) -> None:
+    if not measured <= limit:
+        sys.exit(f"{what}: the results differ by {measured:.2g}, and the limit is {limit:.2g}.")
+
+
+def best_milliseconds(runs: list[Run], repeats: int) -> list[float]:
+    best = [np.inf] * len(runs)
+    for _ in range(repeats):
+        for index, run in enumerate(runs):
+            # The previous contender's worker threads keep spinning for a moment.
+            time.sleep(0.05)
+            start = time.perf_counter()
+            run()
+            best[index] = min(best[index], 1000 * (time.perf_counter() - start))
+    return best
+
+
+def peak_megabytes(run: Run) -> str:
+    """How far one warm call raises resident memory. Needs Linux with glibc."""
+    if sys.platform != "linux":
+        return "not measured"
+
+    def high_water_mark() -> int:
+        return int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0])
+
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = high_water_mark()
+    run()
+    return f"{(high_water_mark() - before) / 1024:.0f} MB"
+
+
+def report(work: str, beside: str, runs: list[Run], target: float, repeats: int) -> None:
+    ours, theirs = best_milliseconds(runs, repeats)
+    memory = " / ".join(peak_megabytes(run) for run in runs)
+    ratio = f"{ours / theirs:.2f} | {target} {'met' if ours / theirs <= target else 'missed'}"
+    print(f"| {work} | {beside} | {ours:.0f} ms / {theirs:.0f} ms | {ratio} | {memory} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--cells", type=int, default=50_000)
+    parser.add_argument("--channels", type=int, default=32)
+    parser.add_argument("--repeats", type=int, default=15)
+    options = parser.parse_args()
+    channels, generator = options.channels, np.random.default_rng(0)
+
+    cells = slab(options.cells, generator)
+    table = neighbours(cells)
+    features, incoming = generator.standard_normal((2, 1 + len(cells), channels), np.float32)
+    features[0] = 0
+    kernel = generator.standard_normal((27, channels, channels), np.float32) / 16
+    arrays = [features, kernel, table, incoming]
+    print(
+        f"{len(cells):,} cells, {np.mean(table > 0):.0%} of neighbours present, {channels} channels, "
+        f"{keras.backend.backend()}, {os.cpu_count()} cores, best of {options.repeats}\n\n"
+        "| Work | Beside | Time, mpexp / other | Ratio | Target | Peak memory, mpexp / other |\n" + "|---" * 6 + "|"
+    )
+
+    if importlib.util.find_spec("spconv"):
+        forward = compiled(layer_form(channels, "float32"), arrays, "float32", backward=False)
+        for threads in sorted({1, os.cpu_count() or 1}):
+            runs = [forward, spconv_forward(cells, features, kernel, threads)]
+            difference = error(runs[0]()[0], runs[1]()[0])
+            # On several threads, spconv 2.3.8 gets different rows wrong in each call.
+            if threads == 1:
+                require_close("spconv", difference, 1e-5)
+            beside = f"`spconv`, threads={threads}, outputs {difference:.0e} apart"
+            report("Forward, float32", beside, runs, 0.8, options.repeats)
+    else:
+        print("| Forward, float32 | `spconv` is not installed | | | | |")
+
+    output, to_features, to_kernel = compiled(einsum_form, arrays, "float32", backward=True)()
+    for dtype, roundoff in ROUNDOFF.items():
+        runs = [compiled(form, arrays, dtype, backward=True) for form in (layer_form(channels, dtype), einsum_form)]
+        # Autodiff piles the gradient of every missing neighbour onto the ground row, so that row is left out.
+        for result, reference in zip(runs[0](), (output, to_features[1:], to_kernel), strict=True):
+            require_close(dtype, error(result, reference), max(4 * roundoff, 1e-5))
+        runs[1]()
+        report(f"Forward and backward, {dtype}", "gather and einsum", runs, 0.4, options.repeats)
+
+
+if __name__ == "__main__":
+    main()
