@@ -6,6 +6,7 @@ defaults:
 _target_: mpexp.data.clouds.las.las
 path: ??? # a file, a folder or a glob
 seed: 0
+batch_size: ${train.batch_size} # patches
 classes: null # names with the codes they merge, as in {ground: [2], vegetation: [3, 4, 5]}; null is a class a code
 ignore: [0] # codes that get no class when classes is null
 noise: [7, 18] # classifications whose points are dropped, unless classes names them

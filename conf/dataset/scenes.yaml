@@ -5,6 +5,7 @@ defaults:
 
 _target_: mpexp.data.clouds.scenes.scenes
 seed: 0
+batch_size: ${train.batch_size} # patches
 count: 16 # scenes to train on
 validation_count: 4
 size: 24.0 # metres

@@ -33,6 +33,7 @@ class Spconv:
 class Clouds:
     _target_: str
     seed: int
+    batch_size: int
     cell_size: float
     patch_cells: int
     depths: int
