@@ -67,6 +67,9 @@ def _explain(error: BaseException) -> str:
     if not isinstance(cause, OmegaConfBaseException):
         return str(error).strip()
     file = re.match(r"In '(.*?)':", str(error))
+    if file and file[1].startswith(f"{cause.full_key}/"):
+        # Without the header, a file's keys go under its folder's name.
+        return f"{file[1]}.yaml needs this as its first line: # @package _global_"
     return (f"In {file[1]}.yaml: " if file else "") + _explain_value(cause)
 
 
