@@ -1,5 +1,6 @@
 """Hydra's composition without its repeated work, which would cost a small sweep more than its training."""
 
+import copy
 import pickle
 from typing import Any
 
@@ -19,7 +20,7 @@ class StructuredConfigSource(structured_config_source.StructuredConfigSource):
 
 
 class Loader(ConfigLoaderImpl):
-    """Merges each list of files once. Jobs that differ only in values, such as the seed, start from a copy.
+    """Reads each file once, and merges each list of files once. Jobs that differ only in a value start from a copy.
 
     The copies travel with it, so a worker sees the files as they were when the sweep was checked.
     """
@@ -27,10 +28,19 @@ class Loader(ConfigLoaderImpl):
     def __init__(self, search_path: Any) -> None:
         super().__init__(search_path)
         self._merged: dict[tuple[str, ...], bytes] = {}
+        self._read: dict[str, dict[str, Any]] = {}
+
+    def _parse_overrides_and_create_caching_repo(self, config_name: str | None, overrides: list[str]) -> Any:
+        parsed, repo = super()._parse_overrides_and_create_caching_repo(config_name, overrides)
+        repo.cache = self._read.setdefault(repr(repo.get_sources()), repo.cache)
+        return parsed, repo
 
     def _compose_config_from_defaults_list(self, defaults: list[Any], repo: Any) -> DictConfig:
         key = tuple(map(repr, [*repo.get_sources(), *defaults]))
         if key not in self._merged:
-            self._merged[key] = pickle.dumps(super()._compose_config_from_defaults_list(defaults, repo))
-        # Several times faster than a deep copy. These are only ever the bytes made on the line above.
+            # Merging changes the nodes that it is given, so it gets its own.
+            own = copy.copy(repo)
+            own.cache = pickle.loads(pickle.dumps(repo.cache))
+            self._merged[key] = pickle.dumps(super()._compose_config_from_defaults_list(defaults, own))
+        # Several times faster than a deep copy. The bytes are only ever those made just above.
         return pickle.loads(self._merged[key])

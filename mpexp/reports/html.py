@@ -26,6 +26,8 @@ class Drawings:
     """The evidence of one audit, or of one comparison's seeds."""
 
     seeds: int
+    excused: bool
+    """Whether some error is over the limit without being held against its layer."""
     loss: Markup | None
     scale: Markup | None
     errors: list[Markup]
@@ -61,12 +63,15 @@ def _draw(outcomes: Sequence[Outcome]) -> Drawings:
     stages = _worst_stages(outcomes)
     findings = [finding for outcome in outcomes for finding in outcome.report.findings]
     limit = next((finding.limit for finding in findings if finding.check == "layer_error" and finding.limit), None)
+    flagged = {culprit.where for outcome in outcomes for culprit in outcome.report.culprits}
+    flagged |= {one.where for one in findings if one.where and one.check == "layer_error" and one.status != "pass"}
     with canvas.styled():
         return Drawings(
+            excused=any((limit or math.inf) < one.error < math.inf and one.where not in flagged for one in stages),
             seeds=len(curves),
             loss=training_charts.loss_chart(curves, policy.name) if curves else None,
             scale=training_charts.scale_chart(curves) if curves else None,
-            errors=layer_charts.error_charts(stages, limit) if stages else [],
+            errors=layer_charts.error_charts(stages, limit, flagged) if stages else [],
             ranges=layer_charts.range_charts(stages, FORMATS[policy.compute_dtype]),
             stages=stages,
             dtypes=next((outcome.dtypes for outcome in outcomes if outcome.dtypes), ()),
@@ -102,6 +107,7 @@ def _templates() -> jinja2.Environment:
     )
     environment.globals.update(wording=wording, cpu_timings=CPU_TIMINGS)
     environment.filters["number"] = wording.number
+    environment.filters["path"] = lambda where: Markup("/<wbr>").join(where.split("/"))
     return environment
 
 

@@ -1,8 +1,9 @@
 """Charts with one entry a layer. A deep model gets an overview of all its layers, and names for the worst."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from markupsafe import Markup
@@ -12,7 +13,7 @@ from mpexp.formats import Format
 from mpexp.reports import canvas
 from mpexp.sweeps.outcome import Stage
 
-MOST_NAMED = 30
+MOST_NAMED = 36
 WORST_NAMED = 12
 LEAST_ERROR, MOST_ERROR = 0.01, 1e6
 ERRORS = {
@@ -30,13 +31,14 @@ class Panel:
     stages: Sequence[Stage]
     named: bool
 
-    def points(self, values: np.ndarray, marker: str, colour: str, label: str) -> None:
+    def points(self, values: np.ndarray, marker: str, colour: str, label: str, hollow: bool = False) -> None:
         if not np.isnan(values).all():
             places = np.arange(len(values))
             coordinates = (values, places) if self.named else (places + 1, values)
-            size = (5.0 if self.named else 2.4) * (0.75 if marker == "D" else 1)
+            size = (5.0 if self.named else 3.5 if len(values) < 120 else 2.4) * (0.75 if marker == "D" else 1)
             size = 7 if marker == "X" else size
-            self.axes.plot(*coordinates, marker, color=colour, label=label, markersize=size, markeredgewidth=0)
+            fill = "white" if hollow else colour
+            self.axes.plot(*coordinates, marker, color=colour, label=label, ms=size, mfc=fill, mew=0.9 if hollow else 0)
 
     def spans(self, low: np.ndarray, high: np.ndarray, colours: list[str]) -> None:
         places = np.arange(len(low))
@@ -59,7 +61,7 @@ class Panel:
         return canvas.svg(self.axes)
 
 
-def _panels(stages: Sequence[Stage], badness: Callable[[Stage], float]) -> list[Panel]:
+def _panels(stages: Sequence[Stage], badness: Callable[[Stage], Any]) -> list[Panel]:
     if len(stages) <= MOST_NAMED:
         return [Panel(canvas.rows([stage.where for stage in stages]), stages, named=True)]
     worst = sorted(stages, key=badness, reverse=True)[:WORST_NAMED]
@@ -67,15 +69,19 @@ def _panels(stages: Sequence[Stage], badness: Callable[[Stage], float]) -> list[
     return [overview, Panel(canvas.rows([stage.where for stage in worst]), worst, named=True)]
 
 
-def error_charts(stages: Sequence[Stage], limit: float | None) -> list[Markup]:
+def error_charts(stages: Sequence[Stage], limit: float | None, flagged: Collection[str]) -> list[Markup]:
+    """An error over the limit is drawn hollow unless the audit `flagged` that stage."""
     finite = [error for stage in stages for name in ERRORS if math.isfinite(error := getattr(stage, name) or 0)]
     top = 3 * min(max(*finite, limit or 0, 10), MOST_ERROR)
     charts = []
-    for panel in _panels(stages, lambda stage: stage.error):
+    for panel in _panels(stages, lambda stage: (stage.where in flagged, stage.error)):
+        cleared = np.array([stage.where not in flagged for stage in panel.stages])
         for name, (label, marker, colour) in ERRORS.items():
             errors = np.array([getattr(stage, name) for stage in panel.stages], np.float64)
             errors = np.where(np.isfinite(errors), np.clip(errors, LEAST_ERROR, MOST_ERROR), np.nan)
-            panel.points(errors, marker, colour, label)
+            excused = cleared & (errors > (limit or math.inf))
+            panel.points(np.where(excused, np.nan, errors), marker, colour, label)
+            panel.points(np.where(excused, errors, np.nan), marker, colour, "", hollow=True)
         broken = np.array([top if math.isinf(stage.error) else np.nan for stage in panel.stages])
         panel.points(broken, "X", canvas.ALARM, "not finite")
         if limit:

@@ -139,6 +139,8 @@ def explanation(comparison: Comparison) -> str:
 
 def summary_headline(summary: Summary) -> str:
     phrases = {"error": "could not run", "fail": "failed", "inconclusive": "undecided", "pass": "passed"}
+    if len(set(summary.policies.values())) == 1:
+        return ", ".join(summary.policies)
     parts = []
     for verdict, phrase in phrases.items():
         if names := [name for name, own in summary.policies.items() if own == verdict]:

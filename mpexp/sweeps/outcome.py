@@ -12,7 +12,7 @@ import numpy as np
 from mpexp.evidence import Evidence, LayerDtypes
 from mpexp.report import SCHEMA_VERSION, Culprit, Finding, Repair, Report
 
-CURVE_POINTS = 256
+CURVE_POINTS = 100
 EXIT_STATUS = {"pass": 0, "inconclusive": 0, "fail": 3, "error": 1}
 SEVERITY = ("pass", "inconclusive", "fail", "error")
 

@@ -1,12 +1,21 @@
-"""The local SQLite store: safe creation, and following a project folder that has moved."""
+"""The local SQLite store: safe creation, following a project folder that has moved, and fast writes."""
 
+import math
 import sqlite3
 from contextlib import closing
 from pathlib import Path
+from typing import NamedTuple
 
 from filelock import FileLock
 
 from mpexp.tracking.address import sqlite_uri
+
+
+class Point(NamedTuple):
+    key: str
+    value: float
+    timestamp: int
+    step: int
 
 
 def artifact_location(database: Path) -> str:
@@ -53,3 +62,28 @@ def relocate(database: Path, experiment_id: str, old: str) -> None:
             "WHERE experiment_id = :experiment AND substr(artifact_uri, 1, length(:old) + 1) = :old || '/'",
             {"new": new, "old": old, "experiment": experiment_id},
         )
+
+
+def insert_history(database: Path, run_id: str, points: list[Point]) -> list[Point]:
+    """Writes metric values straight into the table, many times faster than MLflow's mapper. Returns the rest.
+
+    Each key's latest value is left to MLflow, which keeps its own account of those, and so are NaN and infinity,
+    which it encodes. If the table is not as expected, everything is.
+    """
+    latest = {point.key: point for point in sorted(points, key=lambda point: point.step)}
+    history: list[Point] = []
+    rest: list[Point] = []
+    for point in points:
+        (history if math.isfinite(point.value) and latest[point.key] is not point else rest).append(point)
+    if not history:
+        return rest
+    try:
+        with closing(sqlite3.connect(database, timeout=60)) as connection, connection:
+            connection.executemany(
+                "INSERT INTO metrics (key, value, timestamp, step, run_uuid, is_nan) VALUES (?, ?, ?, ?, ?, 0) "
+                "ON CONFLICT DO NOTHING",
+                ((*point, run_id) for point in history),
+            )
+    except sqlite3.Error:
+        return points
+    return rest

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mpexp.tracking import address
+from mpexp.tracking.database import Point, insert_history
 from mpexp.tracking.keys import safe_key
 from mpexp.tracking.store import Store, reason
 
@@ -28,14 +29,14 @@ class TrackedRun:
         self._started = _now()
         self._params = dict(params)
         self._tags = dict(tags)
-        self._metrics: list[tuple[str, float, int, int]] = []
+        self._metrics: list[Point] = []
         self._files: list[Path] = []
         self._closed = False
 
     def log_metrics(self, metrics: Mapping[str, float], step: int = 0) -> None:
         # A NumPy integer step would be stored as a blob.
         now, step = _now(), int(step)
-        self._metrics.extend((safe_key(name), float(value), now, step) for name, value in metrics.items())
+        self._metrics.extend(Point(safe_key(name), float(value), now, step) for name, value in metrics.items())
 
     def set_tags(self, tags: Mapping[str, str | None]) -> None:
         self._tags.update({name: value for name, value in tags.items() if value is not None})
@@ -70,6 +71,8 @@ class TrackedRun:
     def _send_metrics(self) -> None:
         from mlflow.entities import Metric
 
+        if self.id and self._metrics and (file := address.sqlite_file(self._store.uri)):
+            self._metrics = insert_history(file, self.id, self._metrics)
         while self.id and self._metrics:
             self._store.client.log_batch(self.id, metrics=[Metric(*point) for point in self._metrics[:BATCH]])
             del self._metrics[:BATCH]

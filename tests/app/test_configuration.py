@@ -2,6 +2,10 @@
 
 import pytest
 import yaml
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.utils import create_config_search_path
+from hydra.types import RunMode
+from omegaconf import OmegaConf
 
 from mpexp.app import composer
 from mpexp.app.request import read_request
@@ -48,6 +52,17 @@ def test_a_model_alone_builds_on_the_dataset_it_picks(option):
     model = composed.call("model", composed.call("dataset"), composed.call("optimizer"))
     assert model.compiled
     assert model.optimizer.momentum == 0.5
+
+
+def test_the_shortcuts_compose_what_hydra_does(command):
+    hydra = composer.Composer(composer.parse_arguments([]))
+    for overrides in (["seed=1", "model.filters=8"], ["seed=2"], ["model=cnn", "checks=smoke"], ["model=mlp"], []):
+        ours = hydra.compose(overrides, sweep=False)
+        theirs = ConfigLoaderImpl(create_config_search_path(str(composer.CONF))).load_configuration(
+            "config", overrides, RunMode.RUN
+        )
+        theirs.hydra.mode = RunMode.RUN
+        assert OmegaConf.to_yaml(ours) == OmegaConf.to_yaml(theirs)
 
 
 def test_the_defaults():

@@ -61,6 +61,12 @@ def test_300_layers_fit_in_short_charts_that_name_the_worst(show):
     assert page.locator("td", has_text="conv_299").count() >= 2
 
 
+def test_an_error_over_the_limit_in_a_passed_audit_is_explained():
+    stages = (Stage("relu", 0.5, 90.0, None, 1, 1, 0),)
+    assert "hollow mark" in report_html(outcome(stages=stages))
+    assert "hollow mark" not in report_html(replace(failed_at(["relu"]), stages=stages))
+
+
 def test_names_stay_text(show):
     page = show(report_html(failed_at(NAMES)))
     assert page.locator("script, img").count() == 0

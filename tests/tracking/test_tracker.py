@@ -1,9 +1,14 @@
 import math
+import sqlite3
+from contextlib import closing
 
 import numpy as np
 import pytest
+from mlflow.entities import Metric
 
 from mpexp.tracking import tracker as tracking
+from mpexp.tracking.address import sqlite_file
+from mpexp.tracking.database import Point, insert_history
 from mpexp.tracking.store import open_store
 from mpexp.tracking.tracker import Tracker
 from tests.tracking.stores import Server, empty_store
@@ -27,6 +32,31 @@ def test_more_than_a_batch_arrives_whole(store):
     stored = store.client.get_run(run.id)
     assert steps(store, run) == list(range(1200))
     assert (stored.info.status, len(stored.data.params), len(stored.data.metrics)) == ("FINISHED", 150, 2)
+
+
+def test_the_fast_path_stores_what_mlflow_itself_would(store):
+    values = [0.1, math.nan, math.inf, -math.inf, -0.0, 1e-300, 2.5]
+    points = [Point(key, value, 1000 + step, step) for step, value in enumerate(values) for key in ("a", "b/c")]
+    ours, theirs = (store.client.create_run(store.experiment_id).info.run_id for _ in range(2))
+    file = sqlite_file(store.uri)
+    insert_history(file, ours, points)
+    # The second time is a flush that was interrupted and sent again.
+    rest = insert_history(file, ours, points)
+    assert len(rest) == 8
+    store.client.log_batch(ours, [Metric(*point) for point in rest])
+    store.client.log_batch(theirs, [Metric(*point) for point in points])
+    with closing(sqlite3.connect(file)) as connection:
+        for table in ("metrics", "latest_metrics"):
+            rows = connection.execute(f"SELECT * FROM {table}").fetchall()
+            stored = [
+                {tuple(cell for cell in row if cell != run) for row in rows if run in row} for run in (ours, theirs)
+            ]
+            assert stored[0] == stored[1] != set()
+
+
+def test_an_unexpected_table_leaves_every_value_to_mlflow(tmp_path):
+    points = [Point("loss", 1.0, 0, step) for step in range(3)]
+    assert insert_history(tmp_path / "other.db", "run", points) == points
 
 
 def test_values_wait_for_their_flush(store, monkeypatch):

@@ -52,6 +52,13 @@ class Transformer:
 
 
 @dataclass
+class Fixed:
+    """A model without options."""
+
+    _target_: str
+
+
+@dataclass
 class CustomModel:
     _target_: str
     source: str
@@ -79,5 +86,6 @@ SCHEMAS: dict[str, type] = {
     "cnn": Cnn,
     "recurrent": Recurrent,
     "transformer": Transformer,
+    "fixed": Fixed,
     "custom_model": CustomModel,
 }
