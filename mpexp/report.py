@@ -83,8 +83,11 @@ class Report:
         for culprit in self.culprits:
             source = f" ({culprit.source})" if culprit.source else ""
             lines.append(f"Culprit {culprit.where}{source}, {culprit.cause}: {culprit.message}")
+        failed = [finding.check for finding in self.findings if finding.status == "fail"]
+        if self.culprits:
+            lines.append(f"Failed checks: {', '.join(failed)}")
         for finding in self.findings:
-            if finding.status in ("fail", "warn"):
+            if finding.status == "warn" or (finding.status == "fail" and not self.culprits):
                 place = f"{finding.where}: " if finding.where else ""
                 lines.append(f"{finding.status.upper()}  {finding.check}  {place}{finding.message}")
         if self.repair:

@@ -18,6 +18,9 @@ EXECUTIONS = ("xla", "eager")
 GPU_FIX = 'Install the CUDA libraries with pip install "jax[cuda12]", and check CUDA_VISIBLE_DEVICES.'
 LOG_KEY = "mpexp_gradients"
 
+recheck = None
+"""Eager JAX already runs XLA's kernels, so there is nothing to recheck."""
+
 
 def first_gpu() -> tuple[str, tuple[int, int] | None] | None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -136,10 +139,6 @@ def eager_train_step(model: keras.Model, batch: tuple) -> dict[str, Any]:
 def unfused(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compiles `function` to round after every operation, which XLA otherwise omits inside a fusion."""
     return jax.jit(function, compiler_options={"xla_allow_excess_precision": False})
-
-
-def recheck(function: Callable[[], Any]) -> None:
-    """Nothing to recheck: eager JAX already runs XLA's kernels."""
 
 
 def operations(function: Callable[[], Any], most: int) -> list[Operation]:

@@ -1,5 +1,7 @@
 """What both backends observe, in the same terms."""
 
+import itertools
+import os
 import sysconfig
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,9 +12,9 @@ import keras
 import numpy as np
 from keras import ops
 
-_LIBRARIES = tuple(
-    {str(Path(__file__).parents[1]), *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), "<"}
-)
+_PACKAGE = Path(__file__).parents[1]
+_LIBRARIES = (f"{_PACKAGE}{os.sep}", *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), "<")
+_AUDIT = str(_PACKAGE / "auditing.py")
 
 
 @dataclass(frozen=True)
@@ -36,8 +38,9 @@ class Operation:
 
 
 def user_line(frames: Iterable[tuple[str, int]]) -> str | None:
-    """`file:line` of the first frame that belongs to neither a library nor mpexp."""
-    return next((f"{file}:{line}" for file, line in frames if not file.startswith(_LIBRARIES)), None)
+    """`file:line` of the innermost frame that belongs to neither a library, mpexp, nor whoever started the audit."""
+    inside = itertools.takewhile(lambda frame: frame[0] != _AUDIT, frames)
+    return next((f"{file}:{line}" for file, line in inside if not file.startswith(_LIBRARIES)), None)
 
 
 def optimizers_of(model: keras.Model) -> list[keras.Optimizer]:

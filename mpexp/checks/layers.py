@@ -52,7 +52,7 @@ class LayerError:
                 grades, key=lambda grade: grade.value / grade.limit
             )
             others = len({grade.replay.where for grade in grades}) - 1
-            message = worst.message + f" {others} more stages are beyond rounding." * bool(others)
+            message = worst.message + f" Other stages beyond rounding: {others}." * bool(others)
             status = "fail" if worst.fails else "warn"
             return [Finding("layer_error", status, message, worst.value, worst.limit, worst.replay.where)]  # type: ignore[arg-type]
         counted = [r for r in evidence.measurements if r.role in ("input", "layer", "loss") and not r.negligible]

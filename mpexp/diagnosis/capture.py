@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 from keras import ops, tree
@@ -32,13 +32,20 @@ class Call:
     args: tuple
     kwargs: dict[str, Any]
     context: dict[str, Any]
-    sources: tuple[str | None, ...]
-    """For each leaf of the arguments, the stage that produced it: a path, `input`, or None if it is no float."""
+    sources: tuple[str, ...]
+    """For each float argument, the stage that produced it."""
+    learned: tuple[bool, ...]
+    """For each float argument, whether a trainable weight may lie behind it."""
     outputs: Any
 
     @property
     def leaves(self) -> list[Any]:
         return tree.flatten((self.args, self.kwargs))
+
+
+class _Origin(NamedTuple):
+    stage: str
+    learned: bool
 
 
 class Pass:
@@ -49,8 +56,8 @@ class Pass:
         self.batch = tree.map_structure(lambda a: None if a is None else ops.convert_to_tensor(a), batch)
         self.calls: dict[Key, Call] = {}
         """In the order they finished, so a block comes after its layers."""
-        self._producers = {id(tensor): "input" for tensor in tree.flatten(self.batch[0])}
-        self._enclosing: list[str] = []
+        self._origins = {id(tensor): _Origin("input", False) for tensor in tree.flatten(self.batch[0])}
+        self._enclosing = [_Origin(MODEL, False)]
         self.loss = float(self._run(self._note))
 
     @property
@@ -59,7 +66,7 @@ class Pass:
         return tensors_in(call.outputs) if call else []
 
     def producer(self, tensor: Any) -> str:
-        return self._producers.get(id(tensor), MODEL)
+        return self._origins.get(id(tensor), self._enclosing[0]).stage
 
     def sample(self) -> list[Call]:
         counts = Counter(stage for stage, _ in self.calls)
@@ -114,24 +121,33 @@ class Pass:
         return lambda outputs: keras_internals.compute_loss(model, x, y, outputs, sample_weight, self.training)
 
     def _note(self, key: Key, call: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
-        context = keras_internals.call_context()
+        path, context, parent = key[0], keras_internals.call_context(), self._enclosing[-1]
         # A layer may change the lists it is given.
         given = tree.map_structure(lambda leaf: leaf, (args, kwargs))
-        parent = self._enclosing[-1] if self._enclosing else MODEL
-        if parent == MODEL and not self.calls and keras_internals.graph_of(self.trainee.model):
-            parent = "input"
-        sources = tuple(self._producers.get(id(t), parent) if is_float(t) else None for t in tree.flatten(given))
-        self._enclosing.append(key[0])
+        # A tensor that no layer returned was made by the code of the enclosing one.
+        made_here = _Origin("input", False) if self._reads_input_next() else parent
+        origins = [self._origins.get(id(tensor), made_here) for tensor in floats_in(given)]
+        layer = self.trainee.layers.get(path, self.trainee.model)
+        learned = any(origin.learned for origin in origins)
+        self._enclosing.append(_Origin(path, learned or any(v.trainable for v in keras_internals.own_variables(layer))))
         try:
             outputs = call(*args, **kwargs)
         finally:
             self._enclosing.pop()
+        origin = _Origin(path, learned or bool(layer.trainable_weights))
+        self._enclosing[-1] = _Origin(parent.stage, parent.learned or origin.learned)
         # Inside a compiled loop there are no values to keep.
         if all(map(backend.active().is_concrete, tensors_in((given, outputs)))):
-            self.calls[key] = Call(key, *given, context, sources, tree.map_structure(lambda leaf: leaf, outputs))
+            sources, flags = tuple(o.stage for o in origins), tuple(o.learned for o in origins)
+            kept = tree.map_structure(lambda leaf: leaf, outputs)
+            self.calls[key] = Call(key, *given, context, sources, flags, kept)
             for tensor in tensors_in(outputs):
-                self._producers.setdefault(id(tensor), key[0])
+                self._origins.setdefault(id(tensor), origin)
         return outputs
+
+    def _reads_input_next(self) -> bool:
+        """A Functional model converts integer data before its first layer, which hides where that came from."""
+        return not self.calls and len(self._enclosing) == 2 and bool(keras_internals.graph_of(self.trainee.model))
 
 
 def is_tensor(leaf: Any) -> bool:

@@ -34,7 +34,8 @@ def locate_crash(error: BaseException, phase: str, path_of: Callable[[Any], str 
 
 def summarise(error: BaseException) -> str:
     """The error's type and the lines that matter, without the graph dump that TensorFlow appends."""
-    lines = [line.strip() for line in str(getattr(error, "message", error)).splitlines()]
+    text = str(getattr(error, "message", error)).rpartition("Error encountered:")[2]
+    lines = [line.strip() for line in text.splitlines()]
     lines = [
         line for line in lines if line and not line.startswith(("File ", "Graph execution", "Detected at", "in user"))
     ]

@@ -7,8 +7,9 @@ import numpy as np
 
 from mpexp import keras_internals
 from mpexp.diagnosis.capture import Pass, dtype_of, tensors_in
-from mpexp.diagnosis.replay import Probe, replay_all
+from mpexp.diagnosis.replay import replay_all
 from mpexp.diagnosis.stage import flat
+from mpexp.diagnosis.twins import Probe
 from mpexp.evidence import LayerDtypes, Replay, Run, State
 from mpexp.formats import Format
 from mpexp.progress import Silent

@@ -45,12 +45,9 @@ class Stage:
         cotangents: list[Any] | None = None,
         scale: float = 1.0,
         weights: dict[int, Any] | None = None,
-        runner: Callable[[Callable[[], Any]], Any] = lambda function: function(),
-    ) -> Result | None:
-        """`inputs` replace the call's float arguments, and `weights` the values of variables, by `id`.
-
-        None if `runner` declines to run.
-        """
+        runner: Callable[[Callable[[], Any]], Any] | None = None,
+    ) -> Result:
+        """`inputs` replace the call's float arguments, and `weights` the values of variables, by `id`."""
         values = {id(variable): variable.value for variable in self._variables} | (weights or {})
         primals = [*inputs, *(backend.active().as_tensor(values[id(variable)]) for variable in self.trainable)]
 
@@ -68,10 +65,10 @@ class Stage:
                 return forward(primals)[1], []
             return backend.active().differentiate(forward, primals)
 
-        if (computed := runner(compute)) is None:
-            return None
-        (outputs, added_loss, state), gradients = computed
-        pooled = [gradients[: len(inputs)], gradients[len(inputs) :]] if cotangents is not None else []
+        (outputs, added_loss, state), gradients = runner(compute) if runner else compute()
+        # Training never asks for the gradient of an input that no weight lies behind.
+        needed = [gradient for gradient, learned in zip(gradients, self.call.learned, strict=False) if learned]
+        pooled = [needed, gradients[len(inputs) :]] if cotangents is not None else []
         return Result(
             [to_array(output) for output in outputs],
             to_array(added_loss),
