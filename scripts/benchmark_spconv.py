@@ -8,14 +8,12 @@ The contenders take turns and each keeps its best time, so other load on the mac
 """
 
 import argparse
-import ctypes
 import importlib.util
 import os
-import re
 import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 os.environ.update(CUDA_VISIBLE_DEVICES="", JAX_PLATFORMS="cpu", TF_CPP_MIN_LOG_LEVEL="3")
@@ -27,8 +25,14 @@ from keras import ops
 from mpexp.data.clouds.tables import neighbours
 from mpexp.models.spconv import SubmanifoldSpConv3DLayer
 
-Run = Callable[[], list[Any]]
 ROUNDOFF = {"float32": 2.0**-24, "float16": 2.0**-11, "bfloat16": 2.0**-8}
+
+
+@dataclass(frozen=True)
+class Contender:
+    run: Callable[[], list[Any]]
+    peak_bytes: int | None = None
+    """What one call allocates on top of its inputs, as the backend counts it."""
 
 
 def slab(count: int, generator: np.random.Generator) -> np.ndarray:
@@ -48,7 +52,12 @@ def einsum_form(features: Any, kernel: Any, table: Any) -> Any:
     return ops.pad(ops.einsum("vpc,pcf->vf", ops.take(features, table, axis=0), kernel), ((1, 0), (0, 0)))
 
 
-def compiled(form: Callable[..., Any], arrays: list[np.ndarray], dtype: str, backward: bool) -> Run:
+def product_form(gathered: Any, matrix: Any, table: Any) -> Any:
+    """Only the matrix product, on neighbourhoods gathered beforehand."""
+    return ops.matmul(gathered, matrix)
+
+
+def compiled(form: Callable[..., Any], arrays: list[np.ndarray], dtype: str, backward: bool) -> Contender:
     """Runs `form` under XLA, and returns its output and, if `backward`, the gradients of features and kernel."""
     tensors = [ops.cast(array, dtype if array.dtype.kind == "f" else "int32") for array in arrays]
     if keras.backend.backend() == "jax":
@@ -58,8 +67,10 @@ def compiled(form: Callable[..., Any], arrays: list[np.ndarray], dtype: str, bac
             output, pull_back = jax.vjp(lambda *both: form(*both, table), features, kernel)
             return [output, *pull_back(incoming)] if backward else [output]
 
-        jitted = jax.jit(jax_step)
-        return lambda: jax.block_until_ready(jitted(*tensors))
+        program = jax.jit(jax_step).lower(*tensors).compile()
+        memory = program.memory_analysis()
+        peak = memory.temp_size_in_bytes + memory.output_size_in_bytes
+        return Contender(lambda: jax.block_until_ready(program(*tensors)), peak)
 
     import tensorflow as tf
 
@@ -71,10 +82,13 @@ def compiled(form: Callable[..., Any], arrays: list[np.ndarray], dtype: str, bac
         return [output, *map(tf.convert_to_tensor, gradients)]
 
     function = tf.function(tensorflow_step, jit_compile=True, autograph=False)
-    return lambda: function(*tensors)
+    tf.config.experimental.reset_memory_stats("CPU:0")
+    before = tf.config.experimental.get_memory_info("CPU:0")["current"]
+    function(*tensors)
+    return Contender(lambda: function(*tensors), tf.config.experimental.get_memory_info("CPU:0")["peak"] - before)
 
 
-def spconv_forward(cells: np.ndarray, features: np.ndarray, kernel: np.ndarray, threads: int) -> Run:
+def spconv_forward(cells: np.ndarray, features: np.ndarray, kernel: np.ndarray, threads: int) -> Contender:
     import spconv.pytorch as spconv
     import torch
 
@@ -86,7 +100,7 @@ def spconv_forward(cells: np.ndarray, features: np.ndarray, kernel: np.ndarray, 
     tensor = spconv.SparseConvTensor(torch.from_numpy(features[1:]), indices, (cells.max(axis=0) + 1).tolist(), 1)
     # The first call builds the neighbour pairs, and its output carries them.
     tensor = layer(tensor).replace_feature(tensor.features)
-    return lambda: [layer(tensor).features]
+    return Contender(lambda: [layer(tensor).features])
 
 
 def error(candidate: Any, reference: Any) -> float:
@@ -100,36 +114,21 @@ def require_close(what: str, measured: float, limit: float) -> None:
         sys.exit(f"{what}: the results differ by {measured:.2g}, and the limit is {limit:.2g}.")
 
 
-def best_milliseconds(runs: list[Run], repeats: int) -> list[float]:
-    best = [np.inf] * len(runs)
+def best_milliseconds(contenders: list[Contender], repeats: int) -> list[float]:
+    best = [np.inf] * len(contenders)
     for _ in range(repeats):
-        for index, run in enumerate(runs):
+        for index, contender in enumerate(contenders):
             # The previous contender's worker threads keep spinning for a moment.
             time.sleep(0.05)
             start = time.perf_counter()
-            run()
+            contender.run()
             best[index] = min(best[index], 1000 * (time.perf_counter() - start))
     return best
 
 
-def peak_megabytes(run: Run) -> str:
-    """How far one warm call raises resident memory. Needs Linux with glibc."""
-    if sys.platform != "linux":
-        return "not measured"
-
-    def high_water_mark() -> int:
-        return int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0])
-
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")
-    before = high_water_mark()
-    run()
-    return f"{(high_water_mark() - before) / 1024:.0f} MB"
-
-
-def report(work: str, beside: str, runs: list[Run], target: float, repeats: int) -> None:
-    ours, theirs = best_milliseconds(runs, repeats)
-    memory = " / ".join(peak_megabytes(run) for run in runs)
+def report(work: str, beside: str, contenders: list[Contender], target: float, repeats: int) -> None:
+    ours, theirs = best_milliseconds(contenders, repeats)
+    memory = " / ".join(f"{one.peak_bytes / 1e6:.0f} MB" if one.peak_bytes else "-" for one in contenders)
     ratio = f"{ours / theirs:.2f} | {target} {'met' if ours / theirs <= target else 'missed'}"
     print(f"| {work} | {beside} | {ours:.0f} ms / {theirs:.0f} ms | {ratio} | {memory} |", flush=True)
 
@@ -157,24 +156,31 @@ def main() -> None:
     if importlib.util.find_spec("spconv"):
         forward = compiled(layer_form(channels, "float32"), arrays, "float32", backward=False)
         for threads in sorted({1, os.cpu_count() or 1}):
-            runs = [forward, spconv_forward(cells, features, kernel, threads)]
-            difference = error(runs[0]()[0], runs[1]()[0])
+            pair = [forward, spconv_forward(cells, features, kernel, threads)]
+            difference = error(pair[0].run()[0], pair[1].run()[0])
             # On several threads, spconv 2.3.8 gets different rows wrong in each call.
             if threads == 1:
                 require_close("spconv", difference, 1e-5)
             beside = f"`spconv`, threads={threads}, outputs {difference:.0e} apart"
-            report("Forward, float32", beside, runs, 0.8, options.repeats)
+            report("Forward, float32", beside, pair, 0.8, options.repeats)
     else:
         print("| Forward, float32 | `spconv` is not installed | | | | |")
 
-    output, to_features, to_kernel = compiled(einsum_form, arrays, "float32", backward=True)()
+    output, to_features, to_kernel = compiled(einsum_form, arrays, "float32", backward=True).run()
     for dtype, roundoff in ROUNDOFF.items():
-        runs = [compiled(form, arrays, dtype, backward=True) for form in (layer_form(channels, dtype), einsum_form)]
+        pair = [compiled(form, arrays, dtype, backward=True) for form in (layer_form(channels, dtype), einsum_form)]
         # Autodiff piles the gradient of every missing neighbour onto the ground row, so that row is left out.
-        for result, reference in zip(runs[0](), (output, to_features[1:], to_kernel), strict=True):
+        for result, reference in zip(pair[0].run(), (output, to_features[1:], to_kernel), strict=True):
             require_close(dtype, error(result, reference), max(4 * roundoff, 1e-5))
-        runs[1]()
-        report(f"Forward and backward, {dtype}", "gather and einsum", runs, 0.4, options.repeats)
+        report(f"Forward and backward, {dtype}", "gather and einsum", pair, 0.4, options.repeats)
+
+    gathered = [features[table].reshape(len(table), -1), kernel.reshape(-1, channels), table, incoming[1:]]
+    product = compiled(product_form, gathered, "float32", backward=False)
+    one, whole = best_milliseconds([product, compiled(einsum_form, arrays, "float32", backward=True)], options.repeats)
+    print(
+        f"\nForward and backward take three matrix products of one size. In float32 one takes {one:.0f} ms "
+        f"with no gather, so three are {3 * one / whole:.2f} of the einsum form's {whole:.0f} ms."
+    )
 
 
 if __name__ == "__main__":

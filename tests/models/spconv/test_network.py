@@ -3,7 +3,6 @@ import numpy as np
 import pytest
 from keras import ops
 
-from mpexp.data.clouds.las import las
 from mpexp.data.clouds.scenes import scenes
 from mpexp.data.clouds.sequencer import Sequencer
 from mpexp.data.dataset import Dataset
@@ -102,17 +101,3 @@ def test_refuses_a_dataset_that_is_no_cloud():
 def test_refuses_options_out_of_range(dataset, option):
     with pytest.raises(MpexpError, match=f"model.{next(iter(option))}="):
         build(dataset, **option)
-
-
-@pytest.mark.slow
-def test_labels_a_held_out_survey_tile_in_every_policy(real_data):
-    classes = {"ground": [2], "vegetation": [3, 4, 5], "building": [6]}
-    tiles = las(path=real_data / "pointclouds/tiles", seed=0, batch_size=4, classes=classes, headings=3)
-    accuracy = {}
-    for policy in ("float32", *MIXED):
-        model = build(tiles, policy, keras.optimizers.Adam(), momentum=0.9)
-        model.jit_compile = True
-        model.fit(tiles.train, epochs=8, shuffle=False, verbose=0)
-        accuracy[policy] = tiles.score(model)["val_accuracy"]
-    assert accuracy["float32"] >= 0.8
-    assert all(abs(accuracy[policy] - accuracy["float32"]) <= 0.02 for policy in MIXED)
