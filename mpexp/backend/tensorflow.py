@@ -174,7 +174,9 @@ def operations(function: Callable[[], Any], most: int) -> list[Operation]:
     def note(kind: str, inputs: tuple, attrs: tuple, outputs: tuple, op_name: Any = None, graph: Any = None) -> None:
         if graph is None and len(seen) < most:
             frames = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None))
-            seen.append(Operation(kind.lower(), _numbers(inputs), _numbers(outputs), user_line(frames)))
+            seen.append(
+                Operation(kind.removesuffix("V2").lower(), _numbers(inputs), _numbers(outputs), user_line(frames))
+            )
 
     with _op_callback(note):
         function()

@@ -11,6 +11,7 @@ from mpexp.checks.layers import Grade
 from mpexp.checks.scaling import gradient_ratio
 from mpexp.diagnosis.explanations import explain
 from mpexp.evidence import Crash, Evidence, Replay
+from mpexp.formats import HALF
 from mpexp.report import Culprit, Finding
 
 LOSS_SCALING, STALLED = "loss scaling", "stalled updates"
@@ -25,11 +26,12 @@ def find_culprits(evidence: Evidence, findings: Sequence[Finding], layer_error: 
         return []
     grades = [grade for grade in layer_error.grades(evidence) if grade.replay.decisive]
     if set(failed) != {"head_dtype"}:
-        if culprits := _of_stages([grade for grade in grades if grade.fails], grades, evidence, layer_error):
-            return culprits
-        if culprit := _of_training(evidence, failed):
-            return [culprit]
-        if culprits := _of_stages(_most_suspect(grades, evidence), grades, evidence, layer_error):
+        failures, of_training = [grade for grade in grades if grade.fails], _of_training(evidence, failed)
+        # Without a fitting loss scale, gradients fade inside sound layers too.
+        faded = all(grade.aspect == "gradient" and grade.value < math.inf for grade in failures)
+        if of_training and (not failures or (faded and of_training.cause == LOSS_SCALING)):
+            return [of_training]
+        if culprits := _of_stages(failures or _most_suspect(grades, evidence), grades, evidence, layer_error):
             return culprits
     return _of_last_resort(evidence, failed)
 
@@ -61,7 +63,9 @@ def _of_stages(chosen: list[Grade], grades: list[Grade], evidence: Evidence, che
         # A value that overflowed is too large for the next layers too. That is the same fault.
         if not (overflowed and (given_too_much or grade.replay.largest > evidence.format.largest)):
             culprit = explain(grade, evidence)
-            culprit = replace(culprit, where=_origin(grade, evidence, check))
+            if (origin := _origin(grade, evidence, check)) != culprit.where:
+                message = f"Its rounding to {evidence.format.name} shows in {culprit.where}. {culprit.message}"
+                culprit = replace(culprit, where=origin, message=message)
             culprits.setdefault(culprit.where, culprit)
         overflowed |= grade.replay.largest > evidence.format.largest
     return list(culprits.values())
@@ -91,11 +95,14 @@ def _origin(grade: Grade, evidence: Evidence, check: LayerError) -> str:
     stages = {other.where: other for other in evidence.measurements if other.probe == replay.probe}
     compute = {layer.where: layer.compute for layer in evidence.dtypes}
     raw = stages.get("input")
-    if raw and (raw.weighted_error or 0) > check.limit and (replay.sources != ("input",) or _model_casts(stages)):
+    if replay.sources == ("input",):
+        if _model_casts(stages):
+            return "input"
+    elif raw and (raw.weighted_error or 0) > check.limit:
         return "input"
-    half_sources = [source for source in replay.sources if compute.get(source, "float32") != "float32"]
-    if half_sources and (replay.role == "loss" or compute.get(replay.where) == "float32"):
-        return half_sources[0]
+    if replay.role == "loss" or compute.get(replay.where) == "float32":
+        blocks = [where for where in reversed(compute) if replay.where.startswith(f"{where}/")]
+        return next((where for where in (*replay.sources, *blocks) if compute.get(where) in HALF), replay.where)
     return replay.where
 
 

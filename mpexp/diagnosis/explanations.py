@@ -37,12 +37,9 @@ def _from_ranges(grade: Grade, format_: Format) -> tuple[str, str] | None:
 
 def _magnified(replay: Replay, format_: Format) -> str:
     size = replay.largest if replay.role == "input" else replay.largest_input
-    if not size:
-        return f"It depends on digits of its weights that {format_.name} rounds away."
-    return (
-        f"It depends on digits that are lost when its inputs, which reach {size:.4g}, or its weights are rounded to "
-        f"{format_.name} (steps of up to {2 * format_.roundoff * size:.2g} at that size)."
-    )
+    steps = f" Its inputs reach {size:.4g}, where values are up to {2 * format_.roundoff * size:.2g} apart."
+    subject = "inputs or weights" if replay.role == "layer" else "inputs"
+    return f"It depends on digits that its {subject} lose when rounded to {format_.name}." + steps * bool(size)
 
 
 def _unspecific(grade: Grade, format_: Format) -> str:

@@ -8,7 +8,7 @@ from mpexp.evidence import Mechanism
 from mpexp.formats import Format
 
 CASTS = ("cast", "convertelementtype")
-SUMS = ("add", "addv2", "sub", "subtract")
+SUMS = ("add", "sub", "subtract")
 PRODUCTS = ("mul", "multiply", "square", "exp", "pow", "integerpow", "realdiv", "div", "truedivide", *CASTS)
 POLES = ("log", "rsqrt", "reciprocal", "realdiv", "div", "truedivide", "pow", "sqrtgrad", "integerpow")
 MOVES = ("identity", "const", "eagerconst", "readvariableop", "fill", "broadcastto", "broadcastindim")
@@ -41,8 +41,8 @@ def _not_finite(name: str, inputs: list[np.ndarray], output: np.ndarray, format_
     pole = inputs[0 if name in ("log", "rsqrt", "reciprocal", "pow", "sqrtgrad") else -1] if inputs else output
     if name in POLES and (pole == 0).any():
         return "underflow", (
-            f"`{name}` is given an exact 0 that is not 0 in float32: {format_.name} rounds away anything under "
-            f"{format_.smallest_subnormal / 2:.1g}, and any difference under {format_.roundoff:.1g} of its terms."
+            f"`{name}` is given an exact 0. In {format_.name}, a value under {format_.smallest_subnormal / 2:.1g} "
+            f"rounds to 0, and so does a difference under {format_.roundoff:.1g} of its terms."
         )
     if not np.isinf(output).any():
         return "cancellation", f"Rounding pushes the argument of `{name}` out of its domain, and it returns NaN."

@@ -106,6 +106,10 @@ class Twins:
         frozen = [] if self._updates_state else self.reference.non_trainable
         weights = {id(v): rounded(ops.convert_to_tensor(v.value)) for v in (*self.reference.trainable, *frozen)}
         result = self.reference.run(inputs, cotangents, weights=weights)
+        # A gradient leaves in the dtype that its input or weight came in. What that loses is the loss scale's doing.
+        half = (any(self.rounded), self.candidate.layer.compute_dtype in HALF)
+        pairs = zip(result.gradients, half, strict=False)
+        result = replace(result, gradients=[self.probe.format.round(g * scale) / scale if h else g for g, h in pairs])
         return result if self._updates_state else replace(result, state=self.exact.state)
 
     def output_error(self, reference: Result, result: Result) -> float:

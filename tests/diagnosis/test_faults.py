@@ -1,0 +1,150 @@
+"""Faults planted in real models: each is found, placed and explained. `scripts/faults` has the larger set."""
+
+import inspect
+
+import keras
+import numpy as np
+import pytest
+from keras import layers, ops
+
+import mpexp
+from tests.small import blamed, compiled, data, stack, statuses, tensorflow_only
+
+
+class Unit(layers.Layer):
+    def call(self, x):
+        return 300 * x * ops.rsqrt(ops.mean(ops.square(300 * x), axis=-1, keepdims=True))
+
+
+class Block(layers.Layer):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.unit, self.dense = Unit(name="unit"), layers.Dense(8, name="dense")
+
+    def call(self, x):
+        return self.dense(self.unit(x))
+
+
+@pytest.fixture(scope="module")
+def overflowing():
+    return mpexp.audit(lambda: stack(Block(name="one"), Block(name="two")), data(), epochs=3, repair=True)
+
+
+def test_one_faulty_line_in_two_layers_is_one_culprit_with_its_line(overflowing):
+    assert blamed(overflowing) == [("one/unit", "overflow")]
+    assert overflowing.culprits[0].source == f"{__file__}:{inspect.getsourcelines(Unit.call)[1] + 1}"
+    assert "two/unit" in overflowing.culprits[0].message
+
+
+def test_the_repair_pins_only_what_is_needed(overflowing):
+    repair = overflowing.repair
+    assert (repair.keep_float32, repair.verified, repair.half_share) == (("one/unit", "two/unit"), True, 3 / 6)
+    assert repair.override == "policy.keep_float32=['one/unit','two/unit']"
+
+
+def test_a_failed_assertion_reads_as_prose(overflowing):
+    with pytest.raises(AssertionError, match=r"(?s)Culprit one/unit.*65504.*Unit\(\.\.\., name='unit'"):
+        assert overflowing.passed, overflowing
+
+
+def test_a_gradient_that_overflows_behind_a_finite_output():
+    def softplus(x):
+        return ops.tanh(ops.log(1 + ops.exp(6 * x)))
+
+    report = mpexp.audit(lambda: stack(layers.Lambda(softplus, name="gate")), data())
+    assert blamed(report) == [("gate", "overflow")]
+    assert "gradient" in report.culprits[0].message
+    assert (statuses(report)["finite_forward"], statuses(report)["skipped_steps"]) == ("pass", "fail")
+
+
+def test_a_gradient_that_training_never_needs_is_no_fault():
+    def build():
+        first = layers.Lambda(lambda x: x * ops.rsqrt(ops.square(x) + 1e-4))
+        return compiled(keras.Sequential([keras.Input((6,)), first, layers.Dense(3, dtype="float32")]))
+
+    report = mpexp.audit(build, data(), epochs=2)
+    assert report.passed, report
+
+
+def test_a_mask_that_becomes_minus_infinity_is_no_fault():
+    def build():
+        mask = layers.Lambda(lambda x: x + ops.cast(ops.array([0.0] * 7 + [-1e9]), x.dtype))
+        return stack(mask, layers.Softmax())
+
+    report = mpexp.audit(build, data(), epochs=2)
+    assert report.passed, report
+
+
+def test_a_crash_inside_build_is_a_finding_with_a_place():
+    class Picky(layers.Layer):
+        def build(self, shape):
+            self.limit = np.finfo(self.compute_dtype if self.compute_dtype == "float32" else "int8").max
+
+        def call(self, x):
+            return x
+
+    report = mpexp.audit(lambda: stack(Picky(name="picky")), data(), epochs=1, repair=True)
+    assert (report.verdict, statuses(report)["crash"]) == ("fail", "fail")
+    assert report.culprits[0].where == "picky"
+    assert report.culprits[0].source.startswith(__file__)
+    assert report.repair.keep_float32 == ("picky",)
+
+
+def test_gradients_that_underflow_without_a_loss_scale():
+    def build():
+        model = stack(layers.ReLU())
+        model.compile(keras.optimizers.Adam(1e-2, epsilon=1e-16), model.loss, loss_weights=1e-7)
+        return model
+
+    report = mpexp.audit(build, data(), loss_scale="none", epochs=3, repair=True)
+    assert blamed(report) == [("optimizer", "loss scaling")]
+    assert statuses(report)["gradient_underflow"] == "fail"
+    assert (report.repair.override, report.repair.verified) == ("policy.loss_scale=dynamic", True)
+
+
+def test_a_fixed_loss_scale_that_overflows():
+    assert blamed(mpexp.audit(stack, data(), loss_scale=2**30, epochs=1)) == [("optimizer", "loss scaling")]
+
+
+def test_an_optimizer_that_breaks_in_pure_float16():
+    def build():
+        return stack(layers.Rescaling(1e-3), optimizer=keras.optimizers.Adam(1e-2, epsilon=1e-8))
+
+    assert blamed(mpexp.audit(build, data(), "float16", epochs=1)) == [("optimizer", "underflow")]
+
+
+def test_pinning_everything_is_not_a_repair():
+    def build():
+        return compiled(keras.Sequential([keras.Input((6,)), Unit(name="unit"), layers.Dense(3, dtype="float32")]))
+
+    repair = mpexp.audit(build, data(), epochs=1, repair=True).repair
+    assert (repair.keep_float32, repair.verified) == ((), False)
+    assert __file__ in repair.advice[-1]
+
+
+@tensorflow_only
+def test_a_cpu_kernel_that_adds_up_in_half_precision_is_not_the_layers_fault():
+    def build():
+        tile = layers.Lambda(lambda x: ops.tile(ops.sigmoid(x)[:, None], (1, 2048, 1)))
+        return stack(tile, layers.AveragePooling1D(2048, name="pool"), layers.Flatten())
+
+    report = mpexp.audit(build, data(64), "mixed_bfloat16", epochs=2, device="cpu")
+    assert report.passed, report
+    assert statuses(report)["device_kernels"] == "warn"
+
+
+@tensorflow_only
+def test_the_mode_that_crashes_is_named():
+    import tensorflow as tf
+
+    class Fussy(layers.Layer):
+        def call(self, x):
+            return x if tf.executing_eagerly() else x + tf.zeros((), "float32")
+
+        def compute_output_shape(self, shape):
+            return shape
+
+    report = mpexp.audit(lambda: stack(Fussy()), data(), execution="eager", epochs=1)
+    (finding,) = [finding for finding in report.findings if finding.status == "fail"]
+    assert finding.check == "execution_modes"
+    assert "In xla mode the model crashes" in finding.message

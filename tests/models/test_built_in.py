@@ -1,0 +1,53 @@
+from functools import partial
+
+import keras
+import numpy as np
+import pytest
+
+import mpexp
+from mpexp.data import synthetic
+from mpexp.data.dataset import Dataset
+from mpexp.errors import DataError
+from mpexp.models.cnn import cnn
+from mpexp.models.mlp import mlp
+from mpexp.models.recurrent import gru, lstm
+from mpexp.models.transformer import transformer
+
+PAIRS = [
+    (mlp, synthetic.vectors),
+    (cnn, synthetic.images),
+    (gru, synthetic.sequences),
+    (lstm, synthetic.sequences),
+    (transformer, synthetic.sequences),
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
+@pytest.mark.parametrize(("model", "synthesizer"), PAIRS)
+def test_each_learns_its_synthetic_task_and_passes(model, synthesizer, policy):
+    dataset = synthesizer(seed=0)
+    report = mpexp.audit(
+        lambda: model(dataset, keras.optimizers.Adam(3e-3)), dataset.train, policy, validation_data=dataset.validation
+    )
+    assert report.passed, report
+    assert report.metrics["candidate"]["val_accuracy"] > 0.5
+
+
+@pytest.mark.parametrize(
+    ("labels", "classes", "width", "loss"),
+    [
+        (np.arange(4), None, 4, keras.losses.SparseCategoricalCrossentropy),
+        (np.eye(4), 4, 4, keras.losses.CategoricalCrossentropy),
+        (np.arange(4) / 3, None, 1, keras.losses.MeanSquaredError),
+    ],
+)
+def test_the_head_suits_the_labels(labels, classes, width, loss):
+    model = mlp(Dataset((np.ones((4, 2, 2)), labels), classes=classes), keras.optimizers.SGD())
+    assert (model.output_shape, type(model.loss)) == ((None, width), loss)
+
+
+@pytest.mark.parametrize("model", [cnn, gru, partial(transformer, blocks=1)])
+def test_a_dataset_of_the_wrong_shape_is_refused(model):
+    with pytest.raises(DataError, match=r"needs features of shape.*\(8, 20\)"):
+        model(synthetic.vectors(seed=0, rows=8), keras.optimizers.SGD())

@@ -1,0 +1,32 @@
+"""Small models and data for tests that train."""
+
+import keras
+import numpy as np
+import pytest
+from keras import layers
+
+tensorflow_only = pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="written for TensorFlow")
+
+
+def data(rows=128):
+    x = np.random.default_rng(0).normal(size=(rows, 6)).astype("float32")
+    return x, x[:, :3].argmax(axis=1).astype("int32")
+
+
+def compiled(model, optimizer=None):
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(optimizer or keras.optimizers.Adam(1e-2), loss, metrics=["accuracy"])
+    return model
+
+
+def stack(*middle, optimizer=None):
+    hidden, head = layers.Dense(8, name="hidden"), layers.Dense(3, dtype="float32", name="head")
+    return compiled(keras.Sequential([keras.Input((6,)), hidden, *middle, head], name="model"), optimizer)
+
+
+def statuses(report):
+    return {finding.check: finding.status for finding in report.findings}
+
+
+def blamed(report):
+    return [(culprit.where, culprit.cause) for culprit in report.culprits]

@@ -1,0 +1,69 @@
+"""What mpexp assumes of Keras's private parts."""
+
+import keras
+import numpy as np
+import pytest
+from keras import layers, ops
+
+from mpexp import keras_internals
+from mpexp.training.draws import paired_draws
+from tests.small import stack
+
+
+def test_calls_are_intercepted_before_the_cast_and_with_their_context():
+    seen, inner = [], layers.Dropout(0.5, dtype="mixed_float16")
+    outer = keras.Sequential([keras.Input((2,)), inner])
+
+    def intercept(layer, call, args, kwargs):
+        seen.append((layer, keras.backend.standardize_dtype(args[0].dtype), keras_internals.call_context()))
+        return call(*args, **kwargs)
+
+    with keras_internals.intercepting_calls(intercept):
+        outer(ops.ones((1, 2)), training=True)
+    outer(ops.ones((1, 2)))
+    assert seen == [(outer, "float32", {}), (inner, "float32", {"training": True})]
+
+
+def test_a_layer_called_alone_gets_training_from_the_context():
+    with keras_internals.inside_call({"training": True}):
+        dropped = layers.Dropout(0.5)(ops.ones((1, 64)))
+    assert set(np.unique(dropped)) == {0, 2}
+    assert keras_internals.call_context() == {}
+
+
+def test_construction_is_seen_and_leaves_configs_whole():
+    class Plain(layers.Layer):
+        pass
+
+    made = []
+    with keras_internals.on_construction(made.append):
+        objects = [Plain(name="plain"), keras.losses.Huber(), keras.optimizers.SGD()]
+    layers.Dense(1)
+    assert made == objects
+    assert Plain.from_config(objects[0].get_config()).name == "plain"
+
+
+def test_own_variables_add_up_to_the_models():
+    model = stack(layers.BatchNormalization(), layers.Dropout(0.1))
+    own = [v for layer in keras_internals.sublayers(model) for v in keras_internals.own_variables(layer)]
+    assert list(map(id, own)) == list(map(id, model.variables))
+
+
+def test_compiled_losses_are_listed_once_computed():
+    model = stack()
+    keras_internals.compute_loss(model, None, ops.zeros((1,)), ops.zeros((1, 3)), None, False)
+    assert keras_internals.compiled_losses(model) == [((), model.loss)]
+
+
+@pytest.mark.parametrize("dtype", ["mixed_float16", "mixed_bfloat16"])
+@pytest.mark.parametrize("kind", [layers.Dropout, layers.GaussianNoise, layers.SpatialDropout1D, layers.AlphaDropout])
+def test_half_precision_draws_what_float32_draws(kind, dtype):
+    with paired_draws():
+        full, half = (kind(0.5, seed=1, dtype=d)(ops.ones((8, 4, 16)), training=True) for d in ("float32", dtype))
+    np.testing.assert_allclose(ops.cast(half, "float32"), full, atol=0.03)
+
+
+def test_a_paired_uniform_draw_keeps_the_formats_exact_zeros():
+    with paired_draws():
+        draw = np.asarray(ops.cast(keras.random.uniform((4096,), dtype="bfloat16", seed=0), "float32"))
+    assert (draw.min(), draw.max()) == (0, 1 - 2**-7)
