@@ -11,7 +11,7 @@ defaults:
   - override hydra/hydra_logging: none
   - override hydra/job_logging: none
 
-task: audit # audit, compare or calibrate
+task: audit # or compare, which summarises stored runs
 seed: 0
 device: auto # auto, gpu or cpu
 backend: ${oc.env:KERAS_BACKEND,tensorflow} # tensorflow or jax

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 import keras
 import numpy as np
@@ -44,6 +45,7 @@ class Auditor:
         reuse_key: str | None = None,
     ) -> None:
         self._observer = observer or Silent()
+        self._warned: set[str] = set()
         with preserved_random_state():
             self._bench = Bench(build, dataset, training, device, reuse_key)
 
@@ -83,7 +85,7 @@ class Auditor:
             )
             if repair and not outcome.passed:
                 self._observer.begin("repair", None)
-                found = find_repair(outcome, lambda changed: judge(examination.examine(changed, screen=True)))
+                found = find_repair(outcome, lambda changed: judge(examination.examine(changed)))
                 report = replace(report, repair=found)
         return self._conclude(report, outcome)
 
@@ -110,10 +112,23 @@ class Auditor:
             backend.running_on(self._bench.device),
             paired_draws(),
             np.errstate(all="ignore"),
-            warnings.catch_warnings(),
+            self._each_warning_once(),
         ):
-            # Keras warns that a layer "has unbuilt state" just before the error that the report explains.
-            warnings.filterwarnings("ignore", ".*looks like it has unbuilt state", UserWarning)
+            yield
+
+    @contextmanager
+    def _each_warning_once(self) -> Iterator[None]:
+        """An audit calls every layer many times over."""
+        show = warnings.showwarning
+
+        def show_new(message: Warning | str, *place: Any, **options: Any) -> None:
+            # Keras warns of "unbuilt state" just before the crash that the report explains.
+            if str(message) not in self._warned and "looks like it has unbuilt state" not in str(message):
+                self._warned.add(str(message))
+                show(message, *place, **options)
+
+        with warnings.catch_warnings():
+            warnings.showwarning = show_new
             yield
 
 

@@ -9,10 +9,10 @@ from tests.small import compiled, data, stack
 
 
 def fit(model, x, y, monitor, **options):
-    logs = []
-    reader = keras.callbacks.LambdaCallback(on_train_batch_end=lambda _, step: logs.append(dict(step)))
+    steps = []
+    reader = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: steps.append(dict(logs)))
     history = model.fit(x, y, shuffle=False, verbose=0, callbacks=[monitor, reader], **options).history
-    return logs, history
+    return steps, history
 
 
 @pytest.mark.parametrize("policy", ["float32", "mixed_float16"])
@@ -52,7 +52,7 @@ def test_a_collapse_is_counted_and_warned_of_once():
 
 
 def test_it_recovers_from_a_fit_that_raised():
-    def interrupt(*_):
+    def interrupt(batch, logs):
         raise KeyboardInterrupt
 
     model = mpexp.build_model(stack)

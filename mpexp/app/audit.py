@@ -4,12 +4,16 @@ import tempfile
 from dataclasses import asdict, replace
 from pathlib import Path
 
+import numpy as np
+
 from mpexp.app import interrupts
 from mpexp.app.fingerprint import digest
 from mpexp.app.job import Job, key_of, run_name, run_params
 from mpexp.app.request import BASELINE_KEYS
 from mpexp.auditing import Auditor
+from mpexp.backend.observed import StepGradients
 from mpexp.evidence import Run
+from mpexp.monitor import step_metrics
 from mpexp.report import Report
 from mpexp.settings import Training
 from mpexp.tracking import history
@@ -70,10 +74,13 @@ def _baseline(job: Job, auditor: Auditor, log: LiveLog) -> tuple[Run, str | None
     request = job.request
     key = digest(job.launch.sweep_id, request.section(*BASELINE_KEYS, "seed"), job.conditions, job.environment)
     is_float32 = request.config.policy.name == "float32"
-    if job.launch.shares_baselines and not is_float32:
+    if job.launch.shares_baselines:
         with tempfile.TemporaryDirectory() as folder:
             if found := history.fetch_baseline(job.launch.store, key, Path(folder)):
-                return load_run(found[1]), found[0]
+                baseline = load_run(found[1])
+                if is_float32:
+                    _log_steps(job.run, baseline)
+                return baseline, found[0]
     run = log.runs["baseline"] = job.run if is_float32 else _start_baseline_run(job)
     baseline = auditor.train_baseline()
     if job.launch.shares_baselines:
@@ -86,6 +93,14 @@ def _baseline(job: Job, auditor: Auditor, log: LiveLog) -> tuple[Run, str | None
         run.end("FINISHED")
         job.tracker.flush()
     return baseline, run.id
+
+
+def _log_steps(run: TrackedRun, training: Run) -> None:
+    """For a float32 job that trains nothing, because it differs from another only in, say, its checks."""
+    skipped = np.cumsum(training.skipped)
+    for step, loss in enumerate(training.losses):
+        gradients = StepGradients(training.gradient_norms[step], training.loss_scales[step], training.skipped[step])
+        run.log_metrics({"loss": loss, **step_metrics(gradients, training.weight_names, skipped[step])}, step)
 
 
 def _start_baseline_run(job: Job) -> TrackedRun:

@@ -55,6 +55,12 @@ class Job:
         self.run.attach(self.folder / name)
 
 
+def clear_results(folder: Path, stem: str) -> None:
+    """In a folder that is used again, an old pass must not outlive a job that stops before it writes its own result."""
+    for name in (f"{stem}.json", f"{stem}.md", f"{stem}.html", "junit.xml"):
+        (folder / name).unlink(missing_ok=True)
+
+
 def variant(overrides: list[str], swept: tuple[str, ...]) -> list[str]:
     named = ("policy", "seed", "model", "operator")
     return [one.lstrip("+") for one in overrides if (key := key_of(one)) in swept and key not in named]

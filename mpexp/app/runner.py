@@ -13,8 +13,9 @@ from omegaconf import DictConfig
 
 from mpexp.app import failures, framework, interrupts
 from mpexp.app.fingerprint import files_digest
-from mpexp.app.job import Job, Launch, run_name, run_params, unrun, variant
+from mpexp.app.job import Job, Launch, clear_results, run_name, run_params, unrun, variant
 from mpexp.app.request import read_request
+from mpexp.app.tasks import JOB_TASKS
 from mpexp.report import Report
 from mpexp.reports import messages, terminal
 from mpexp.reports.junit import report_junit
@@ -24,11 +25,6 @@ from mpexp.sweeps.outcome import Outcome
 from mpexp.tracking import history
 from mpexp.tracking.address import redacted
 from mpexp.tracking.tracker import Tracker
-
-TASKS = {
-    "audit": "mpexp.app.audit:audit",
-}
-"""Functions from a `Job` to a `Report`, imported once Keras has started. They raise `MpexpError` if they cannot run."""
 
 
 def import_from_here() -> None:
@@ -69,13 +65,14 @@ def run_job(launch: Launch, composed: DictConfig) -> Outcome:
 def _attempt(job: Job) -> Report:
     config = job.request.config
     try:
+        clear_results(job.folder, "report")
         job.save("config.yaml", redacted(yaml.safe_dump(job.request.resolved, sort_keys=False, allow_unicode=True)))
         job.tracker.flush()
         with job.progress, framework.quiet(job.folder / "backend.log"):
             job.progress.begin(f"starting {config.backend}", None)
             framework.start_keras(config.backend)
             _select_device(job)
-            report = pkgutil.resolve_name(TASKS[config.task])(job)
+            report = pkgutil.resolve_name(JOB_TASKS[config.task])(job)
     except (Exception, SystemExit) as error:
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
         if isinstance(error, SystemExit) and frames[-1].f_globals["__name__"].startswith("submitit."):

@@ -7,7 +7,7 @@ from omegaconf import DictConfig
 
 from mpexp.app.compare import compare
 from mpexp.app.composer import Composer
-from mpexp.app.job import Launch
+from mpexp.app.job import Launch, clear_results
 from mpexp.app.request import read_request
 from mpexp.app.runner import run_job
 from mpexp.reports import messages
@@ -21,6 +21,7 @@ def run_single(composer: Composer, composed: DictConfig) -> int:
     config = read_request(composed, composed.hydra.runtime.choices).config
     folder = Path(composed.hydra.run.dir).absolute()
     folder.mkdir(parents=True, exist_ok=True)
+    clear_results(folder, "summary" if config.task == "compare" else "report")
     store = open_store(config.tracking.uri, config.tracking.experiment, create=config.task != "compare")
     for note in store.notes:
         messages.warn(note)

@@ -11,7 +11,7 @@ from omegaconf import DictConfig
 from mpexp.app import failures
 from mpexp.app.compare import publish_summary
 from mpexp.app.composer import Composer
-from mpexp.app.job import Launch, run_params, unrun
+from mpexp.app.job import Launch, clear_results, run_params, unrun
 from mpexp.app.plan import Plan, plan_sweep
 from mpexp.app.runner import run_job
 from mpexp.errors import MpexpError
@@ -29,6 +29,7 @@ def run_sweep(composer: Composer, sweep: DictConfig) -> int:
     config = plan.jobs[0].request.config
     folder = Path(sweep.hydra.sweep.dir).absolute()
     folder.mkdir(parents=True, exist_ok=True)
+    clear_results(folder, "summary")
     store = open_store(config.tracking.uri, config.tracking.experiment)
     for note in store.notes:
         messages.warn(note)

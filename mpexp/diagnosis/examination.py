@@ -10,10 +10,10 @@ import numpy as np
 from mpexp import backend, keras_internals
 from mpexp.building import Construction
 from mpexp.checks import Check, ExecutionModes, LayerError, LossCurve, configured
-from mpexp.checks.losses import needs_repeats
+from mpexp.checks.losses import needs_repeats, training_harmed
 from mpexp.diagnosis.capture import Pass
 from mpexp.diagnosis.places import locate_crash, summarise
-from mpexp.diagnosis.probing import Moment, choose_moments, observe_dtypes, replay_moments, worst_replays
+from mpexp.diagnosis.probing import Moment, choose_moments, moments_between, observe_dtypes, replay_moments, worst_replays
 from mpexp.evidence import Evidence, Run, State, Trials
 from mpexp.progress import Observer, Silent
 from mpexp.settings import Policy
@@ -30,6 +30,7 @@ class Examination:
         self.layer_error = configured(checks, LayerError) or LayerError()
         self.moments: list[Moment] = []
         """Where the first policy was replayed. Repairs are screened there, before they cost a training."""
+        self._first_policy: Policy | None = None
         self._baseline_repeats: list[dict[str, float]] = []
 
     def of_reference(self, policy: Policy) -> Evidence:
@@ -37,9 +38,10 @@ class Examination:
         observed = observe_dtypes(Pass(self.bench.reference, self.bench.schedule[0], True))
         return Evidence(policy, self.baseline, self.baseline, **observed)  # type: ignore[arg-type]
 
-    def examine(self, policy: Policy, screen: bool = False) -> Evidence:
-        """With `screen`, stops before training if the known moments still show a fault, and reports no steps."""
-        bench, baseline = self.bench, self.baseline
+    def examine(self, policy: Policy) -> Evidence:
+        """A policy after the first is a repair: it reports no steps, and is not trained while a replay still fails."""
+        bench, baseline, screen = self.bench, self.baseline, self._first_policy is not None
+        self._first_policy = self._first_policy or policy
         observer = Silent() if screen else self.observer
         evidence, construction = (
             Evidence(policy, baseline, None, paths=tuple(bench.reference.layers)),
@@ -62,54 +64,64 @@ class Examination:
             return replace(evidence, crash=locate_crash(error, phase, path_of, bench.reference.model.name))
         observer.begin("replay", None)
         moments, broken = choose_moments(bench, candidate, baseline, run)
-        self.moments = self.moments or moments
         trials = Trials(run.execution, (baseline.metrics,), (run.metrics,))
         evidence = replace(evidence, candidate=run, broken_weight=broken, trials=(trials,))
         evidence = self._with_replays(evidence, candidate, moments)
         if self.layer_error.failures(evidence) or not run.finite:
             return evidence
-        return self._with_modes(self._with_trials(evidence, candidate, run, observer), candidate, run)
+        if curve := configured(self.checks, LossCurve):
+            evidence = self._with_trials(evidence, candidate, run, curve, observer)
+        return self._with_modes(evidence, candidate, run)
 
     def _with_replays(self, evidence: Evidence, candidate: Trainee, moments: list[Moment]) -> Evidence:
-        measurements, notes = replay_moments(self.bench, candidate, moments, evidence.format)
-        return replace(
-            evidence, measurements=tuple(measurements), replays=worst_replays(measurements), notes=tuple(notes)
-        )
+        found, notes = replay_moments(self.bench, candidate, moments, evidence.format, self.baseline)
+        measurements = (*evidence.measurements, *found)
+        if self._first_policy == evidence.policy:
+            self.moments += moments
+        notes = list(dict.fromkeys([*evidence.notes, *notes]))
+        return replace(evidence, measurements=measurements, replays=worst_replays(measurements), notes=tuple(notes))
 
-    def _with_trials(self, evidence: Evidence, candidate: Trainee, run: Run, observer: Observer) -> Evidence:
-        if (curve := configured(self.checks, LossCurve)) is None:
-            return evidence
-        evidence = replace(
-            evidence, trials=(self._settle(evidence, evidence.trials[0], candidate, run, curve, observer),)
-        )
+    def _with_trials(
+        self, evidence: Evidence, candidate: Trainee, run: Run, curve: LossCurve, observer: Observer
+    ) -> Evidence:
+        trials, worst = self._settle(evidence, candidate, run, curve, observer)
+        evidence = replace(evidence, trials=(trials,))
         suspects = [grade for grade in self.layer_error.grades(evidence) if grade.replay.decisive]
-        if run.execution == "xla" and suspects and curve(evidence)[0].status != "fail":
+        if run.execution == "xla" and suspects and not training_harmed(evidence, curve.margin):
             # XLA keeps extra precision inside a fusion, which can hide the harm that a suspect layer does elsewhere.
             observer.begin("noise floor", None)
             unfused = self.bench.train(candidate, run.initial_state, "unfused")
-            trials = Trials("unfused", (self.baseline.metrics,), (unfused.metrics,))
-            settled = self._settle(evidence, trials, candidate, unfused, curve, observer)
-            evidence = replace(evidence, trials=(*evidence.trials, settled))
+            more, worst = self._settle(evidence, candidate, unfused, curve, observer)
+            evidence = replace(evidence, trials=(trials, more))
+        if not worst.finite:
+            moments, broken = choose_moments(self.bench, candidate, self.baseline, worst)
+            return self._with_replays(replace(evidence, broken_weight=broken), candidate, moments[1:])
+        if not suspects and training_harmed(evidence, curve.margin):
+            return self._with_replays(evidence, candidate, moments_between(self.bench, candidate, worst))
         return evidence
 
     def _settle(
-        self, evidence: Evidence, trials: Trials, candidate: Trainee, run: Run, curve: LossCurve, observer: Observer
-    ) -> Trials:
-        """Repeats both trainings from weights jittered by one roundoff, until noise is told from harm."""
-        while needs_repeats(trials, self.baseline, curve.margin):
+        self, evidence: Evidence, candidate: Trainee, run: Run, curve: LossCurve, observer: Observer
+    ) -> tuple[Trials, Run]:
+        """Repeats both trainings from weights jittered by one roundoff, until noise is told from harm.
+
+        Also returns the candidate's worst training.
+        """
+        bench, baseline, known = self.bench, self.baseline, self._baseline_repeats
+        trials, worst = Trials(run.execution, (baseline.metrics,), (run.metrics,)), run
+        # Starting at the settled scale spares the routine first skips, which only delay a short run.
+        scale = max(float(run.loss_scales.min()), 1.0)
+        while needs_repeats(trials, baseline, curve.margin):
             observer.begin("noise floor", None)
-            done, known = len(trials.candidate) - 1, self._baseline_repeats
-            repeats = []
+            done = len(trials.candidate) - 1
             for index in range(done, done + REPEATS):
-                start = _jitter(self.baseline, evidence.format.roundoff, index)
+                start = _jitter(baseline, evidence.format.roundoff, index)
                 if index == len(known):
-                    known.append(self.bench.train(self.bench.reference, start, self.baseline.execution).metrics)
-                # Starting at the settled scale spares the routine first skips, which only delay a short run.
-                scale = max(float(run.loss_scales.min()), 1.0)
-                repeats.append(self.bench.train(candidate, start, trials.execution, loss_scale=scale).metrics)
-            baselines = (self.baseline.metrics, *known[: done + REPEATS])
-            trials = Trials(trials.execution, baselines, (*trials.candidate, *repeats))
-        return trials
+                    known.append(bench.train(bench.reference, start, baseline.execution).metrics)
+                repeat = bench.train(candidate, start, run.execution, loss_scale=scale)
+                worst = max(worst, repeat, key=lambda one: (not one.finite, one.metrics["final_loss"]))
+                trials = Trials(run.execution, (*trials.baseline, known[index]), (*trials.candidate, repeat.metrics))
+        return trials, worst
 
     def _with_modes(self, evidence: Evidence, candidate: Trainee, run: Run) -> Evidence:
         check = configured(self.checks, ExecutionModes)

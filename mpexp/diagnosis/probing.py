@@ -36,8 +36,7 @@ def choose_moments(bench: Bench, candidate: Trainee, baseline: Run, run: Run) ->
     schedule, broken = bench.schedule, None
     moments = [Moment("at the first weights", baseline.initial_state, schedule[0], _scale(run, run.first_applied or 0))]
     if (step := _troubled_step(run)) is not None:
-        # Training is deterministic, so stopping short gives the weights that the step saw.
-        state = candidate.train(schedule.first(step), run.initial_state, run.execution, Silent()).final_state
+        state = _state_before(step, bench, candidate, run)
         broken = _non_finite(state, run.weight_names)
         if not broken:
             mended = {
@@ -57,10 +56,21 @@ def choose_moments(bench: Bench, candidate: Trainee, baseline: Run, run: Run) ->
     return moments, broken
 
 
+def moments_between(bench: Bench, candidate: Trainee, run: Run) -> list[Moment]:
+    """For a harm that the usual moments do not explain: the steps whose loss rose most, and three evenly spaced."""
+    steps, epoch = len(run.losses), run.steps_per_epoch
+    rises = np.argsort(run.losses[:-epoch] - run.losses[epoch:])[:2] + epoch
+    chosen = sorted({*rises.tolist(), steps // 4, steps // 2, 3 * steps // 4} - {0})
+    return [
+        Moment(f"at step {step}", _state_before(step, bench, candidate, run), bench.schedule[step], _scale(run, step))
+        for step in chosen
+    ]
+
+
 def replay_moments(
-    bench: Bench, candidate: Trainee, moments: list[Moment], format_: Format
+    bench: Bench, candidate: Trainee, moments: list[Moment], format_: Format, baseline: Run
 ) -> tuple[list[Replay], list[str]]:
-    measurements, notes, first_loss = [], [], 0.0
+    measurements, notes = [], []
     previous: tuple[Batch, float] | None = None
     for moment in moments:
         bench.reference.load(moment.state)
@@ -68,17 +78,16 @@ def replay_moments(
         if not moment.training and previous and previous[0] is moment.batch and previous[1] == reference.loss:
             continue  # The model does the same in both modes.
         previous = moment.batch, reference.loss
-        first_loss = first_loss or abs(reference.loss)
         candidate.load(moment.state)
         passes = reference, Pass(candidate, moment.batch, moment.training)
-        loss_size = float(np.nanmax([first_loss, abs(reference.loss), 0]))
+        loss_size = float(np.nanmax(np.abs([baseline.losses[0], reference.loss])))
         found, skipped = replay_all(Probe(moment.name, *passes, format_, moment.loss_scale, loss_size, moment.decisive))
         measurements += found
         notes += skipped
-    return measurements, list(dict.fromkeys(notes))
+    return measurements, notes
 
 
-def worst_replays(measurements: list[Replay]) -> tuple[Replay, ...]:
+def worst_replays(measurements: tuple[Replay, ...]) -> tuple[Replay, ...]:
     """One for each stage, with the largest of each error. Errors that cannot move the loss count last."""
     groups: dict[tuple[str, str], list[Replay]] = {}
     for replay in measurements:
@@ -115,6 +124,12 @@ def observe_dtypes(run: Pass) -> dict[str, object]:
         "weight_dtypes": {name: variable.dtype for name, variable in trainee.variables.items() if variable.trainable},
         "non_finite_outputs": float(np.mean(~np.isfinite(values))) if values.size else None,
     }
+
+
+def _state_before(step: int, bench: Bench, candidate: Trainee, run: Run) -> State:
+    """Training is deterministic, so stopping short gives the weights that the step saw."""
+    schedule, scale = bench.schedule.first(step), float(run.loss_scales[0])
+    return candidate.train(schedule, run.initial_state, run.execution, Silent(), scale).final_state
 
 
 def _scale(run: Run, step: int) -> float:

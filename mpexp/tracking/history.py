@@ -40,6 +40,9 @@ def read_outcomes(store: Store, task: str, sweeps: Sequence[str] = ()) -> tuple[
         runs = list(_search(store, condition))
     except Exception as error:
         raise MpexpError(f"The tracking store {store.name} cannot be read: {reason(error)}.") from None
+    for sweep in sweeps:
+        if not any(run.data.tags.get(PARENT, "").startswith(sweep) for run in runs):
+            raise MpexpError(f"The tracking store {store.name} holds no job of a sweep {sweep!r} in this experiment.")
     for run in reversed(runs):
         if sweeps and not run.data.tags.get(PARENT, "").startswith(tuple(sweeps)):
             continue

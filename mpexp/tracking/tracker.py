@@ -127,7 +127,12 @@ class Tracker:
         """Ends the open runs with `status` and makes a last attempt. Returns what was not logged, in words."""
         for run in self._runs:
             run.end(status)
-        self._send()
+        try:
+            self._send()
+        except KeyboardInterrupt:
+            # A signal that lands in the last flush must not leave the runs open.
+            self._send()
+            raise
         lost = [f"  {run.name}: {'; '.join(run.unsent())}" for run in self._runs if run.unsent()]
         if not lost or self._failure is None:
             return None

@@ -67,7 +67,7 @@ def _read_stream(data: Any, seed: int) -> list[Batch]:
             for name, array in _named(batch).items():
                 check_finite(f"Batch {len(batches)}: {name}", array)
                 size += array.nbytes
-            if tree.flatten(batch[0])[0].ndim == 0:
+            if any(array.ndim == 0 for array in _named(batch[:2]).values()):
                 raise DataError("The dataset yields single examples. Batch it first, as in dataset.batch(32).")
             if size > MAX_STREAM_BYTES:
                 raise DataError(

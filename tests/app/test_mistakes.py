@@ -85,6 +85,12 @@ def test_an_unreachable_server_stops_the_job_before_training(command, project):
     assert not project.files("*.json")
 
 
+def test_an_old_pass_does_not_outlive_a_job_that_could_not_run(command, project):
+    (project.folder / "report.json").write_text('{"verdict": "pass"}')
+    assert command(*SMALL, "hydra.run.dir=.", "tracking.uri=./runs").status == 1
+    assert not (project.folder / "report.json").exists()
+
+
 def test_a_deleted_experiment(command, project):
     store = open_store(None, "mpexp")
     store.client.delete_experiment(store.experiment_id)

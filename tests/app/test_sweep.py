@@ -76,6 +76,13 @@ def test_a_baseline_is_shared_across_policy_options_but_never_across_settings(co
         assert baseline.data.params["optimizer.learning_rate"] == run.data.params["optimizer.learning_rate"]
 
 
+def test_two_float32_jobs_of_one_baseline_train_once_and_log_the_same(command, project):
+    assert command("-m", *SMALL, "policy=float32", "checks=smoke,standard").status == 0
+    first, second = roles(project.runs(), "audit")
+    assert second.data.tags["baseline_run_id"] == first.info.run_id
+    assert second.data.metrics == pytest.approx(first.data.metrics)
+
+
 @pytest.mark.slow
 def test_data_that_changes_during_a_sweep_gets_a_new_baseline(command, project):
     x = np.random.default_rng(0).normal(size=(128, 4))

@@ -107,4 +107,6 @@ def test_history_follows_pages_selects_sweeps_and_explains_what_it_leaves_out(tm
     assert sorted(one.report.seed for one in outcomes) == [0, 1, 2, 3, 4]
     assert ["interrupted" in notes[0], "cannot be read" in notes[1]] == [True, True]
     assert len(history.read_outcomes(store, "audit", ["ab"])[0]) == 2
-    assert len(history.read_outcomes(store, "audit", ["ab", "de", "' OR"])[0]) == 5
+    assert len(history.read_outcomes(store, "audit", ["ab", "de"])[0]) == 5
+    with pytest.raises(MpexpError, match="no job of a sweep"):
+        history.read_outcomes(store, "audit", ["' OR"])

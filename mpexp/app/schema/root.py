@@ -4,10 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from mpexp.app.schema.rules import require_number
+from mpexp.app.tasks import TASKS
 from mpexp.errors import MpexpError
 from mpexp.settings import BACKENDS, DEVICES, EXECUTIONS, Policy, require_choice, require_integer
-
-TASKS = ("audit", "compare", "calibrate")
 
 
 @dataclass

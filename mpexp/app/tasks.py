@@ -1,0 +1,8 @@
+"""The tasks that run as tracked jobs, and so can be swept."""
+
+JOB_TASKS = {
+    "audit": "mpexp.app.audit:audit",
+}
+"""Functions from a `Job` to a `Report`, imported once Keras has started. They raise `MpexpError` if they cannot run."""
+
+TASKS = (*JOB_TASKS, "compare")
