@@ -13,7 +13,14 @@ from mpexp.checks import Check, ExecutionModes, LayerError, LossCurve, configure
 from mpexp.checks.losses import needs_repeats, training_harmed
 from mpexp.diagnosis.capture import Pass
 from mpexp.diagnosis.places import locate_crash, summarise
-from mpexp.diagnosis.probing import Moment, choose_moments, moments_between, observe_dtypes, replay_moments, worst_replays
+from mpexp.diagnosis.probing import (
+    Moment,
+    choose_moments,
+    moments_between,
+    observe_dtypes,
+    replay_moments,
+    worst_replays,
+)
 from mpexp.evidence import Evidence, Run, State, Trials
 from mpexp.progress import Observer, Silent
 from mpexp.settings import Policy

@@ -10,7 +10,9 @@ class Quantise(layers.Layer):
         self.codes = self.add_weight(shape=(16, shape[-1]), initializer=keras.initializers.RandomNormal(stddev=0.7))
 
     def call(self, x):
-        chosen = ops.take(self.codes, ops.argmin(ops.sum(ops.square(x[:, None] - self.codes), axis=-1), axis=-1), axis=0)
+        chosen = ops.take(
+            self.codes, ops.argmin(ops.sum(ops.square(x[:, None] - self.codes), axis=-1), axis=-1), axis=0
+        )
         self.add_loss(0.25 * ops.mean(ops.square(ops.cast(chosen - x, "float32"))))
         return x + ops.stop_gradient(chosen - x)
 

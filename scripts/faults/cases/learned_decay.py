@@ -17,7 +17,12 @@ class Leak(layers.Layer):
 
 def _model(dtype):
     model = keras.Sequential(
-        [keras.Input((64, 1)), Leak(dtype=dtype, name="leak"), layers.Dense(4), layers.Dense(1, dtype="float32", name="head")]
+        [
+            keras.Input((64, 1)),
+            Leak(dtype=dtype, name="leak"),
+            layers.Dense(4),
+            layers.Dense(1, dtype="float32", name="head"),
+        ]
     )
     model.compile(keras.optimizers.Adam(5e-2), "mse")
     return model

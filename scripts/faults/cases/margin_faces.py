@@ -17,7 +17,12 @@ class Prototypes(layers.Layer):
 
 def _model(dtype):
     model = keras.Sequential(
-        [keras.Input((16,)), Prototypes(dtype=dtype, name="distances"), layers.Rescaling(0.25), layers.Softmax(dtype="float32")]
+        [
+            keras.Input((16,)),
+            Prototypes(dtype=dtype, name="distances"),
+            layers.Rescaling(0.25),
+            layers.Softmax(dtype="float32"),
+        ]
     )
     model.compile(keras.optimizers.Adam(3e-2), "sparse_categorical_crossentropy")
     return model
