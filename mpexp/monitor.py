@@ -33,7 +33,7 @@ class PrecisionMonitor(keras.callbacks.Callback):
         _release(model)
         weights = {name: weight for name, weight in variable_paths(model).items() if weight.trainable}
         self._names = tuple(weights) if self.per_weight else ()
-        self._tap = vars(model)["_mpexp_tap"] = backend.active().GradientTap(model, list(weights.values()))
+        self._tap = model.__dict__["_mpexp_tap"] = backend.active().GradientTap(model, list(weights.values()))
         model.make_train_function(force=True)
         self._tap.attach()
         self._skipped, self._warned = 0, False

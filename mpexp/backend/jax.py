@@ -148,7 +148,7 @@ def operations(function: Callable[[], Any], most: int) -> list[Operation]:
     seen = []
     for equation in traced.jaxpr.eqns[:most]:
         inputs = [atom.val if isinstance(atom, core.Literal) else values[atom] for atom in equation.invars]
-        variables = [atom for atom in dict.fromkeys(a for a in equation.invars if not isinstance(a, core.Literal))]
+        variables = list(dict.fromkeys(atom for atom in equation.invars if not isinstance(atom, core.Literal)))
         single = traced.jaxpr.replace(constvars=[], invars=variables, outvars=equation.outvars, eqns=[equation])
         outputs = jax.core.eval_jaxpr(single, [], *(values[atom] for atom in variables))
         values.update(zip(equation.outvars, outputs, strict=True))

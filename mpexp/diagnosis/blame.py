@@ -145,8 +145,8 @@ def _of_training(evidence: Evidence, failed: dict[str, Finding]) -> Culprit | No
     overflow = next((replay for replay in evidence.measurements if replay.overflow_scale), None)
     if overflow and not run.dynamic_scale and not np.isfinite(run.gradient_norms).all():
         message = (
-            f"At the fixed loss scale of {overflow.overflow_scale:g} the gradient overflows {dtype} in {overflow.where}, "
-            "and nothing skips that update."
+            f"At the fixed loss scale of {overflow.overflow_scale:g} the gradient overflows {dtype} "
+            f"in {overflow.where}, and nothing skips that update."
         )
         return Culprit("optimizer", LOSS_SCALING, message)
     if stalled := failed.get("stalled_updates"):

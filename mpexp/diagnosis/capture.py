@@ -140,7 +140,7 @@ class Pass:
         if all(map(backend.active().is_concrete, tensors_in((given, outputs)))):
             sources, flags = tuple(o.stage for o in origins), tuple(o.learned for o in origins)
             kept = tree.map_structure(lambda leaf: leaf, outputs)
-            self.calls[key] = Call(key, *given, context, sources, flags, kept)
+            self.calls[key] = Call(key, given[0], given[1], context, sources, flags, kept)
             for tensor in tensors_in(outputs):
                 self._origins.setdefault(id(tensor), origin)
         return outputs

@@ -115,8 +115,8 @@ def observe_dtypes(run: Pass) -> dict[str, object]:
         outputs = [dtype_of(tensor) for tensor in tensors_in(call.outputs)] if call else []
         weights = [variable.dtype for variable in keras_internals.own_variables(layer) if "float" in variable.dtype]
         leaf = not keras_internals.sublayers(layer)
-        first = (next(iter(names), None) for names in (weights, outputs))
-        dtypes.append(LayerDtypes(where, type(layer).__name__, layer.compute_dtype, *first, leaf=leaf))
+        variable, output = (next(iter(names), None) for names in (weights, outputs))
+        dtypes.append(LayerDtypes(where, type(layer).__name__, layer.compute_dtype, variable, output, leaf))
     values = flat(run.outputs)
     return {
         "dtypes": tuple(dtypes),

@@ -60,7 +60,8 @@ def rows_of(batch: Batch) -> int:
 
 def _read_stream(data: Any, seed: int) -> list[Batch]:
     np.random.seed(seed)  # A PyDataset often augments from NumPy's global generator.
-    batches, size = [], 0
+    batches: list[Batch] = []
+    size = 0
     try:
         for item in _iterate(data):
             batch = _to_arrays(item if isinstance(item, tuple | list) else (item,), copy=True)
@@ -98,9 +99,10 @@ def _to_arrays(parts: Any, copy: bool = False) -> Batch:
             return None
         if isinstance(part, dict):
             return {key: convert(value) for key, value in part.items()}
-        if isinstance(part, tuple | list) and part and all(isinstance(p, dict | tuple) or np.ndim(p) for p in part[:1]):
-            if not isinstance(part[0], list):
-                return tuple(convert(value) for value in part)
+        # A list of lists or of numbers is one array. A list of arrays is several inputs.
+        first = part[0] if isinstance(part, tuple | list) and part else 0
+        if not isinstance(first, list) and (isinstance(first, dict | tuple) or np.ndim(first)):
+            return tuple(convert(value) for value in part)
         try:
             array = np.array(part, copy=copy or None)
         except ValueError as error:

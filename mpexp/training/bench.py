@@ -192,5 +192,5 @@ def _require_new(model: keras.Model, construction: Construction) -> None:
         if id(part) not in construction.identities:
             raise ModelError(
                 f"The builder reuses {name}, which existed before it was called. An audit would change it, and could "
-                "not give it another precision. Create it inside the builder, and copy trained weights with set_weights."
+                "not give it another precision. Create it inside the builder, and copy weights with set_weights."
             )

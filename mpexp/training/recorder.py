@@ -55,7 +55,8 @@ class EvaluationRecorder(keras.callbacks.Callback):
 
 def logged_loss(logs: dict[str, Any]) -> float:
     """A custom step may name its loss otherwise, or log several that make up the whole."""
-    names = [name for name in ("loss", "total_loss") if name in logs][:1] or [name for name in logs if "loss" in name]
+    whole: list[str] = [name for name in ("loss", "total_loss") if name in logs]
+    names = whole[:1] or [name for name in logs if "loss" in name]
     if not names:
         raise ModelError(f"The model's step logs {sorted(logs)}, but no loss. Return it under the key 'loss'.")
     return sum(float(np.mean(np.asarray(logs[name], np.float64))) for name in names)

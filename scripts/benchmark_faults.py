@@ -1,0 +1,124 @@
+"""Runs mpexp, the seven smoke checks and TensorFlow's `enable_check_numerics` on the cases in scripts/faults.
+
+    python scripts/benchmark_faults.py [--tools mpexp,smoke] [--verbose] [NAME ...]
+
+Set KERAS_BACKEND=jax for the other backend. Exits 1 if mpexp misses or misplaces a fault, or raises a false alarm.
+"""
+
+import argparse
+import json
+import os
+import runpy
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+import keras
+
+import mpexp
+from mpexp.checks import SMOKE, HeadDtype
+
+FOLDER = Path(__file__).parent / "faults"
+EPOCHS, BATCH_SIZE = 8, 32
+
+
+@dataclass(frozen=True)
+class Answer:
+    alarm: bool
+    where: str | None = None
+    repaired: bool = False
+    detail: str = ""
+
+
+def with_mpexp(build: Callable, data: Any, policy: str) -> Answer:
+    report = mpexp.audit(build, data, policy, epochs=EPOCHS, batch_size=BATCH_SIZE, repair=True)
+    where = report.culprits[0].where if report.culprits else None
+    return Answer(not report.passed, where, bool(report.repair and report.repair.verified), str(report))
+
+
+def with_smoke(build: Callable, data: Any, policy: str) -> Answer:
+    """Without the rule on the head's dtype, which flags a healthy model as readily as a faulty one."""
+    checks = [check for check in SMOKE if not isinstance(check, HeadDtype)]
+    report = mpexp.audit(build, data, policy, epochs=3, batch_size=BATCH_SIZE, checks=checks, execution="graph")
+    return Answer(not report.passed, detail=str(report))
+
+
+def with_check_numerics(build: Callable, data: Any, policy: str) -> Answer:
+    """Eagerly, because the checks do not compile under XLA. Any error counts as an alarm."""
+    import tensorflow as tf
+
+    keras.utils.set_random_seed(0)
+    tf.debugging.enable_check_numerics()
+    tf.config.run_functions_eagerly(True)
+    try:
+        model = mpexp.build_model(build, policy)
+        model.run_eagerly = True
+        model.fit(*data, epochs=EPOCHS, batch_size=BATCH_SIZE, shuffle=False, verbose=0)
+    except Exception as error:
+        return Answer(True, detail=str(error)[:300])
+    finally:
+        tf.config.run_functions_eagerly(False)
+        tf.debugging.disable_check_numerics()
+    return Answer(False)
+
+
+TOOLS = {"mpexp": with_mpexp, "smoke": with_smoke, "check_numerics": with_check_numerics}
+
+
+def score(tool: str, case: dict[str, Any], totals: Counter, verbose: bool) -> str:
+    module = runpy.run_path(str(FOLDER / "cases" / f"{case['name']}.py"))
+    harmless = case["kind"] == "healthy" or keras.backend.backend() in case.get("harmless_on", ())
+    words = []
+    for name in ("build",) if case["kind"] == "healthy" else ("build", "build_fixed"):
+        answer = TOOLS[tool](module[name], module["data"](), case["policy"])
+        if harmless or name == "build_fixed":
+            right = not answer.alarm
+            totals.update(healthy=1, false_alarms=answer.alarm)
+            words.append("healthy passes" if right else "FALSE ALARM")
+        else:
+            right = (answer.where or "").split("/")[-1] in (case["culprit"], *case["also_accept"])
+            silent = case["kind"] == "silent"
+            totals.update(faults=1, found=answer.alarm, located=right, repaired=answer.repaired)
+            totals.update(silent=silent, silent_found=silent and answer.alarm)
+            place = f" at {answer.where}{'' if right else ' (WRONG)'}" if answer.where else ""
+            words.append(f"found{place}{', repaired' * answer.repaired}" if answer.alarm else "MISSED")
+        if verbose or (tool == "mpexp" and not right):
+            print(answer.detail)
+    return "; ".join(words)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*")
+    parser.add_argument("--tools", default=",".join(TOOLS), type=lambda text: text.split(","))
+    parser.add_argument("--verbose", action="store_true", help="print every report")
+    args, backend = parser.parse_args(), keras.backend.backend()
+    cases = json.loads((FOLDER / "truth.json").read_text())
+    if unknown := (set(args.names) - {case["name"] for case in cases}) | (set(args.tools) - set(TOOLS)):
+        parser.error(f"no such case or tool: {', '.join(sorted(unknown))}")
+    totals = {tool: Counter() for tool in args.tools if tool != "check_numerics" or backend == "tensorflow"}
+    for case in cases:
+        if case["name"] in (args.names or [case["name"]]) and backend in case.get("backends", [backend]):
+            for tool, total in totals.items():
+                start = time.perf_counter()
+                line = score(tool, case, total, args.verbose)
+                print(f"{case['name']:20} {case['policy']:15} {tool:15} {line} [{time.perf_counter() - start:.0f} s]")
+    print(
+        f"\n| {backend} | Found | Silent ones found | Located | Repaired | False alarms |", "|---" * 6 + "|", sep="\n"
+    )
+    for tool, total in totals.items():
+        pairs = ("found", "faults"), ("silent_found", "silent"), ("located", "faults"), ("repaired", "faults")
+        cells = [f"{total[part]} of {total[whole]}" for part, whole in (*pairs, ("false_alarms", "healthy"))]
+        print(f"| {tool} | {' | '.join(cells)} |")
+    ours = totals.get("mpexp", Counter())
+    return int(ours["located"] < ours["faults"] or ours["false_alarms"] > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
