@@ -141,6 +141,15 @@ def unfused(function: Callable[..., Any]) -> Callable[..., Any]:
     return jax.jit(function, compiler_options={"xla_allow_excess_precision": False})
 
 
+def staged(function: Callable[..., Any], execution: str) -> Callable[..., Any]:
+    """`function` as one of `EXECUTIONS` runs it, called with NumPy arrays of fixed shapes and dtypes."""
+    return jax.jit(function) if execution == "xla" else lambda *arrays: function(*map(jax.numpy.asarray, arrays))
+
+
+def allow_float64() -> AbstractContextManager:
+    return jax.enable_x64(True)
+
+
 def operations(function: Callable[[], Any], most: int) -> list[Operation]:
     """The first primitives that `function` runs."""
     traced = jax.make_jaxpr(function)()

@@ -157,6 +157,17 @@ def unfused(function: Callable[..., Any]) -> Callable[..., Any]:
     return traced
 
 
+def staged(function: Callable[..., Any], execution: str) -> Callable[..., Any]:
+    """`function` as one of `EXECUTIONS` runs it, called with NumPy arrays of fixed shapes and dtypes."""
+    if execution != "eager":
+        function = tf.function(function, jit_compile=execution == "xla")
+    return lambda *arrays: function(*map(tf.constant, arrays))
+
+
+def allow_float64() -> AbstractContextManager:
+    return nullcontext()
+
+
 def compiled(function: Callable[[], Any]) -> Any:
     """The result of `function` under XLA, which has kernels that the eager device lacks."""
     return tf.function(function, autograph=False, jit_compile=True)()
