@@ -184,6 +184,8 @@ class Evidence:
     """The share of the first forward pass's outputs."""
     broken_weight: str | None = None
     """A weight that an update made non-finite, although the loss and gradients were finite until then."""
+    step_source: str | None = None
+    """`file:line` of the model's `train_step`, if the user wrote it."""
     modes: dict[str, float | str] = field(default_factory=dict)
     """The candidate's loss on one batch in each execution mode, or the error it raised there."""
     trials: tuple[Trials, ...] = ()

@@ -141,7 +141,8 @@ def _of_training(evidence: Evidence, failed: dict[str, Finding]) -> Culprit | No
         reason = " No dynamic loss scale lifts it: compile adds one only if the model's own policy is mixed_float16."
         return Culprit("optimizer", LOSS_SCALING, f"At {underflow.where}, {underflow.message}{reason}")
     if "gradient_scale" in failed and (found := gradient_ratio(evidence)) and found[1] > 1 and found[0]:
-        return Culprit("optimizer", LOSS_SCALING, f"{failed['gradient_scale'].message} {_scaling_mistake(*found)}")
+        message = f"{failed['gradient_scale'].message} {_scaling_mistake(*found)}"
+        return Culprit("optimizer", LOSS_SCALING, message, evidence.step_source)
     overflow = next((replay for replay in evidence.measurements if replay.overflow_scale), None)
     if overflow and not run.dynamic_scale and not np.isfinite(run.gradient_norms).all():
         message = (
@@ -172,7 +173,7 @@ def _of_last_resort(evidence: Evidence, failed: dict[str, Finding]) -> list[Culp
     run, unexplained = evidence.candidate, "No layer is at fault when replayed alone."
     if run is not None and not run.finite:
         message = f"{unexplained} The loss that is not finite is computed in the training step: do that in float32."
-        return [Culprit("loss", "overflow", message)]
+        return [Culprit("loss", "overflow", message, evidence.step_source)]
     if set(failed) == {"execution_modes"} or not evidence.measurements:
         return []
     kernel = max(evidence.measurements, key=lambda replay: replay.kernel_error or 0)

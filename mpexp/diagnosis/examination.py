@@ -12,7 +12,7 @@ from mpexp.building import Construction
 from mpexp.checks import Check, ExecutionModes, LayerError, LossCurve, configured
 from mpexp.checks.losses import needs_repeats, training_harmed
 from mpexp.diagnosis.capture import Pass
-from mpexp.diagnosis.places import locate_crash, summarise
+from mpexp.diagnosis.places import line_of, locate_crash, summarise
 from mpexp.diagnosis.probing import (
     Moment,
     choose_moments,
@@ -50,10 +50,9 @@ class Examination:
         bench, baseline, screen = self.bench, self.baseline, self._first_policy is not None
         self._first_policy = self._first_policy or policy
         observer = Silent() if screen else self.observer
-        evidence, construction = (
-            Evidence(policy, baseline, None, paths=tuple(bench.reference.layers)),
-            Construction(policy),
-        )
+        step_source = line_of(type(bench.reference.model).train_step)
+        evidence = Evidence(policy, baseline, None, paths=tuple(bench.reference.layers), step_source=step_source)
+        construction = Construction(policy)
         path_of, phase = bench.path_finder(construction), "while building"
         try:
             candidate = bench.candidate(construction)

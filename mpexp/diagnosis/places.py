@@ -14,7 +14,10 @@ from mpexp.evidence import Crash
 
 def definition_of(layer: keras.Layer) -> str | None:
     """`file:line` of the layer's `call`. None for a library's layer."""
-    function = layer.function if isinstance(layer, keras.layers.Lambda) else type(layer).call
+    return line_of(layer.function if isinstance(layer, keras.layers.Lambda) else type(layer).call)
+
+
+def line_of(function: Callable[..., Any]) -> str | None:
     code = getattr(inspect.unwrap(function), "__code__", None)
     return code and user_line([(code.co_filename, code.co_firstlineno)])
 

@@ -102,6 +102,28 @@ def test_gradients_that_underflow_without_a_loss_scale():
     assert (report.repair.override, report.repair.verified) == ("policy.loss_scale=dynamic", True)
 
 
+@tensorflow_only
+@pytest.mark.parametrize("scales", [False, True])
+def test_a_train_step_that_forgets_the_loss_scale_is_named_with_its_line(scales):
+    import tensorflow as tf
+
+    class Stepper(keras.Sequential):
+        def train_step(self, batch):
+            with tf.GradientTape() as tape:
+                loss = self.compute_loss(*batch, self(batch[0]))
+                target = self.optimizer.scale_loss(loss) if scales else loss
+            self.optimizer.apply(tape.gradient(target, self.trainable_weights), self.trainable_weights)
+            return {"loss": loss}
+
+    def build():
+        return compiled(Stepper([keras.Input((6,)), layers.Dense(8), layers.Dense(3, dtype="float32")]))
+
+    report = mpexp.audit(build, data(), epochs=2, repair=True)
+    assert blamed(report) == [("optimizer", "loss scaling")] * (not scales)
+    if not scales:
+        assert f"train_step ({__file__}:{Stepper.train_step.__code__.co_firstlineno})" in report.repair.advice[0]
+
+
 def test_a_fixed_loss_scale_that_overflows():
     assert blamed(mpexp.audit(stack, data(), loss_scale=2**30, epochs=1)) == [("optimizer", "loss scaling")]
 
