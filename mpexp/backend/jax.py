@@ -1,8 +1,8 @@
 """The JAX backend."""
 
 import os
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import jax
@@ -146,8 +146,16 @@ def staged(function: Callable[..., Any], execution: str) -> Callable[..., Any]:
     return jax.jit(function) if execution == "xla" else lambda *arrays: function(*map(jax.numpy.asarray, arrays))
 
 
-def allow_float64() -> AbstractContextManager:
-    return jax.enable_x64(True)
+@contextmanager
+def allow_float64() -> Iterator[None]:
+    """Otherwise Keras and JAX both compute in float32 when asked for float64."""
+    mode, flag = keras.config.x64_mode(), jax.config.jax_explicit_x64_dtypes
+    keras.config.set_x64_mode("explicit_x64")
+    try:
+        yield
+    finally:
+        jax.config.update("jax_explicit_x64_dtypes", flag)
+        keras.config.set_x64_mode(mode)
 
 
 def operations(function: Callable[[], Any], most: int) -> list[Operation]:
