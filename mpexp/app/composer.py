@@ -4,6 +4,7 @@
 """
 
 import argparse
+import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -13,13 +14,14 @@ import hydra
 from hydra._internal.callbacks import Callbacks
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra._internal.sources_registry import SourcesRegistry
-from hydra._internal.utils import create_config_search_path, get_args_parser
+from hydra._internal.utils import _run_hydra, create_config_search_path, get_args_parser
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.plugins import Plugins
 from hydra.core.utils import JobRuntime, configure_log, run_job, setup_globals
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from mpexp.app import schema, shortcuts, yaml_files
 from mpexp.errors import MpexpError
@@ -58,10 +60,24 @@ def _set_up() -> None:
     JobRuntime().set("name", "mpexp")
 
 
-def show_information() -> None:
+def show_information(arguments: argparse.Namespace) -> None:
     """Hydra's own answer to --help, --cfg, --info and shell completion."""
+
+    def job(config: DictConfig) -> None:
+        sys.exit("Hydra ran a job instead of answering.")
+
     _set_up()
-    hydra.main(str(CONF), "config", VERSION_BASE)(lambda config: sys.exit("Hydra ran a job instead of answering."))()
+    # Without it Hydra prints a mistake its own way, with a traceback for one in a user's file.
+    before = os.environ.get("HYDRA_FULL_ERROR", "0")
+    os.environ["HYDRA_FULL_ERROR"] = "1"
+    try:
+        _run_hydra(arguments, get_args_parser(), job, str(CONF), "config", caller_stack_depth=1)
+    except ValueError as error:
+        if isinstance(error, OmegaConfBaseException):
+            raise
+        raise MpexpError(f"{error}.") from None
+    finally:
+        os.environ["HYDRA_FULL_ERROR"] = before
 
 
 class Composer:

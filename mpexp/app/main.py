@@ -36,8 +36,10 @@ def main() -> None:
 
 
 def _run(arguments: Namespace) -> int:
+    if not arguments.shell_completion:
+        arguments.overrides = list(map(parsable, arguments.overrides))
     if arguments.help or arguments.hydra_help or arguments.cfg or arguments.info or arguments.shell_completion:
-        composer.show_information()
+        composer.show_information(arguments)
         return 0
     from mpexp.app.runner import import_from_here
     from mpexp.app.single import run_single
@@ -45,5 +47,5 @@ def _run(arguments: Namespace) -> int:
 
     import_from_here()
     hydra = composer.Composer(arguments)
-    config = hydra.compose([parsable(override) for override in arguments.overrides], sweep=arguments.multirun)
+    config = hydra.compose(arguments.overrides, sweep=arguments.multirun)
     return run_sweep(hydra, config) if config.hydra.mode == RunMode.MULTIRUN else run_single(hydra, config)

@@ -2,6 +2,7 @@
 
 import codecs
 import copy
+import re
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from omegaconf import OmegaConf
 
 from mpexp.errors import MpexpError
 
-SUFFIXES = (".yaml", ".yml")
+SUFFIXES = (".yaml", ".yml", ".YAML", ".YML")
 MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -41,10 +42,28 @@ class FileConfigSource(file_config_source.FileConfigSource):
             return super().load_config(config_path)
         text = _read(file)
         try:
-            header, config = self._get_header_dict(text), _parse(text)
+            header, config = self._get_header_dict(_header(text)), _parse(text)
         except (yaml.YAMLError, ValueError, AssertionError) as error:
-            raise MpexpError(f"{file} is not a valid configuration file: {error or 'it holds no keys'}") from None
+            raise MpexpError(f"{file} is not a valid configuration file: {_problem(error, text)}") from None
         return ConfigResult(self.provider, self.full_path(), copy.deepcopy(config), header)
+
+
+def _header(text: str) -> str:
+    """The `# @package` line from anywhere above the first key. Hydra gives up on it after a comment or a `---`."""
+    for line in map(str.strip, text.splitlines()):
+        if re.match(r"#\s*@package\b", line):
+            return " ".join(line.split())
+        if line and not line.startswith(("#", "---", "%")):
+            break
+    return ""
+
+
+def _problem(error: Exception, text: str) -> str:
+    if isinstance(error, yaml.MarkedYAMLError) and (mark := error.problem_mark):
+        line = "".join(text.split("\n")[mark.line : mark.line + 1])
+        advice = " Indent with spaces." if "\t" in line else ""
+        return f"line {mark.line + 1}, {line!r}: {error.problem}.{advice}"
+    return str(error) or "it holds no keys."
 
 
 @lru_cache(maxsize=256)
@@ -61,7 +80,9 @@ def _read(file: Path) -> str:
         raise MpexpError(f"{file} is not UTF-8 text (see byte {error.start}). Save it as UTF-8.") from None
     if "\0" in text:
         raise MpexpError(f"{file} looks like UTF-16 without a byte-order mark. Save it as UTF-8.")
-    return text.replace("\r\n", "\n")
+    # Text copied from a web page is indented with no-break spaces, which YAML would take for part of the key.
+    layout = r"^[ \xa0]*(?:-[ \xa0]+)*(?:[\w./@ ]+:[ \xa0]+)?"
+    return re.sub(layout, lambda match: match[0].replace("\xa0", " "), re.sub(r"\r\n?", "\n", text), flags=re.M)
 
 
 @lru_cache(maxsize=8)

@@ -40,6 +40,9 @@ MISTAKES = {
     "--policy=float16": "key=value, without dashes",
     "mixed_float16": "Write key=value",
     "--config-dir nowhere": "there is no folder",
+    "--cfg job policy=float61": "Did you mean float16?",
+    "--cfg job train.epochs=many": "train.epochs is not valid",
+    "--cfg job -m": "Only one of",
     "-m seed=0,1 train.epochs=2,0": "train.epochs=0 is not valid",
     "-m seed=range(0)": "no jobs",
     "-m backend=tensorflow,jax": "backend cannot be swept in one process",
@@ -131,6 +134,19 @@ def test_bad_arrays_are_a_data_error_and_never_the_precisions_fault(command, pro
     assert_refused(command("model=mlp", "dataset=arrays", "dataset.path=data.npz"), words)
     (report,) = project.read("report.json")
     assert (report["verdict"], report["findings"], report["culprits"]) == ("error", [], [])
+
+
+def test_a_label_beyond_a_custom_models_head_is_a_data_error(command, project):
+    project.add(
+        "def narrow():\n"
+        "    model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2, activation='softmax')])\n"
+        "    model.compile('adam', 'sparse_categorical_crossentropy')\n"
+        "    return model\n"
+    )
+    np.savez("data.npz", x=X, y=Y + 1)
+    result = command("model=custom", "model.source=net.py:narrow", "dataset=arrays", "dataset.path=data.npz")
+    assert_refused(result, "The label 2 is out of range")
+    assert project.read("report.json")[0]["culprits"] == []
 
 
 def test_a_truncated_or_oversized_npz_is_named(command, project):
