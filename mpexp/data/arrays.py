@@ -15,6 +15,7 @@ LABELS = ("y", "labels", "label", "targets", "target", "arr1")
 WEIGHTS = ("sampleweight", "sampleweights")
 TRAIN = ("train", "training", "")
 HELD_OUT = ("val", "valid", "validation", "test")
+GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 def arrays(*, path: str, validation_share: float = 0.2, max_bytes: int = MAX_BYTES) -> Dataset:
@@ -62,9 +63,11 @@ def _keys(names: list[str], splits: tuple[str, ...]) -> list[str]:
 
 
 def _hold_out(data: tuple[np.ndarray, ...], share: float) -> tuple[tuple, tuple | None]:
-    """Holds out evenly spaced rows, so that a file sorted by class keeps every class on both sides."""
+    """Holds out rows spread evenly but with no period, so that every class is on both sides whether the file is
+    sorted by class or cycles through the classes."""
     rows = len(data[0])
-    held = np.diff(np.floor(np.arange(rows + 1) * share)) > 0
+    held = np.zeros(rows, bool)
+    held[np.argsort(np.arange(1, rows + 1) * GOLDEN_RATIO % 1)[: int(rows * share)]] = True
     if not held.any():
         return data, None
     return tuple(array[~held] for array in data), tuple(array[held] for array in data)

@@ -27,6 +27,12 @@ def test_key_spellings(load, keys):
     assert sorted(np.r_[dataset.train[0][:, 0], dataset.validation[0][:, 0]]) == list(X[:, 0])
 
 
+@pytest.mark.parametrize("labels", [np.arange(200) % 5, np.arange(200) % 10, np.arange(200) // 20])
+def test_every_class_is_on_both_sides_in_any_order(load, labels):
+    dataset = load(x=np.ones((200, 2)), y=labels)
+    assert set(dataset.train[1]) == set(dataset.validation[1]) == set(labels)
+
+
 def test_a_files_own_split_is_kept(load):
     dataset = load(x_train=X, y_train=Y, x_test=X[:5], y_test=Y[:5] + 1)
     assert (len(dataset.train[0]), len(dataset.validation[0]), dataset.classes) == (20, 5, 4)
