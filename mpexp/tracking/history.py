@@ -55,7 +55,13 @@ def read_outcomes(store: Store, task: str, sweeps: Sequence[str] = ()) -> tuple[
             try:
                 outcomes.append(_outcome(run, store))
             except Exception as error:
-                notes.append(f"{left_out}: its {OUTCOME_FILE} cannot be read: {reason(error)}.")
+                unreadable = f"its {OUTCOME_FILE} cannot be read: {reason(error)}."
+                if run.data.tags.get("verdict") == "fail":
+                    raise MpexpError(
+                        f"{run.info.run_name} (run {run.info.run_id}) failed its audit, and {unreadable} A summary "
+                        "without it could pass wrongly. Restore its artifacts, or delete the run and repeat it."
+                    ) from None
+                notes.append(f"{left_out}: {unreadable}")
     return outcomes, notes
 
 

@@ -95,6 +95,15 @@ def test_reading_makes_no_store_and_lists_the_experiments(tmp_path):
         open_store(empty_store(tmp_path), "mpexp", create=False)
 
 
+def test_a_failure_whose_outcome_is_lost_is_never_left_out(tmp_path):
+    store = open_store(empty_store(tmp_path), "mpexp")
+    log_outcome(store, tmp_path, outcome(0), tags={"verdict": "pass"})
+    failed = log_outcome(store, tmp_path, outcome(1, verdict="fail"), tags={"verdict": "fail"})
+    shutil.rmtree(tmp_path / "mlruns" / failed.id)
+    with pytest.raises(MpexpError, match=f"{failed.id}.* failed its audit"):
+        history.read_outcomes(store, "audit")
+
+
 def test_history_follows_pages_selects_sweeps_and_explains_what_it_leaves_out(tmp_path, monkeypatch):
     monkeypatch.setattr(history, "PAGE", 2)
     store = open_store(empty_store(tmp_path), "mpexp")
