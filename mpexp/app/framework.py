@@ -1,6 +1,8 @@
 """Starting Keras on the chosen backend, quietly."""
 
 import faulthandler
+import gc
+import importlib
 import logging
 import os
 import sys
@@ -15,6 +17,7 @@ def start_keras(backend: str) -> None:
     if "keras" not in sys.modules:
         os.environ["KERAS_BACKEND"] = backend
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+        _import_for_good("keras")
     import keras
 
     if keras.backend.backend() != backend:
@@ -24,6 +27,16 @@ def start_keras(backend: str) -> None:
         )
     for name in ("tensorflow", "absl", "jax"):
         logging.getLogger(name).setLevel(logging.ERROR)
+
+
+def _import_for_good(module: str) -> None:
+    """The import makes a great many objects and frees few. The collector need not search them, now or at exit."""
+    gc.disable()
+    try:
+        importlib.import_module(module)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @contextmanager

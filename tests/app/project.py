@@ -15,8 +15,10 @@ import mpexp
 from mpexp.tracking import address
 from mpexp.tracking.store import open_store
 
-SMALL = ["model=mlp", "dataset.rows=128", "train.epochs=2"]
-CUSTOM = ["model=custom", "model.source=net.py:build", "dataset.source=net.py:data", "train.epochs=2"]
+# XLA's compilation would be most of the time of a test that is not about it.
+SHORT = ["train.epochs=2", "train.execution=graph"]
+SMALL = ["model=mlp", "dataset.rows=128", *SHORT]
+CUSTOM = ["model=custom", "model.source=net.py:build", "dataset.source=net.py:data", *SHORT]
 GRID = ["-m", "policy=mixed_float16,float32,mixed_bfloat16", "seed=0,1,2"]
 
 NET = '''

@@ -3,27 +3,38 @@
 import json
 import os
 import pty
-from pathlib import Path
 
 import numpy as np
 import pytest
 
-from tests.app.project import CUSTOM, SMALL, roles
+from tests.app.project import CUSTOM, SHORT, SMALL, roles
 
 STEP_KEYS = {"loss", "grad_norm", "grad_norm/head/kernel", "loss_scale", "skipped_steps"}
+WITHOUT_NETWORK = """
+import atexit, json, runpy, sys
+seen = []
+def refuse(event, details):
+    if event in ("socket.connect", "socket.getaddrinfo", "socket.sendto", "socket.gethostbyname"):
+        seen.append(str(details))
+        raise OSError("no network in this test")
+sys.addaudithook(refuse)
+atexit.register(lambda: json.dump(seen, open("connections.json", "w")))
+runpy.run_module("mpexp", run_name="__main__")
+"""
 
 
-def test_first_use_in_an_awkward_folder_is_quiet_and_logs_everything(new_project):
+def test_first_use_in_an_awkward_folder_is_quiet_stays_offline_and_logs_everything(new_project):
     project = new_project
     project.folder = project.folder / "mes données 100%25?"
     # What an old MLflow leaves behind, and a newer one refuses.
     (project.folder / "mlruns/0").mkdir(parents=True)
     (project.folder / "mlruns/0/meta.yaml").write_text("name: Default\n")
-    result = project.run(*SMALL, "seed=0")
+    result = project.run(*SMALL, "seed=0", "train.execution=auto", python=("-c", WITHOUT_NETWORK))
     assert result.status == 0, result.err
     assert all(len(line) < 40 for line in result.err.splitlines()), result.err
     assert "PASS  mixed_float16, seed 0" in result.out
     assert "mlflow ui --backend-store-uri" in result.out
+    assert json.loads((project.folder / "connections.json").read_text()) == []
 
     (report,) = project.read("report.json")
     client = project.store().client
@@ -73,12 +84,12 @@ def test_ordinary_arrays_run(command, keys):
     labels = (x[:, 0] > 0).astype(int)
     arrays = (x, labels) if keys[0] == "x" else (x.astype(np.float64), np.eye(2)[labels])
     np.savez("mes données.npz", **dict(zip(keys, arrays, strict=True)))
-    assert command("model=mlp", "dataset=arrays", "dataset.path=mes données.npz").status == 0
+    assert command("model=mlp", "dataset=arrays", "dataset.path=mes données.npz", *SHORT).status == 0
 
 
 @pytest.mark.slow
-def test_the_same_seed_gives_the_same_losses_in_another_process(project):
-    assert [project.run(*SMALL, f"seed={seed}").status for seed in (0, 0, 1)] == [0, 0, 0]
+def test_the_same_seed_gives_the_same_losses_in_another_process(command, project):
+    assert [project.run(*SMALL).status, command(*SMALL).status, command(*SMALL, "seed=1").status] == [0, 0, 0]
     first, again, other = (report["metrics"]["candidate"]["final_loss"] for report in project.read("report.json"))
     assert first == again != other
 
@@ -86,7 +97,7 @@ def test_the_same_seed_gives_the_same_losses_in_another_process(project):
 @pytest.mark.slow
 def test_jax_runs_without_tensorflow(project):
     pytest.importorskip("jax")
-    result = project.run(*SMALL, "backend=jax", python=("-X", "importtime", "-m", "mpexp"))
+    result = project.run(*SMALL, "backend=jax", "train.execution=auto", python=("-X", "importtime", "-m", "mpexp"))
     assert result.status == 0
     assert project.read("report.json")[0]["backend"] == "jax"
     log = result.err + project.files("backend.log")[0].read_text()
@@ -98,7 +109,9 @@ def test_jax_runs_without_tensorflow(project):
 @pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar(project):
     screen, device = pty.openpty()
-    process = project.start(*SMALL, stdout=device, stderr=device, env={"TERM": "xterm", "COLUMNS": "100"})
+    process = project.start(
+        *SMALL, "policy=float32", stdout=device, stderr=device, env={"TERM": "xterm", "COLUMNS": "100"}
+    )
     os.close(device)
     shown = b""
     with os.fdopen(screen, "rb", buffering=0) as stream, pytest.raises(OSError, match="Input/output"):
@@ -107,17 +120,3 @@ def test_a_terminal_gets_a_progress_bar(project):
     assert process.wait() == 0
     assert "━" in shown.decode()
     assert "seed=0: baseline" in shown.decode()
-
-
-@pytest.mark.slow
-def test_nothing_opens_a_connection(new_project):
-    watcher = (
-        "import atexit, json, runpy, sys; seen = []\n"
-        "events = ('socket.connect', 'socket.getaddrinfo', 'socket.sendto', 'socket.gethostbyname')\n"
-        "def refuse(event, details):\n"
-        "    if event in events: seen.append(str(details)); raise OSError('no network in this test')\n"
-        "sys.addaudithook(refuse); atexit.register(lambda: json.dump(seen, open('seen.json', 'w')))\n"
-        "runpy.run_module('mpexp', run_name='__main__')"
-    )
-    assert new_project.run(*SMALL, python=("-c", watcher)).status == 0
-    assert json.loads(Path(new_project.folder, "seen.json").read_text()) == []

@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from mpexp.tracking import history
 from mpexp.tracking.store import open_store
 from tests.app.project import CUSTOM, GRID, SMALL, roles
 from tests.sweeps.samples import outcome
+from tests.tracking.stores import empty_store
 
 
 def plan(*overrides):
@@ -21,7 +23,7 @@ def plan(*overrides):
 
 
 def test_three_by_three_is_nine_children_and_compare_agrees(command, project):
-    result = command(*GRID, *SMALL)
+    result = command(*GRID, *SMALL, "train.execution=auto")
     assert result.status == 0, result.err
     (parent,), children = roles(project.runs(), "sweep"), roles(project.runs(), "audit", "baseline")
     assert Counter(run.data.params["policy"] for run in children) == dict.fromkeys(GRID[1][7:].split(","), 3)
@@ -115,14 +117,29 @@ def test_the_fingerprint_follows_the_data_and_not_its_date(command, project):
     assert fingerprint(b"one") != fingerprint(b"other") != fingerprint(b"one") == fingerprint(b"one")
 
 
-@pytest.mark.slow
-def test_compare_reads_over_a_thousand_runs(command, project):
-    store, file = open_store(None, "mpexp"), project.folder / history.OUTCOME_FILE
-    for seed in range(1005):
+def store_audits(count):
+    store, file = open_store(None, "mpexp"), Path(history.OUTCOME_FILE)
+    for seed in range(count):
         run = store.client.create_run(store.experiment_id, tags={history.ROLE: "audit"}).info.run_id
         file.write_text(outcome(seed).to_json())
         store.client.log_artifact(run, str(file))
         store.client.set_terminated(run)
+
+
+def test_a_moved_project_keeps_its_runs_and_says_so(command, project, monkeypatch):
+    old, new = project.folder / "old", project.folder / "déplacé"
+    empty_store(old)
+    monkeypatch.chdir(old)
+    store_audits(3)
+    project.folder = old.rename(new)
+    result = command("task=compare")
+    assert (result.status, f"has moved from {old}" in result.err, old.exists()) == (0, True, False)
+    assert project.read("summary.json")[0]["comparisons"][0]["seeds"] == [0, 1, 2]
+
+
+@pytest.mark.slow
+def test_compare_reads_over_a_thousand_runs(command, project):
+    store_audits(1005)
     assert command("task=compare").status == 0
     assert project.read("summary.json")[0]["comparisons"][0]["seeds"] == list(range(1005))
 

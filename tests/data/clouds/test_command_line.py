@@ -1,27 +1,15 @@
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
-
+import numpy as np
 import pytest
-
-import mpexp
-
-pytestmark = pytest.mark.slow
+from laspy import ExtraBytesParams
 
 
 @pytest.fixture
-def run(tmp_path):
-    def command(path, *overrides):
-        arguments = [*(overrides or ["dataset=las"]), f"dataset.path='{path}'", "hydra.run.dir=out"]
-        environment = {**os.environ, "PYTHONPATH": str(Path(mpexp.__file__).parents[1]), "COLUMNS": "1000"}
-        done = subprocess.run(
-            [sys.executable, "-m", "mpexp", *arguments], cwd=tmp_path, env=environment, capture_output=True, text=True
-        )
-        return done.returncode, done.stdout + done.stderr
+def run(command):
+    def run(path, *overrides):
+        result = command(*(overrides or ["dataset=las"]), f"dataset.path='{path}'")
+        return result.status, result.out + result.err
 
-    return command
+    return run
 
 
 def assert_refused(result, *words):
@@ -58,16 +46,33 @@ def test_limits_are_configurable(run, write_tile, limit):
     assert_refused(run(write_tile(), "dataset=las", f"{limit}=10"), "tile.las", "the limit is 10", limit)
 
 
+@pytest.mark.slow
+def test_awkward_but_ordinary_tiles_run_together(run, write_tile, project):
+    def awkward(tile):
+        tile.points = tile.points[np.r_[: len(tile.points), :200]]
+        tile.add_extra_dim(ExtraBytesParams("reflectance", "f4"))
+        tile.classification = np.where(np.asarray(tile.classification) == 6, 31, tile.classification)
+        tile.classification[:20], tile.withheld[20:40] = 7, True
+
+    write_tile("old.LAS", version="1.2", point_format=1, edit=awkward)
+    write_tile("middle.laz", version="1.3", point_format=5, edit=awkward, seed=1)
+    write_tile("new.LAZ", version="1.4", point_format=8, edit=awkward, seed=2)
+    status, output = run(project.folder, "dataset=las", "dataset.depths=2", "dataset.patch_cells=256", "checks=smoke")
+    assert status == 0, output
+
+
+@pytest.mark.slow
 def test_a_survey_in_feet_with_noise_points_passes(run, real_data):
     status, output = run(real_data / "pointclouds/nebraska")
     assert status == 0, output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
-def test_the_lidar_preset_labels_a_held_out_tile(run, real_data, tmp_path, policy):
+def test_the_lidar_preset_labels_a_held_out_tile(run, real_data, project, policy):
     status, output = run(real_data / "pointclouds/tiles", "+experiment=lidar", f"policy={policy}")
     assert status == 0, output
-    metrics = json.loads((tmp_path / "out/report.json").read_text())["metrics"]
+    metrics = project.read("report.json")[0]["metrics"]
     assert metrics["baseline"]["val_accuracy"] >= 0.8
     assert metrics["candidate"]["val_accuracy"] == pytest.approx(metrics["baseline"]["val_accuracy"], abs=0.02)
     assert metrics["candidate"]["val_mean_iou"] > 0.5
