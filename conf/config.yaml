@@ -7,11 +7,12 @@ defaults:
   - policy: mixed_float16
   - optimizer: adam
   - checks: standard
+  - operator: null
   - override hydra/help: mpexp
   - override hydra/hydra_logging: none
   - override hydra/job_logging: none
 
-task: audit # or compare, which summarises stored runs
+task: audit # or compare, which summarises stored runs, or calibrate, which measures an operator's tolerance
 seed: 0
 device: auto # auto, gpu or cpu
 backend: ${oc.env:KERAS_BACKEND,tensorflow} # tensorflow or jax
@@ -31,6 +32,13 @@ margin: 0.05 # a loss up to 5% above float32's is acceptable
 strict: false # whether an inconclusive verdict exits 3
 compare:
   sweeps: [] # the ids of the sweeps to summarise; empty for every audit in the experiment
+
+# task=calibrate
+trials: 3000 # that validate the tolerance; a third as many others set it
+rtol: null # with atol and etol, a tolerance of yours to judge
+atol: null
+etol: null # the share of elements that may be outside rtol and atol
+replay: null # the seed of one trial to run again, with its arrays saved
 
 hydra:
   job:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mpexp.app.request import Request
+from mpexp.calibration.result import Calibration
 from mpexp.jsonfile import write_json, write_text
 from mpexp.report import Report
 from mpexp.reports.progress_bar import ProgressBar
@@ -45,6 +46,8 @@ class Job:
     conditions: dict[str, str] = field(default_factory=dict)
     environment: dict[str, str] = field(default_factory=dict)
     """The device and the library versions, as tags."""
+    calibration: Calibration | None = None
+    """What `task=calibrate` measured."""
 
     def save(self, name: str, content: str | dict | list) -> None:
         """Writes text or JSON into the output folder, and logs it."""
@@ -57,7 +60,7 @@ class Job:
 
 def clear_results(folder: Path, stem: str) -> None:
     """In a folder that is used again, an old pass must not outlive a job that stops before it writes its own result."""
-    for name in (f"{stem}.json", f"{stem}.md", f"{stem}.html", "junit.xml"):
+    for name in (f"{stem}.json", f"{stem}.md", f"{stem}.html", f"{stem}.png", "replay.npz", "junit.xml"):
         (folder / name).unlink(missing_ok=True)
 
 
@@ -71,8 +74,9 @@ def key_of(override: str) -> str:
 
 
 def run_name(request: Request, policy: str, overrides: list[str]) -> str:
-    subject = request.params.get("operator" if request.config.task == "calibrate" else "model", "")
-    if subject == "custom" and (source := request.params.get("model.source")):
+    group = "operator" if request.config.task == "calibrate" else "model"
+    subject = request.params.get(group, "")
+    if subject == "custom" and (source := request.params.get(f"{group}.source")):
         subject = Path(source).name
     return " ".join([subject, policy, *overrides, f"seed={request.config.seed}"])
 

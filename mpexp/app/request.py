@@ -19,6 +19,9 @@ NOT_SETTINGS = ("task", "seed", "repair", "tracking", "margin", "strict", "compa
 """Keys that do not change what a job measures, and the seed, which samples it."""
 BASELINE_KEYS = ("model", "dataset", "optimizer", "train", "device", "backend")
 """With the seed, all that a float32 training depends on."""
+CALIBRATION_KEYS = ("operator", "trials", "rtol", "atol", "etol", "replay")
+TRAINING_KEYS = ("model", "dataset", "optimizer", "checks", "repair", "margin", "strict", "compare")
+TRAINING_VALUES = ("train.epochs", "train.batch_size", "policy.loss_scale", "policy.keep_float32")
 
 
 @dataclass(frozen=True)
@@ -56,14 +59,17 @@ def read_request(composed: DictConfig, choices: Mapping[str, Any]) -> Request:
     _refuse(problems)
     _require_known("", keys, Config)
     config = Config(**typed)
-    for group in ("model", "dataset", "optimizer"):
+    for group in ("operator",) if config.task == "calibrate" else ("model", "dataset", "optimizer"):
         if not isinstance(resolved[group], dict) or "_target_" not in resolved[group]:
             raise MpexpError(f"{group} has no _target_. Choose an option with {group}=NAME; mpexp --help lists them.")
     if config.task != "compare" and find_spec(config.backend) is None:
         raise MpexpError(f"backend={config.backend} is not installed. Install mpexp[{config.backend}].")
     chosen = {group: str(option) for group, option in choices.items() if option and group in (*keys, "experiment")}
     params = {**dict(_flatten(resolved)), **chosen, "policy": config.policy.name}
-    del params["policy.name"]
+    unused = (*TRAINING_KEYS, *TRAINING_VALUES) if config.task == "calibrate" else CALIBRATION_KEYS
+    params = {
+        key: value for key, value in params.items() if not {key, key.partition(".")[0]} & {*unused, "policy.name"}
+    }
     # A value that follows the seed, as in dataset.seed=${seed}, is the same setting for every seed.
     written = dict(_flatten(OmegaConf.to_container(OmegaConf.masked_copy(composed, keys))))
     settings = {

@@ -12,10 +12,11 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from mpexp.app import failures, framework, interrupts
+from mpexp.app.calibrate import publish_calibration
 from mpexp.app.fingerprint import files_digest
 from mpexp.app.job import Job, Launch, clear_results, run_name, run_params, unrun, variant
 from mpexp.app.request import read_request
-from mpexp.app.tasks import JOB_TASKS
+from mpexp.app.tasks import JOB_TASKS, RESULT_FILES
 from mpexp.report import Report
 from mpexp.reports import messages, terminal
 from mpexp.reports.junit import report_junit
@@ -65,7 +66,7 @@ def run_job(launch: Launch, composed: DictConfig) -> Outcome:
 def _attempt(job: Job) -> Report:
     config = job.request.config
     try:
-        clear_results(job.folder, "report")
+        clear_results(job.folder, RESULT_FILES[config.task])
         job.save("config.yaml", redacted(yaml.safe_dump(job.request.resolved, sort_keys=False, allow_unicode=True)))
         job.tracker.flush()
         with job.progress, framework.quiet(job.folder / "backend.log"):
@@ -99,6 +100,8 @@ def _publish(job: Job, report: Report, number: int) -> Outcome:
     evidence, report = report.evidence, replace(report, evidence=None, run_id=job.run.id)
     request, in_sweep = job.request, job.launch.sweep_id is not None
     outcome = Outcome(request.config.task, job.run.name, report, request.settings, job.conditions, number)
+    if request.config.task == "calibrate":
+        return publish_calibration(job, outcome)
     if evidence:
         outcome = outcome.with_evidence(evidence)
     if in_sweep:

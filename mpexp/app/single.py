@@ -10,6 +10,7 @@ from mpexp.app.composer import Composer
 from mpexp.app.job import Launch, clear_results
 from mpexp.app.request import read_request
 from mpexp.app.runner import run_job
+from mpexp.app.tasks import RESULT_FILES
 from mpexp.reports import messages
 from mpexp.sweeps.outcome import EXIT_STATUS
 from mpexp.tracking.provenance import provenance
@@ -21,7 +22,7 @@ def run_single(composer: Composer, composed: DictConfig) -> int:
     config = read_request(composed, composed.hydra.runtime.choices).config
     folder = Path(composed.hydra.run.dir).absolute()
     folder.mkdir(parents=True, exist_ok=True)
-    clear_results(folder, "summary" if config.task == "compare" else "report")
+    clear_results(folder, RESULT_FILES[config.task])
     store = open_store(config.tracking.uri, config.tracking.experiment, create=config.task != "compare")
     for note in store.notes:
         messages.warn(note)

@@ -9,6 +9,7 @@ from typing import Any
 from omegaconf import DictConfig
 
 from mpexp.app import failures
+from mpexp.app.calibrate import publish_calibrations
 from mpexp.app.compare import publish_summary
 from mpexp.app.composer import Composer
 from mpexp.app.job import Launch, clear_results, run_params, unrun
@@ -53,7 +54,7 @@ def run_sweep(composer: Composer, sweep: DictConfig) -> int:
             # The summary lets one run of a repeated seed stand for the others. The status does not.
             exit_status = 1 if verdict == "error" else summary.exit_status(config.strict)
         else:
-            parent.set_tags({"verdict": verdict})
+            publish_calibrations(outcomes, folder, parent)
         status = "FAILED" if verdict == "error" else "FINISHED"
     finally:
         if parent and parent.id:

@@ -141,9 +141,14 @@ def unfused(function: Callable[..., Any]) -> Callable[..., Any]:
     return jax.jit(function, compiler_options={"xla_allow_excess_precision": False})
 
 
-def staged(function: Callable[..., Any], execution: str) -> Callable[..., Any]:
-    """`function` as one of `EXECUTIONS` runs it, called with NumPy arrays of fixed shapes and dtypes."""
-    return jax.jit(function) if execution == "xla" else lambda *arrays: function(*map(jax.numpy.asarray, arrays))
+def mapped(function: Callable[..., list], execution: str) -> Callable[..., list]:
+    """`function` on each row of some NumPy arrays in turn, in one of `EXECUTIONS`. The results are stacked."""
+
+    def eager(*columns: Any) -> list:
+        rows = [function(*map(jax.numpy.asarray, row)) for row in zip(*columns, strict=True)]
+        return [np.stack(results) for results in zip(*rows, strict=True)]
+
+    return eager if execution == "eager" else jax.jit(lambda *columns: jax.lax.map(lambda row: function(*row), columns))
 
 
 @contextmanager

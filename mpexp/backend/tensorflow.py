@@ -157,11 +157,22 @@ def unfused(function: Callable[..., Any]) -> Callable[..., Any]:
     return traced
 
 
-def staged(function: Callable[..., Any], execution: str) -> Callable[..., Any]:
-    """`function` as one of `EXECUTIONS` runs it, called with NumPy arrays of fixed shapes and dtypes."""
-    if execution != "eager":
-        function = tf.function(function, jit_compile=execution == "xla")
-    return lambda *arrays: function(*map(tf.constant, arrays))
+def mapped(function: Callable[..., list], execution: str) -> Callable[..., list]:
+    """`function` on each row of some NumPy arrays in turn, in one of `EXECUTIONS`. The results are stacked."""
+    traced = tf.function(function, autograph=False)
+
+    def eager(*columns: Any) -> list:
+        rows = [function(*row) for row in zip(*columns, strict=True)]
+        return [tf.stack(results) for results in zip(*rows, strict=True)]
+
+    # Calling a compiled function from Python takes longer than a small layer does, so the loop is compiled too.
+    @tf.function(autograph=False, jit_compile=execution == "xla")
+    def loop(*columns: Any) -> list:
+        once = traced.get_concrete_function(*(tf.TensorSpec(column.shape[1:], column.dtype) for column in columns))
+        dtypes = [result.dtype for result in once.structured_outputs]
+        return tf.map_fn(lambda row: once(*row), columns, parallel_iterations=1, fn_output_signature=dtypes)
+
+    return lambda *arrays: (eager if execution == "eager" else loop)(*map(tf.constant, arrays))
 
 
 def allow_float64() -> AbstractContextManager:

@@ -5,6 +5,7 @@ from xml.etree import ElementTree
 from mpexp.report import Report
 from mpexp.reports import wording
 from mpexp.reports.messages import printable
+from mpexp.sweeps.calibrations import CalibrationRow
 from mpexp.sweeps.summary import Summary
 
 ELEMENTS = {"fail": "failure", "error": "error", "skip": "skipped", "inconclusive": "skipped"}
@@ -27,6 +28,10 @@ def summary_junit(summary: Summary, strict: bool) -> str:
         for one in summary.comparisons
     ]
     return _suite("mpexp.sweep", cases)
+
+
+def calibrations_junit(rows: list[CalibrationRow]) -> str:
+    return _suite("mpexp.sweep", [(row.name, row.verdict, row.message) for row in rows])
 
 
 def _suite(name: str, cases: list[Case]) -> str:

@@ -72,6 +72,8 @@ class Outcome:
     curves: Curves | None = None
     stages: tuple[Stage, ...] = ()
     dtypes: tuple[LayerDtypes, ...] = ()
+    calibration: dict[str, Any] | None = None
+    """The content of a calibration's own file."""
 
     def with_evidence(self, evidence: Evidence) -> "Outcome":
         stages = tuple(_record(Stage, vars(replay)) for replay in evidence.replays)

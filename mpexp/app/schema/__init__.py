@@ -6,9 +6,9 @@ stay in the YAML file, which lists `/<name>_schema` in its defaults.
 
 from hydra.core.config_store import ConfigStore
 
-from mpexp.app.schema import clouds, datasets, models, optimizers, root
+from mpexp.app.schema import clouds, datasets, models, operators, optimizers, root
 
-AREAS = (root, models, datasets, clouds, optimizers)
+AREAS = (root, models, datasets, clouds, optimizers, operators)
 
 
 def register() -> None:

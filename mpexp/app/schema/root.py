@@ -5,6 +5,8 @@ from typing import Any
 
 from mpexp.app.schema.rules import require_number
 from mpexp.app.tasks import TASKS
+from mpexp.calibration.operators import OPERATORS
+from mpexp.calibration.plan import Plan
 from mpexp.errors import MpexpError
 from mpexp.settings import BACKENDS, DEVICES, EXECUTIONS, Policy, require_choice, require_integer
 
@@ -68,6 +70,12 @@ class Config:
     strict: bool
     compare: CompareConfig
     checks: Any
+    trials: int
+    rtol: float | None
+    atol: float | None
+    etol: float | None
+    replay: int | None
+    operator: Any = None
 
     def __post_init__(self) -> None:
         require_choice("task", self.task, TASKS)
@@ -75,6 +83,27 @@ class Config:
         require_choice("device", self.device, DEVICES)
         require_choice("backend", self.backend, BACKENDS)
         require_number("margin", self.margin, zero=False)
+        self.calibration_plan()
+        if self.task == "calibrate":
+            self._require_calibration()
+            return
+        for key in ("operator", "rtol", "atol", "replay"):
+            if getattr(self, key) is not None:
+                raise MpexpError(
+                    f"{key} belongs to task=calibrate, and task={self.task} would ignore it. Add that task."
+                )
+
+    def calibration_plan(self) -> Plan:
+        return Plan(self.trials, self.seed, self.rtol, self.atol, self.etol, self.replay, self.train.execution)
+
+    def _require_calibration(self) -> None:
+        if self.operator is None:
+            raise MpexpError(f"task=calibrate needs operator=NAME. Choose from: {', '.join(OPERATORS)}.")
+        if self.repair or self.policy.keep_float32 or self.policy.loss_scale != "auto":
+            raise MpexpError(
+                "task=calibrate runs one layer and trains nothing, so it takes no repair, policy.keep_float32 or "
+                "policy.loss_scale. Leave them out."
+            )
 
 
 SCHEMAS: dict[str, type] = {"root": Config, "policy": PolicyConfig}

@@ -1,0 +1,12 @@
+# Keras's AveragePooling2D.
+defaults:
+  - /average_pool_operator_schema
+  - _self_
+
+_target_: mpexp.calibration.operators.linear.AveragePool
+shape: [2, 8, 8, 4] # batch, height, width, channels
+size: 3 # of the square window
+strides: 2
+padding: same # or valid
+inputs:
+  x: [normal, 0, 1]

@@ -1,0 +1,13 @@
+# mpexp's DownsamplingSpConv3DLayer.
+defaults:
+  - /downsampling_conv_operator_schema
+  - _self_
+
+_target_: mpexp.calibration.operators.sparse.DownsamplingConv
+cells: 48 # active cells, drawn anew in each trial
+side: 6 # of the cube that they are drawn from
+channels: 4
+filters: 4
+inputs:
+  x: [normal, 0, 1]
+  kernel: [uniform, -0.25, 0.25]

@@ -1,0 +1,1 @@
+"""Measured tolerances for operators: how often they flake, and what they still catch."""

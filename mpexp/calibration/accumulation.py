@@ -1,0 +1,56 @@
+"""Where this device adds up in half precision: the error of long sums, in each execution mode."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from mpexp import backend
+from mpexp.closeness import relative_error, widen
+from mpexp.formats import FORMATS
+
+SIDE, CHANNELS = 64, 8
+TERMS = SIDE**2
+
+
+def _image(x: Any) -> Any:
+    return ops.reshape(x, (1, SIDE, SIDE, CHANNELS))
+
+
+def _bias_gradient(x: Any, ones: Any) -> Any:
+    def loss(bias: list[Any]) -> tuple[Any, None]:
+        return ops.sum(ops.cast(ops.add(ones, bias[0]) * x, "float32")), None
+
+    return backend.active().differentiate(loss, [ones[0]])[1][0]
+
+
+SUMS: dict[str, Callable[[Any, Any], Any]] = {
+    "matmul": lambda x, ones: ops.matmul(ops.transpose(ones), x)[0],
+    "sum": lambda x, ones: ops.sum(x, axis=0),
+    "cumsum": lambda x, ones: ops.cumsum(x, axis=0)[-1],
+    "bias_gradient": _bias_gradient,
+    "average_pool": lambda x, ones: ops.average_pool(_image(x), SIDE, data_format="channels_last") * TERMS,
+    "segment_sum": lambda x, ones: ops.segment_sum(x, ops.cast(ones[:, 0], "int32"), 2)[1],
+}
+"""Each adds up the rows of `x`. `ones` is an argument, so that no compiler can simplify it away."""
+
+
+@cache
+def accumulation_errors(dtype: str, device: backend.Device) -> dict[str, dict[str, float | None]]:
+    """In roundoffs, by operation and mode, over `TERMS` positive terms. None where the device cannot run it."""
+    format_, framework = FORMATS[dtype], backend.active()
+    x = np.random.default_rng(0).uniform(0.5, 1.5, (TERMS, CHANNELS)).astype(dtype)
+
+    def error(add_up: Callable[[Any, Any], Any], mode: str) -> float | None:
+        try:
+            (total,) = framework.mapped(lambda *row: [add_up(*row)], mode)(x[None], np.ones_like(x[None]))
+        except Exception as problem:
+            if framework.lacks_kernel(problem):
+                return None
+            raise
+        return relative_error(widen(x).sum(0), widen(total).ravel()) / format_.roundoff
+
+    with backend.running_on(device):
+        return {name: {mode: error(add_up, mode) for mode in framework.EXECUTIONS} for name, add_up in SUMS.items()}

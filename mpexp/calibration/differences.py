@@ -1,0 +1,45 @@
+"""Gradients of a float64 function that has none of its own, by central differences at a sample of elements."""
+
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+Arrays = dict[str, np.ndarray]
+
+SAMPLED = 8
+STEP = 1e-5
+"""Relative. Truncation leaves about STEP**2 and rounding 1e-16 / STEP, both far below float32's roundoff."""
+ROUGHNESS = 1e-8
+
+
+def sampled_gradients(
+    function: Callable[[Arrays], np.ndarray],
+    arrays: Arrays,
+    names: Iterable[str],
+    incoming: np.ndarray,
+    rng: np.random.Generator,
+) -> Arrays:
+    """The gradients of `sum(function(arrays) * incoming)`, masked where not sampled and where a kink is near."""
+    centre, gradients = function(arrays), {}
+
+    def change(name: str, at: int, step: float) -> float:
+        moved = arrays[name].copy()
+        moved.flat[at] += step
+        # Subtracting before summing keeps the untouched outputs from swamping the change.
+        return float(np.vdot(function({**arrays, name: moved}) - centre, incoming))
+
+    for name in names:
+        values = arrays[name]
+        typical = float(np.abs(values).mean()) or 1.0
+        noise = 1e-15 * float(np.linalg.norm(centre * incoming))
+        places = rng.choice(values.size, min(SAMPLED, values.size), replace=False)
+        steps = STEP * np.maximum(np.abs(values.flat[places]), typical / 10)
+        changes = [[change(name, at, k * step) for k in (2, 1, -1, -2)] for at, step in zip(places, steps, strict=True)]
+        far, near, back, far_back = np.transpose(changes)
+        slopes = (8 * (near - back) - (far - far_back)) / (12 * steps)
+        # Both vanish for a parabola, and neither does across a kink or for a function that rounds to float32.
+        roughness = np.abs(far - far_back - 2 * (near - back)) + np.abs(far + far_back - 4 * (near + back))
+        smooth = roughness <= ROUGHNESS * np.abs(slopes).max() * steps + 100 * noise
+        gradients[name] = np.ma.masked_all(values.shape)
+        gradients[name][np.unravel_index(places[smooth], values.shape)] = slopes[smooth]
+    return gradients
