@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from mpexp.report import Report
 from mpexp.reports import wording
 from mpexp.reports.messages import printable
+from mpexp.sweeps.calibrations import CalibrationRow, table
 from mpexp.sweeps.summary import Summary
 
 # An underscore inside a word is plain text already, and policy names are full of them.
@@ -63,3 +64,8 @@ def summary_markdown(summary: Summary) -> str:
             parts.append(f"**{_text(comparison.name)}**: {_text(wording.explanation(comparison))}")
     parts += map(_text, (wording.summary_method(summary), *summary.notes))
     return "\n\n".join(parts) + "\n"
+
+
+def calibrations_markdown(rows: list[CalibrationRow]) -> str:
+    reasons = [f"**{_text(row.name)}**: {_text(row.message)}" for row in rows if row.verdict != "pass"]
+    return "\n\n".join([_table(*table(rows)), *reasons]) + "\n"

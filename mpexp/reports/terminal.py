@@ -13,11 +13,11 @@ from mpexp.sweeps.summary import Summary
 STYLES = {"pass": "green", "warn": "yellow", "inconclusive": "yellow", "skip": "dim", "fail": "red", "error": "red"}
 
 
-def _badge(status: str) -> Text:
+def badge(status: str) -> Text:
     return literal(status.upper(), f"bold {STYLES[status.lower()]}")
 
 
-def _table(header: list[str], numbers: range) -> Table:
+def new_table(header: list[str], numbers: range) -> Table:
     columns = [
         Column(literal(name, "dim"), justify="right" if index in numbers else "left", overflow="fold")
         for index, name in enumerate(header)
@@ -25,7 +25,7 @@ def _table(header: list[str], numbers: range) -> Table:
     return Table(*columns, box=None, pad_edge=False, header_style="")
 
 
-def _print(console: Console, renderable: Table | Padding) -> None:
+def print_trimmed(console: Console, renderable: Table | Padding) -> None:
     """Without the spaces that pad each line to the table's width, which clutter logs."""
     for segments in console.render_lines(renderable, pad=False):
         line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
@@ -33,41 +33,40 @@ def _print(console: Console, renderable: Table | Padding) -> None:
         console.print(line)
 
 
-def _paragraph(console: Console, title: Text, body: str) -> None:
+def paragraph(console: Console, title: Text, body: str) -> None:
     console.print(title, soft_wrap=True)
-    _print(console, Padding(literal(body), (0, 0, 0, 2)))
+    print_trimmed(console, Padding(literal(body), (0, 0, 0, 2)))
 
 
 def print_job(name: str, report: Report) -> None:
     """One line, for a job of a sweep."""
     reason = (report.error or "").partition("\n")[0] or ", ".join(culprit.where for culprit in report.culprits[:1])
+    reason = reason or ", ".join(dict.fromkeys(one.check for one in report.findings if one.status == "fail"))
     padding = " " * (7 - len(report.verdict))
-    line = Text.assemble(
-        _badge(report.verdict), padding, literal(name), literal(f": {reason}" if reason else "", "dim")
-    )
+    line = Text.assemble(badge(report.verdict), padding, literal(name), literal(f": {reason}" if reason else "", "dim"))
     open_console().print(line, soft_wrap=True)
 
 
 def print_report(report: Report) -> None:
     console = open_console()
     findings = wording.by_severity(report)
-    table = _table(["", "check", "value", "limit", "where"], range(2, 4))
+    table = new_table(["", "check", "value", "limit", "where"], range(2, 4))
     for finding in findings:
         cells = (finding.check, wording.number(finding.value), wording.number(finding.limit), finding.where or "")
-        table.add_row(_badge(finding.status), *map(literal, cells))
+        table.add_row(badge(finding.status), *map(literal, cells))
     if findings:
-        _print(console, table)
+        print_trimmed(console, table)
         console.print()
     if rows := wording.metric_rows(report):
         sides = list(dict.fromkeys(["float32", report.policy]))
-        table = _table(["", *sides], range(1, 3))
+        table = new_table(["", *sides], range(1, 3))
         for row in rows:
             table.add_row(*map(literal, row[: 1 + len(sides)]))
-        _print(console, table)
+        print_trimmed(console, table)
         console.print()
     _explain(console, report)
     heading = f"  {report.policy}, {wording.setting(report)}: {wording.tally(report)}"
-    console.print(Text.assemble(_badge(report.verdict), literal(heading, "bold")), soft_wrap=True)
+    console.print(Text.assemble(badge(report.verdict), literal(heading, "bold")), soft_wrap=True)
     if not report.passed:
         say(wording.next_step(report))
 
@@ -78,11 +77,11 @@ def _explain(console: Console, report: Report) -> None:
     for finding in alarms:
         if finding.message not in told:
             place = f" at {finding.where}" if finding.where else ""
-            title = Text.assemble(_badge(finding.status), literal(f" {finding.check}{place}"))
-            _paragraph(console, title, finding.message)
+            title = Text.assemble(badge(finding.status), literal(f" {finding.check}{place}"))
+            paragraph(console, title, finding.message)
     for culprit in report.culprits:
         source = f" ({culprit.source})" if culprit.source else ""
-        _paragraph(console, literal(f"Culprit {culprit.where}{source}: {culprit.cause}", "bold"), culprit.message)
+        paragraph(console, literal(f"Culprit {culprit.where}{source}: {culprit.cause}", "bold"), culprit.message)
     if repair := report.repair:
         console.print(literal("Repair, confirmed by training" if repair.verified else "Repair, not confirmed", "bold"))
         for line in wording.repair_lines(repair):
@@ -94,17 +93,17 @@ def _explain(console: Console, report: Report) -> None:
 def print_summary(summary: Summary) -> None:
     console = open_console()
     header, rows = wording.summary_table(summary)
-    table = _table(["", *header[1:]], range(2, len(header)))
+    table = new_table(["", *header[1:]], range(2, len(header)))
     for verdict, *cells in rows:
-        table.add_row(_badge(verdict), *map(literal, cells))
+        table.add_row(badge(verdict), *map(literal, cells))
     console.print()
-    _print(console, table)
+    print_trimmed(console, table)
     console.print()
     for comparison in summary.comparisons:
         if comparison.verdict != "pass":
-            _paragraph(console, literal(comparison.name, "bold"), wording.explanation(comparison))
+            paragraph(console, literal(comparison.name, "bold"), wording.explanation(comparison))
     for note in (wording.summary_method(summary), *summary.notes):
-        _print(console, Padding(literal(note, "dim"), 0))
+        print_trimmed(console, Padding(literal(note, "dim"), 0))
     console.print()
     headline = literal(f"  {wording.summary_headline(summary)}", "bold")
-    console.print(Text.assemble(_badge(summary.verdict), headline), soft_wrap=True)
+    console.print(Text.assemble(badge(summary.verdict), headline), soft_wrap=True)
