@@ -35,8 +35,13 @@ def arrays(*, path: str, validation_share: float = 0.2, max_bytes: int = MAX_BYT
     for name, array in loaded.items():
         if array.dtype.kind not in "biuf":
             raise DataError(f"{file}: {name} holds {array.dtype}, not numbers. Encode it as integers or floats.")
+        if 0 in array.shape[1:]:
+            raise DataError(f"{file}: {name} has no columns (its shape is {array.shape}). Give each row a value.")
     for group in filter(None, (train_keys, held_out_keys)):
         check_arrays({f"{file}: {key}": loaded[key] for key in group})
+        for key in group[2:]:
+            if loaded[key].min() < 0 or not loaded[key].any():
+                raise DataError(f"{file}: {key} has negative weights or only zeros. Correct them, or leave it out.")
     train = tuple(loaded[key] for key in train_keys)
     if not held_out_keys:
         return Dataset(*_hold_out(train, validation_share), _count_classes(train[1]))
@@ -82,6 +87,7 @@ def _count_classes(labels: np.ndarray) -> int | None:
         return None
     if labels.dtype.kind == "f":
         values = np.unique(labels)
-        if not np.array_equal(values, np.arange(len(values))):
+        # MATLAB and R count from 1.
+        if not any(np.array_equal(values, first + np.arange(len(values))) for first in (0, 1)):
             return None
     return max(int(labels.max()) + 1, 2)

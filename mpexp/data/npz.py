@@ -26,7 +26,9 @@ def read_arrays(path: Path, names: list[str], max_bytes: int = MAX_BYTES) -> lis
                 f"{path} unpacks to {size:,} bytes, over the limit of {max_bytes:,}. "
                 "An audit needs only a sample: save fewer rows, or raise dataset.max_bytes."
             )
-        return [np.lib.format.read_array(archive.open(f"{name}.npy"), allow_pickle=False) for name in names]
+        arrays = [np.lib.format.read_array(archive.open(f"{name}.npy"), allow_pickle=False) for name in names]
+    # Arrays converted from FITS or IDX files are big-endian, and the frameworks take only the machine's own order.
+    return [array.astype(array.dtype.newbyteorder("="), copy=False) for array in arrays]
 
 
 def _declared_bytes(path: Path, archive: zipfile.ZipFile, name: str) -> int:

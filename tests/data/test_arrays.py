@@ -33,12 +33,20 @@ def test_every_class_is_on_both_sides_in_any_order(load, labels):
     assert set(dataset.train[1]) == set(dataset.validation[1]) == set(labels)
 
 
+def test_big_endian_arrays_arrive_in_the_machines_order(load):
+    x, y = load(x=X.astype(">i4"), y=Y.astype(">i2"), options={"validation_share": 0}).train
+    assert (x.dtype, y.dtype) == (np.int32, np.int16)
+    assert (x.tolist(), y.tolist()) == (X.tolist(), Y.tolist())
+
+
 def test_a_files_own_split_is_kept(load):
     dataset = load(x_train=X, y_train=Y, x_test=X[:5], y_test=Y[:5] + 1)
     assert (len(dataset.train[0]), len(dataset.validation[0]), dataset.classes) == (20, 5, 4)
 
 
-@pytest.mark.parametrize(("labels", "classes"), [(np.eye(3)[Y], 3), (Y * 1.0, 3), (Y > 0, 2), (Y / 7, None), (X, None)])
+@pytest.mark.parametrize(
+    ("labels", "classes"), [(np.eye(3)[Y], 3), (Y * 1.0, 3), (Y + 1.0, 4), (Y > 0, 2), (Y / 7, None), (X, None)]
+)
 def test_classes(load, labels, classes):
     assert load(x=X, y=labels).classes == classes
 
@@ -49,6 +57,9 @@ def test_classes(load, labels, classes):
         ({"a": X, "b": Y}, "has the arrays a, b"),
         ({"x": X, "y": Y[1:]}, "lengths differ"),
         ({"x": X[:0], "y": Y[:0]}, "no rows"),
+        ({"x": X[:, :0], "y": Y}, "no columns"),
+        ({"x": X, "y": Y, "sample_weight": Y * 0}, "only zeros"),
+        ({"x": X, "y": Y, "sample_weight": Y - 1}, "negative weights"),
         ({"x": X * np.nan, "y": Y}, "NaN"),
         ({"x": X.astype(object), "y": Y}, "pickled"),
         ({"x": X, "y": Y.astype(str)}, "not numbers"),
