@@ -1,6 +1,7 @@
 """One self-contained page for an audit and one for a sweep: no script, no sibling file, no network."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -108,7 +109,14 @@ def _templates() -> jinja2.Environment:
     environment.globals.update(wording=wording, cpu_timings=CPU_TIMINGS)
     environment.filters["number"] = wording.number
     environment.filters["path"] = lambda where: Markup("/<wbr>").join(where.split("/"))
+    environment.filters["operations"] = _operations
     return environment
+
+
+def _operations(message: str, where: str) -> Markup:
+    """Sets `square` in a code face, unless the backticks are part of the layer's own name."""
+    parts = [message] if "`" in where else re.split(r"`([\w.]+)`", message)
+    return Markup().join(Markup("<samp>%s</samp>") % part if index % 2 else part for index, part in enumerate(parts))
 
 
 def _render(template: str, **context: Any) -> str:

@@ -52,6 +52,12 @@ class Panel:
         line = self.axes.axvline if self.named else self.axes.axhline
         line(value, color=colour, linestyle=style, linewidth=1, label=label)
 
+    def point_out(self, places: Collection[str]) -> None:
+        if self.named:
+            for label, stage in zip(self.axes.get_yticklabels(), self.stages, strict=True):
+                if stage.where in places:
+                    label.set_color(canvas.ALARM)
+
     def finish(self, label: str, low: float, high: float) -> Markup:
         if self.named:
             self.axes.set(xscale="log", xlim=(low, high), xlabel=label)
@@ -84,6 +90,7 @@ def error_charts(stages: Sequence[Stage], limit: float | None, flagged: Collecti
             panel.points(np.where(excused, errors, np.nan), marker, colour, "", hollow=True)
         broken = np.array([top if math.isinf(stage.error) else np.nan for stage in panel.stages])
         panel.points(broken, "X", canvas.ALARM, "not finite")
+        panel.point_out(flagged)
         if limit:
             panel.limit(limit, f"limit, {limit:g}")
         charts.append(panel.finish("error in roundoffs", LEAST_ERROR / 1.5, top * 1.6))

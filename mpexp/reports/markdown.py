@@ -34,7 +34,7 @@ def report_markdown(report: Report) -> str:
     if report.error:
         parts.append(_block([report.error]))
     for culprit in report.culprits:
-        source = f" ({culprit.source})" if culprit.source else ""
+        source = f" ({wording.nearby(culprit.source)})" if culprit.source else ""
         parts.append(f"**Culprit** {_text(f'{culprit.where}{source}, {culprit.cause}. {culprit.message}')}")
     if repair := report.repair:
         parts += [f"**Repair**, {'confirmed by training' if repair.verified else 'not confirmed'}:"]

@@ -80,7 +80,7 @@ def _explain(console: Console, report: Report) -> None:
             title = Text.assemble(badge(finding.status), literal(f" {finding.check}{place}"))
             paragraph(console, title, finding.message)
     for culprit in report.culprits:
-        source = f" ({culprit.source})" if culprit.source else ""
+        source = f" ({wording.nearby(culprit.source)})" if culprit.source else ""
         paragraph(console, literal(f"Culprit {culprit.where}{source}: {culprit.cause}", "bold"), culprit.message)
     if repair := report.repair:
         console.print(literal("Repair, confirmed by training" if repair.verified else "Repair, not confirmed", "bold"))

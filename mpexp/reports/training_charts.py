@@ -12,6 +12,7 @@ from mpexp.reports import canvas
 from mpexp.sweeps.outcome import Curves
 from mpexp.sweeps.summary import Comparison
 
+SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 VERDICT_COLOURS = {"pass": "#15803d", "inconclusive": canvas.SECOND, "fail": canvas.ALARM, "error": canvas.ALARM}
 
 
@@ -59,7 +60,7 @@ def scale_chart(curves: Sequence[Curves]) -> Markup | None:
     _band(axes, steps[0], powers, canvas.CANDIDATE, "loss scale")
     axes.set(xlabel="step", ylabel="loss scale", ylim=(np.nanmin(powers) - 1.2, np.nanmax(powers) + 1.2))
     axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
-    axes.yaxis.set_major_formatter(FuncFormatter(lambda power, _: f"2^{power:.0f}"))
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda power, _: "2" + f"{power:.0f}".translate(SUPERSCRIPTS)))
     twin = axes.twinx()
     assert isinstance(twin, Axes)
     _band(twin, steps[0], skipped, canvas.SECOND, "skipped steps, running total")

@@ -1,7 +1,9 @@
 """The words and numbers that every kind of report shares."""
 
 import math
+import os
 from collections import Counter
+from pathlib import Path
 
 from mpexp.report import Finding, Repair, Report
 from mpexp.sweeps.summary import Comparison, Summary
@@ -21,6 +23,11 @@ def shortened(text: str, width: int) -> str:
     """Keeps more of the end, where a layer's own name is."""
     head = width // 3
     return text if len(text) <= width else f"{text[:head]}…{text[head + 1 - width :]}"
+
+
+def nearby(source: str) -> str:
+    """A place in the user's code, from the current folder if it lies there."""
+    return source.removeprefix(f"{Path.cwd()}{os.sep}")
 
 
 def number(value: float | None) -> str:
@@ -153,7 +160,7 @@ def summary_next_step(summary: Summary) -> str:
         "error": "Some jobs could not run, which says nothing about the precision. Put them right and run them again.",
         "fail": "Do not train in a policy that failed. Rerun one failing seed with repair=true to search for a fix.",
         "inconclusive": "No audit failed, but these seeds are too few to tell. Run more, then task=compare pools them.",
-        "pass": f"Every audit passed, and every final loss is within {summary.margin * 100:g}% of float32's.",
+        "pass": f"Every audit passed, and no policy's loss is more than {summary.margin * 100:g}% above float32's.",
     }[summary.verdict]
 
 

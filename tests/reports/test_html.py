@@ -1,8 +1,10 @@
 import math
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
+from mpexp.report import Culprit
 from mpexp.reports.html import MOST_DRAWN, report_html, summary_html
 from mpexp.sweeps.outcome import Stage
 from mpexp.sweeps.summary import summarise
@@ -59,12 +61,20 @@ def test_300_layers_fit_in_short_charts_that_name_the_worst(show):
     assert max(chart.bounding_box()["height"] for chart in page.locator("svg").all()) < 400
     assert page.locator("svg text", has_text="conv_150").count() == 2
     assert page.locator("td", has_text="conv_299").count() >= 2
+    assert page.locator("details", has_text="2 more failed or warned").locator("td.fail").count() == 2
 
 
 def test_an_error_over_the_limit_in_a_passed_audit_is_explained():
     stages = (Stage("relu", 0.5, 90.0, None, 1, 1, 0),)
     assert "hollow mark" in report_html(outcome(stages=stages))
     assert "hollow mark" not in report_html(replace(failed_at(["relu"]), stages=stages))
+
+
+def test_a_culprit_is_shown_from_the_current_folder_with_its_operation_as_code(show):
+    culprit = Culprit("norm", "overflow", "`square` of <b> overflows.", f"{Path.cwd() / 'net.py'}:15")
+    page = show(report_html(outcome(verdict="fail", report={"culprits": (culprit,)})))
+    assert page.locator(".card p").all_inner_texts()[1:] == ["square of <b> overflows.", "net.py:15"]
+    assert page.inner_text("samp") == "square"
 
 
 def test_names_stay_text(show):
