@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -26,24 +27,28 @@ class LayerCrashError(Exception):
     """The layer could not be built or run. Its own exception is the cause."""
 
 
+@contextmanager
+def running_layer() -> Iterator[None]:
+    try:
+        yield
+    except MpexpError:
+        raise
+    except Exception as error:
+        raise LayerCrashError(f"{type(error).__name__}: {error}") from error
+
+
 class Bench:
     def __init__(self, operator: Operator, policy: Policy, execution: str, observer: Observer) -> None:
         self._operator, self._observer = operator, observer
         self.format = FORMATS[policy.compute_dtype]
-        try:
+        with running_layer():
             self.compiled = CompiledLayer(operator, policy.name, execution, operator.draw(np.random.default_rng(0)))
-        except MpexpError:
-            raise
-        except Exception as error:
-            raise LayerCrashError(f"{type(error).__name__}: {error}") from error
 
     def _run(self, seeds: Sequence[int]) -> tuple[Trials, Arrays]:
         trials = Trials(self._operator, self.format, seeds)
         expected = trials.reference
-        try:
+        with running_layer():
             results = self.compiled(trials.arrays, trials.incoming)
-        except Exception as error:
-            raise LayerCrashError(f"{type(error).__name__}: {error}") from error
         # Broadcasting must never hide a wrong shape, nor a missing gradient go uncompared.
         shapes = [{name: values.shape[1:] for name, values in side.items()} for side in (results, expected)]
         if shapes[0] != shapes[1]:

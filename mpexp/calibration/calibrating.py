@@ -6,7 +6,7 @@ import keras
 
 from mpexp import backend
 from mpexp.calibration import findings
-from mpexp.calibration.bench import PILOT_TRIALS, Bench, LayerCrashError, Tolerances
+from mpexp.calibration.bench import PILOT_TRIALS, Bench, LayerCrashError, Tolerances, running_layer
 from mpexp.calibration.operators.operator import Operator
 from mpexp.calibration.plan import Plan
 from mpexp.calibration.recommendation import within
@@ -31,7 +31,8 @@ def calibrate(
     result = Calibration(name, policy.name, plan.seed, trials, device.name, keras.backend.backend())
     with backend.running_on(device):
         try:
-            cautions = tuple(Finding("reference", "warn", text) for text in operator.vet(policy.compute_dtype))
+            with running_layer():
+                cautions = tuple(Finding("reference", "warn", text) for text in operator.vet(policy.compute_dtype))
             control = Bench(operator, FLOAT32, plan.execution, observer)
             if policy.name == "float32":
                 return _calibrate(replace(result, findings=cautions), operator, plan, control, control, {})
@@ -74,9 +75,10 @@ def _calibrate(
             failures.append(_worst_failure(bench, validation, measured))
     elif given:
         found.append(Finding("given_tolerance", "skip", "A tolerance cannot be judged on a layer that is itself off."))
-    for key, refused in [(key, one) for key, one in quantities.items() if not one.tolerance][:1]:
-        where = control if key in wrong else bench
-        failures.append(where.failure(refused.worst_seed, key, within(refused.limit, refused.scale, where.format)))
+    refused = next((key for key, one in quantities.items() if not one.tolerance), None)
+    if refused and not any(failure and failure.quantity == refused for failure in failures):
+        where, one = control if refused in wrong else bench, quantities[refused]
+        failures.append(where.failure(one.worst_seed, refused, within(one.limit, one.scale, where.format)))
     replayed = {} if plan.replay is None else bench.arrays(plan.replay)
     return replace(
         result, findings=(*result.findings, *found), failures=tuple(filter(None, failures)), replayed=replayed

@@ -9,7 +9,15 @@ Arrays = dict[str, np.ndarray]
 SAMPLED = 8
 STEP = 1e-5
 """Relative. Truncation leaves about STEP**2 and rounding 1e-16 / STEP, both far below float32's roundoff."""
+FAR = 1.618
+"""The second step over the first. With a whole ratio, the stairs of a rounded function can line up."""
 ROUGHNESS = 1e-8
+
+
+def is_rough(gradient: np.ndarray) -> bool:
+    """Whether more sampled slopes were lost than found. A flat stretch is smooth in any precision, so it is no proof."""
+    found = np.ma.compressed(gradient)
+    return min(SAMPLED, gradient.size) - len(found) > np.count_nonzero(found)
 
 
 def sampled_gradients(
@@ -34,11 +42,13 @@ def sampled_gradients(
         noise = 1e-15 * float(np.linalg.norm(centre * incoming))
         places = rng.choice(values.size, min(SAMPLED, values.size), replace=False)
         steps = STEP * np.maximum(np.abs(values.flat[places]), typical / 10)
-        changes = [[change(name, at, k * step) for k in (2, 1, -1, -2)] for at, step in zip(places, steps, strict=True)]
+        changes = [
+            [change(name, at, k * step) for k in (FAR, 1, -1, -FAR)] for at, step in zip(places, steps, strict=True)
+        ]
         far, near, back, far_back = np.transpose(changes)
-        slopes = (8 * (near - back) - (far - far_back)) / (12 * steps)
+        slopes = (FAR**3 * (near - back) - (far - far_back)) / (2 * (FAR**3 - FAR) * steps)
         # Both vanish for a parabola, and neither does across a kink or for a function that rounds to float32.
-        roughness = np.abs(far - far_back - 2 * (near - back)) + np.abs(far + far_back - 4 * (near + back))
+        roughness = np.abs(far - far_back - FAR * (near - back)) + np.abs(far + far_back - FAR**2 * (near + back))
         smooth = roughness <= ROUGHNESS * np.abs(slopes).max() * steps + 100 * noise
         gradients[name] = np.ma.masked_all(values.shape)
         gradients[name][np.unravel_index(places[smooth], values.shape)] = slopes[smooth]

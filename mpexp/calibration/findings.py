@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from mpexp.calibration.recommendation import half_the_digits
+from mpexp.calibration.recommendation import SUSPECT, half_the_digits
 from mpexp.calibration.result import Given, Judgement, Quantity, Validation
 from mpexp.calibration.tolerance import ACCEPTED_FLAKE_RATE, TRIALS_NEEDED, Tolerance
 from mpexp.formats import FORMATS
@@ -39,6 +39,12 @@ def accuracy(name: str, quantity: Quantity, dtype: str, rounded_inputs: bool) ->
     }[quantity.condition]
     check = "conditioning" if quantity.condition == "ill-conditioned" else "accuracy"
     yield Finding(check, "pass" if quantity.tolerance else "fail", message, quantity.error, quantity.limit, name)
+    if quantity.tolerance and quantity.error > (usual := SUSPECT * max(quantity.sensitivity, 1)):
+        message = (
+            f"It is {error}, while {moves}. The tolerance covers that. Look for a long sum, a cancellation, or a "
+            "constant such as epsilon that differs from the reference's."
+        )
+        yield Finding("unexplained_error", "warn", message, quantity.error, usual, name)
     limit = half_the_digits(FORMATS[quantity.dtype])
     if quantity.tolerance and rounded_inputs and quantity.sensitivity > limit:
         message = (

@@ -8,12 +8,15 @@ import numpy as np
 from mpexp.calibration.operators.operator import Arrays
 from mpexp.calibration.result import OUTPUT, Condition, Quantity
 from mpexp.calibration.tolerance import Tolerance, round_up
+from mpexp.errors import DataError
 from mpexp.formats import Format
 
 MARGIN = 2
 """Over the largest error seen. Without it, a fresh trial would fail once in as many trials as set the tolerance."""
-UNEXPLAINED = 64
-"""How many times its sensitivity an error may be. A plain sum of n terms errs by about the square root of n."""
+UNEXPLAINED = 256
+"""How many times its sensitivity an error may be: a third of float32's digits, or a plain sum of 65,536 terms."""
+SUSPECT = 16
+"""An error of this many times the sensitivity gets a tolerance, and a warning."""
 EXPLAINED = 8
 """An error within this many times a large sensitivity is the inputs' doing."""
 
@@ -23,7 +26,9 @@ def scales_of(reference: Arrays) -> dict[str, float]:
     scales = {}
     for name, values in reference.items():
         sizes = np.ma.compressed(np.ma.sqrt(np.ma.mean(values.reshape(len(values), -1) ** 2, axis=1)))
-        scales[name] = float(np.median(sizes) or sizes.max()) if sizes.size else 0.0
+        if not sizes.size:
+            raise DataError(f"These inputs leave the {name} undefined, as ties and kinks do. Change operator.inputs.")
+        scales[name] = float(np.median(sizes) or sizes.max())
     largest = max((scale for name, scale in scales.items() if name != OUTPUT), default=0.0)
     # A gradient that cancels to zero, like that of a bias before a normalisation, keeps the rounding of its terms.
     return {name: (largest if name != OUTPUT and own < 1e-8 * largest else own) or 1.0 for name, own in scales.items()}
@@ -53,10 +58,10 @@ def recommend(
     elif error > limit:
         # One sensitive trial must not excuse an error that shows in all of them.
         typical = np.median(errors) <= max(limit, EXPLAINED * float(np.median(sensitivities)))
-        explained = typical and 2 * sensitivity > limit and error <= EXPLAINED * sensitivity
+        explained = typical and sensitivity > min(limit / 2, SUSPECT) and error <= EXPLAINED * sensitivity
         condition = "ill-conditioned" if explained else "inaccurate"
     covering = None
     if math.isfinite(error):
         exact = within(max(MARGIN * error, 1), scale, format_)
         covering = Tolerance(round_up(exact.rtol), round_up(exact.atol))
-    return Quantity(condition, format_.name, scale, error, sensitivity, limit, seeds[errors.argmax()], covering)
+    return Quantity(condition, format_.name, scale, error, sensitivity, limit, seeds[int(errors.argmax())], covering)

@@ -169,7 +169,7 @@ class Calibration:
             return {"rtol": tolerance.rtol, "atol": tolerance.atol} if tolerance else None
 
         named = ("operator", "policy", "seed", "verdict", "error", "device", "backend", "execution", "trials")
-        unvalidated = {"failed_trials": None, "failed_seeds": [], "flake_rate": None, "flake_rate_bound": None}
+        unvalidated = dict.fromkeys(("failed_trials", "failed_seeds", "flake_rate", "flake_rate_bound"))
         figures = ("condition", "dtype", "scale", "error", "sensitivity", "limit")
         given = self.given
         return plain(

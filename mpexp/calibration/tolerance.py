@@ -30,12 +30,13 @@ class Tolerance:
                 raise MpexpError(f"{key}={value!r} is not valid. Give {rule}.")
 
     def __str__(self) -> str:
-        return f"rtol={self.rtol:g} atol={self.atol:g}" + (f" etol={self.etol:g}" if self.etol else "")
+        return f"rtol={self.rtol:.4g} atol={self.atol:.4g}" + (f" etol={self.etol:g}" if self.etol else "")
 
     def ratios(self, reference: np.ndarray, candidate: np.ndarray) -> np.ndarray:
         """Each difference over its allowance. NaN where either side is NaN, or only one is that infinity."""
         with np.errstate(all="ignore"):
-            ratios, allowance = np.abs(candidate - reference), np.abs(reference)
+            ratios, allowance = candidate - reference, np.abs(reference)
+            np.abs(ratios, out=ratios)
             allowance *= self.rtol
             allowance += self.atol
             ratios /= allowance

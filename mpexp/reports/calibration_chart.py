@@ -8,7 +8,7 @@ import numpy as np
 from mpexp.calibration.result import Calibration
 from mpexp.reports import canvas
 
-DECADES = (-3, 7)
+LEAST, MOST = 1e-3, 1e7
 """An exact result and a non-finite one are drawn at these ends."""
 
 
@@ -33,7 +33,7 @@ def calibration_png(result: Calibration) -> bytes | None:
     with canvas.styled():
         axes = canvas.rows([name for name, _, _ in series])
         for row, (_, values, colour) in enumerate(series):
-            low, middle, high = np.quantile(np.clip(values, *(10.0**end for end in DECADES)), (0, 0.5, 1))
+            low, middle, high = np.quantile(np.clip(values, LEAST, MOST), (0, 0.5, 1))
             axes.plot([low, high], [row, row], color=colour, linewidth=3, solid_capstyle="butt", alpha=0.45)
             axes.plot(middle, row, "o", color=colour, markersize=4, label=legend.pop(colour, None))
         axes.axvline(1, color=canvas.ALARM, linewidth=1, linestyle="--")

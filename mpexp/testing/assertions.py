@@ -53,7 +53,7 @@ def _members(value: Any, split: bool = False) -> dict[Any, Any] | None:
         return dict(value)
     if isinstance(value, list | tuple) and (split or any(map(_holds_tensor, value))):
         return dict(enumerate(value))
-    return dict(enumerate(value)) if split and getattr(value, "ndim", 0) else None
+    return dict(enumerate(value)) if split and bool(getattr(value, "ndim", None)) else None
 
 
 def _holds_tensor(value: Any) -> bool:

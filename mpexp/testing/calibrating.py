@@ -34,6 +34,7 @@ def calibrate(
     float64 arrays, and `mutants` are wrong versions of it. `options` are the operator's, such as `shape` and `inputs`.
     """
     plan, precision = Plan(trials, seed, rtol, atol, etol, replay, execution), Policy(policy)
+    sources: dict[str, Any]
     if isinstance(operator, str):
         require_choice("operator", operator, tuple(name for name in OPERATORS if name != "custom"))
         if reference or mutants:

@@ -1,5 +1,8 @@
 """Every option in conf/ composes and builds, and users' own files are read as they meant them."""
 
+import pickle
+from dataclasses import asdict
+
 import pytest
 import yaml
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
@@ -9,6 +12,8 @@ from omegaconf import OmegaConf
 
 from mpexp.app import composer
 from mpexp.app.request import read_request
+from mpexp.calibration.operators import OPERATORS
+from mpexp.jsonfile import plain
 
 EXPERIMENT = "# @package _global_\n# café\ntrain:\n  epochs: 77\n"
 NEEDS = {
@@ -52,6 +57,23 @@ def test_a_model_alone_builds_on_the_dataset_it_picks(option):
     model = composed.call("model", composed.call("dataset"), composed.call("optimizer"))
     assert model.compiled
     assert model.optimizer.momentum == 0.5
+
+
+@pytest.mark.parametrize("name", sorted({*OPERATORS, *(option.partition("=")[2] for option in options("operator"))}))
+def test_an_operators_file_gives_the_defaults_of_the_python_api(command, name):
+    needs = {"source": "net.py:build", "inputs": {"x": ["normal", 0, 1]}} if name == "custom" else {}
+    composed = request("task=calibrate", f"operator={name}", *["operator.source=net.py:build"] * bool(needs))
+    configured, default = composed.call("operator"), OPERATORS[name](**needs)
+    assert type(configured) is type(default)
+    assert plain(asdict(configured)) == plain(asdict(default))
+    # Launchers send configurations to their workers.
+    assert pickle.loads(pickle.dumps(composed.config)) == composed.config
+
+
+def test_each_task_logs_only_its_own_keys():
+    audit, calibration = request().params, request("task=calibrate", "operator=gru").params
+    assert {"model", "train.epochs"} <= audit.keys() - calibration.keys()
+    assert {"operator", "operator.units", "trials"} <= calibration.keys() - audit.keys()
 
 
 def test_the_shortcuts_compose_what_hydra_does(command):

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mpexp.calibration.differences import SAMPLED, sampled_gradients
+from mpexp.calibration.differences import is_rough, sampled_gradients
 from mpexp.calibration.distributions import sample
 from mpexp.calibration.operators.operator import STANDARD, Arrays, Operator, Pullback, Shapes, require_shape
 from mpexp.closeness import relative_error, widen
@@ -43,7 +43,7 @@ class Custom(Operator):
         super().__post_init__()
         for source in (self.source, *filter(None, [self.reference]), *self.mutants):
             # A layer is callable too, but cannot be built again under another policy.
-            if not (isinstance(source, str) or (callable(source) and not hasattr(source, "dtype_policy"))):
+            if not (isinstance(source, str) or (callable(source) and not hasattr(type(source), "dtype_policy"))):
                 raise MpexpError(f"Expected a function or file.py:function, but got a {type(source).__name__}.")
         for shape in self._input_shapes().values():
             require_shape(shape)
@@ -153,7 +153,8 @@ class Custom(Operator):
         return lambda trial: self._apply(function, trial)
 
     def _by_function(self, arrays: Arrays) -> tuple[np.ndarray, Pullback]:
-        trials, known = _trials(arrays), {}
+        trials = _trials(arrays)
+        known: dict[bytes, Arrays] = {}
 
         def pullback(incoming: np.ndarray) -> Arrays:
             if (key := incoming.tobytes()) not in known:
@@ -196,14 +197,14 @@ class Custom(Operator):
         trial, (layer, shape) = self.draw(rng), self._built
         with keras.StatelessScope():
             twice = [widen(self.call(layer, [keras.ops.array(trial[name]) for name in self.arguments()])) for _ in "ab"]
-        if np.isfinite(twice[0]).all() and relative_error(*twice) > 1e-5:
+        if np.isfinite(twice[0]).all() and relative_error(twice[0], twice[1]) > 1e-5:
             raise ModelError(
                 "Two calls of the layer on the same input differ, so no reference can match it. "
                 "Turn off its random draws and its state, or use operator.training=false."
             )
         incoming = rng.standard_normal(shape)
         slopes = self._differences(self._reference_function, trial, incoming)
-        if any(2 * slope.count() < min(SAMPLED, slope.size) for slope in slopes.values()) and np.isfinite(twice).all():
+        if any(map(is_rough, slopes.values())) and np.isfinite(twice).all():
             return self._vet_rough(dtype)
         if self.reference:
             return ()

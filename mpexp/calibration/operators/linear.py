@@ -76,7 +76,7 @@ class Windows:
         extra = [max((count - 1) * strides + size - side, 0) for count, side in zip(counts, sides, strict=True)]
         self._shape = shape
         self._pads = [(0, 0), (0, 0), *((total // 2, total - total // 2) for total in extra), (0, 0)]
-        self._places = [
+        self._places: list[Any] = [
             (
                 ...,
                 *(slice(at, at + count * strides, strides) for at, count in zip(corner, counts, strict=True)),
