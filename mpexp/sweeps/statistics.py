@@ -2,10 +2,10 @@
 
 import math
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.special import stdtrit
 
 CONFIDENCE = 0.95
 """Of each limit alone, which makes the two together a 90% interval."""
@@ -56,7 +56,7 @@ def estimate(samples: ArrayLike, margin: float) -> Estimate:
         # One seed says nothing of the spread. Three is the least that settles anything but the plainest case.
         return Estimate("inconclusive", math.exp(mean), seeds_needed=3)
     spread = float(values.std(ddof=1))
-    reach = float(stdtrit(len(values) - 1, CONFIDENCE)) * spread / math.sqrt(len(values))
+    reach = float(_student(len(values), CONFIDENCE)) * spread / math.sqrt(len(values))
     with np.errstate(over="ignore"):
         ratio, low, high = np.exp([mean, mean - reach, mean + reach]).tolist()
     if mean + reach < limit:
@@ -68,7 +68,20 @@ def estimate(samples: ArrayLike, margin: float) -> Estimate:
 
 def seeds_needed(distance: float, spread: float, least: int = 2) -> int | None:
     """The fewest seeds that reach a verdict with 80% power, if the true mean lies `distance` from the margin."""
-    counts = np.arange(least, MOST_SEEDS + 1)
-    reach = (stdtrit(counts - 1, CONFIDENCE) + stdtrit(counts - 1, POWER)) * spread / np.sqrt(counts)
-    enough = counts[reach < distance]
+    counts, reach = _reach_by_count()
+    enough = counts[(counts >= least) & (reach * spread < distance)]
     return int(enough[0]) if len(enough) else None
+
+
+@cache
+def _reach_by_count() -> tuple[np.ndarray, np.ndarray]:
+    """Numbers of seeds, and the distance in spreads that each can resolve."""
+    counts = np.arange(2, MOST_SEEDS + 1)
+    return counts, (_student(counts, CONFIDENCE) + _student(counts, POWER)) / np.sqrt(counts)
+
+
+def _student(samples: int | np.ndarray, probability: float) -> np.ndarray:
+    # Imported here, so that a mistake on the command line does not wait for SciPy.
+    from scipy.special import stdtrit
+
+    return stdtrit(samples - 1, probability)

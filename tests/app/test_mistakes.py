@@ -78,7 +78,7 @@ def test_help_and_mistakes_import_nothing_slow(new_project, arguments):
     imported = {line.rpartition("|")[2].strip() for line in result.err.splitlines()}
     assert result.status == (0 if arguments == ["--help"] else 1)
     assert "hydra" in imported
-    assert not imported & {"tensorflow", "keras", "jax", "mlflow", "matplotlib"}
+    assert not imported & {"tensorflow", "keras", "jax", "mlflow", "matplotlib", "scipy"}
     assert [file.name for file in new_project.folder.iterdir()] == ["net.py"]
 
 
