@@ -131,9 +131,9 @@ def wait_until(condition, process):
         time.sleep(0.02)
 
 
-def logged_steps(database):
+def logged_steps(database, table="metrics"):
     with closing(sqlite3.connect(database, timeout=60)) as connection:
-        return connection.execute("SELECT count(*) FROM metrics WHERE key = 'loss'").fetchone()[0]
+        return connection.execute(f"SELECT count(*) FROM {table} WHERE key = 'loss'").fetchone()[0]
 
 
 def roles(runs, *names):

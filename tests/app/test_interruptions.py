@@ -64,10 +64,15 @@ def test_a_signal_to_a_parallel_sweep_leaves_no_run_open(project):
 
 def test_after_sigkill_the_flushed_metrics_remain_and_compare_says_what_it_left_out(project, command):
     process = project.start(*SMALL, "train.epochs=20000", "seed=1")
-    wait_until(lambda: logged_steps(project.folder / "mlflow.db"), process)
+    # A run lists a metric once a whole flush has gone through.
+    wait_until(lambda: logged_steps(project.folder / "mlflow.db", "latest_metrics"), process)
+    flushed = logged_steps(project.folder / "mlflow.db")
     process.kill()
     finish(process)
-    assert "loss" in roles(project.runs(), "baseline")[0].data.metrics
+    (baseline,) = roles(project.runs(), "baseline")
+    steps = {point.step for point in project.store().client.get_metric_history(baseline.info.run_id, "loss")}
+    assert "loss" in baseline.data.metrics
+    assert steps >= set(range(flushed))
     assert command(*SMALL).status == 0
     assert "Left out mlp mixed_float16 seed=1" in command("task=compare").out
     assert project.read("summary.json")[0]["comparisons"][0]["seeds"] == [0]
