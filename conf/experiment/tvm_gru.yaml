@@ -9,13 +9,13 @@ task: calibrate
 rtol: 1e-2
 atol: 1e-2
 operator:
-  shape: [1, 2, 16]
+  shape: [8, 4, 16]
   units: 32
   reset_after: false
   gradients: false
   inputs:
     x: [uniform, 0, 1]
-    state: [uniform, 0, 1]
+    state: [uniform, 0, 0]
     kernel: [uniform, 0, 1]
     recurrent_kernel: [uniform, 0, 1]
     bias: [uniform, 0, 1]

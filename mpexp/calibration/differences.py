@@ -15,7 +15,7 @@ ROUGHNESS = 1e-8
 
 
 def is_rough(gradient: np.ndarray) -> bool:
-    """Whether more sampled slopes were lost than found. A flat stretch is smooth in any precision, so it is no proof."""
+    """Whether more slopes were lost than found. A flat stretch is smooth in any precision, so it does not count."""
     found = np.ma.compressed(gradient)
     return min(SAMPLED, gradient.size) - len(found) > np.count_nonzero(found)
 
@@ -31,13 +31,13 @@ def sampled_gradients(
     centre, gradients = function(arrays), {}
 
     def change(name: str, at: int, step: float) -> float:
-        moved = arrays[name].copy()
+        moved = np.array(arrays[name])
         moved.flat[at] += step
         # Subtracting before summing keeps the untouched outputs from swamping the change.
         return float(np.vdot(function({**arrays, name: moved}) - centre, incoming))
 
     for name in names:
-        values = arrays[name]
+        values = np.asarray(arrays[name])
         typical = float(np.abs(values).mean()) or 1.0
         noise = 1e-15 * float(np.linalg.norm(centre * incoming))
         places = rng.choice(values.size, min(SAMPLED, values.size), replace=False)
@@ -50,6 +50,7 @@ def sampled_gradients(
         # Both vanish for a parabola, and neither does across a kink or for a function that rounds to float32.
         roughness = np.abs(far - far_back - FAR * (near - back)) + np.abs(far + far_back - FAR**2 * (near + back))
         smooth = roughness <= ROUGHNESS * np.abs(slopes).max() * steps + 100 * noise
-        gradients[name] = np.ma.masked_all(values.shape)
-        gradients[name][np.unravel_index(places[smooth], values.shape)] = slopes[smooth]
+        gradient = np.ma.masked_array(np.zeros(values.size), mask=True)
+        gradient[places[smooth]] = slopes[smooth]
+        gradients[name] = gradient.reshape(values.shape)
     return gradients

@@ -11,12 +11,12 @@ from mpexp.calibration.tolerance import Tolerance, round_up
 from mpexp.errors import DataError
 from mpexp.formats import Format
 
-MARGIN = 2
-"""Over the largest error seen. Without it, a fresh trial would fail once in as many trials as set the tolerance."""
+MARGINS = (2, 4)
+"""Over the largest error seen. Without one, a fresh trial would fail once in as many trials as set the tolerance."""
 UNEXPLAINED = 256
 """How many times its sensitivity an error may be: a third of float32's digits, or a plain sum of 65,536 terms."""
-SUSPECT = 16
-"""An error of this many times the sensitivity gets a tolerance, and a warning."""
+SUSPECT = 32
+"""An error of this many times the sensitivity, as from a plain sum of 1,024 terms, gets a tolerance and a warning."""
 EXPLAINED = 8
 """An error within this many times a large sensitivity is the inputs' doing."""
 
@@ -62,6 +62,8 @@ def recommend(
         condition = "ill-conditioned" if explained else "inaccurate"
     covering = None
     if math.isfinite(error):
-        exact = within(max(MARGIN * error, 1), scale, format_)
+        # A long tail goes on: allow as much beyond the largest error as that lies beyond the median.
+        margin = float(np.clip(error / max(float(np.median(errors)), 1e-9), *MARGINS))
+        exact = within(max(margin * error, 1), scale, format_)
         covering = Tolerance(round_up(exact.rtol), round_up(exact.atol))
     return Quantity(condition, format_.name, scale, error, sensitivity, limit, seeds[int(errors.argmax())], covering)

@@ -56,7 +56,7 @@ def print_calibration(result: Calibration) -> None:
 def _print_accumulation(console: Console, result: Calibration) -> None:
     def cell(error: float | None) -> str:
         if error is None:
-            return "no kernel"
+            return "cannot run"
         return f"{'wide' if error <= ROUNDED_ONCE else 'half'} ({number(error)})"
 
     modes = next(iter(result.accumulation.values()), {})

@@ -88,6 +88,25 @@ def test_integer_and_several_inputs():
     assert set(result.tolerances) == {"output", "gradient/x2", "gradient/table/embeddings"}
 
 
+class Energy(layers.Layer):
+    """A scalar weight, an integer weight and a scalar output."""
+
+    def build(self, shape):
+        self.gain = self.add_weight((), "ones", name="gain")
+        self.picks = self.add_weight((2,), keras.initializers.Constant(299), "int32", trainable=False, name="picks")
+
+    def call(self, x):
+        return ops.sum(ops.square(ops.take(x, self.picks, axis=1))) * self.gain
+
+
+@pytest.mark.parametrize("reference", [None, lambda x, gain, picks: np.sum(x[:, picks] ** 2) * gain])
+@pytest.mark.slow
+def test_scalars_and_integer_weights(reference):
+    result = run(Energy, "mixed_bfloat16", shape=[4, 300], reference=reference)
+    assert result.passed, result
+    assert set(result.tolerances) == {"output", "gradient/x", "gradient/gain"}
+
+
 class Picky(layers.Layer):
     def __init__(self, dtypes):
         super().__init__()

@@ -87,8 +87,19 @@ def test_bad_options_name_the_way_out(name, options, words):
         calibrate(name, trials=1, **options)
 
 
+@pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="JAX runs XLA's kernels in every mode")
+@pytest.mark.parametrize("execution", ["graph", pytest.param("eager", marks=pytest.mark.slow)])
+def test_a_long_sum_in_half_precision_is_refused_a_tolerance(execution):
+    result = calibrate(
+        "dense", "mixed_bfloat16", trials=20, shape=[4096, 2], units=4, execution=execution, device="cpu"
+    )
+    assert result.execution == execution
+    assert result.quantities.keys() - result.tolerances.keys() == {"gradient/bias"}, result
+
+
 def test_the_table_finds_the_half_precision_accumulators_of_a_cpu():
     errors = accumulation_errors("bfloat16", backend.select_device("cpu"))
+    assert None not in [error for modes in errors.values() for error in modes.values()]
     assert all(error < 2 for error in errors["matmul"].values())
     assert all(error > 100 for error in errors["segment_sum"].values())
     if keras.backend.backend() == "tensorflow":

@@ -45,7 +45,7 @@ def test_a_bad_plan_is_refused_by_its_key(options):
         ("bfloat16", [200, 200, 200], [2, 3, 300], "inaccurate"),
         ("bfloat16", [9, 12, 20], [3, 4, 5], "inaccurate"),
         ("float32", [900, 900, 2000], [3, 3, 3], "inaccurate"),
-        ("float32", [900, 900, 2000], [900, 900, 900], "calibrated"),
+        ("float32", [1200, 1200, 2000], [900, 900, 900], "calibrated"),
         ("float16", [1, 1, np.inf], [1, 1, np.inf], "not finite"),
     ],
 )
@@ -58,6 +58,14 @@ def test_only_an_explained_and_modest_error_gets_a_tolerance(dtype, errors, sens
         assert needed / 2 <= quantity.tolerance.atol <= 1.1 * needed / 2
     else:
         assert quantity.tolerance is None
+
+
+def test_a_longer_tail_gets_a_wider_margin():
+    def roundoffs(errors):
+        return recommend([0, 1, 2], np.array(errors), np.full(3, 6.0), 1.0, FORMATS["float32"]).tolerance.rtol * 2**24
+
+    margins = [roundoffs([0.0, median, 6.0]) / 6 for median in (6, 2, 0)]
+    assert margins == pytest.approx([2, 3, 4], rel=0.1)
 
 
 def validation(failed, caught, trials=3000):

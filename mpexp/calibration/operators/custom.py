@@ -17,10 +17,14 @@ from mpexp.sources import load_function
 
 OUTPUT_MUTANTS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "one_percent_high": lambda output: 1.01 * output,
-    "last_channel_lost": lambda output: output * (np.arange(output.shape[-1]) < output.shape[-1] - 1),
+    "last_channel_lost": lambda output: output * _all_but_last(output.shape[1:]),
     "shifted_by_one_element": lambda output: np.roll(output.reshape(len(output), -1), 1, 1).reshape(output.shape),
 }
 GRADIENT_MUTANT = "gradient_halved"
+
+
+def _all_but_last(shape: tuple[int, ...]) -> np.ndarray | bool:
+    return np.arange(shape[-1]) < shape[-1] - 1 if shape else False
 
 
 def _function(source: Any) -> Callable[..., Any]:
@@ -71,6 +75,9 @@ class Custom(Operator):
     def call(self, layer: Callable[..., Any], arguments: list[Any]) -> Any:
         return super().call(lambda inputs: layer(inputs, **({"training": True} if self.training else {})), arguments)
 
+    def channel_axis(self) -> int | None:
+        return None
+
     def _draw_inputs(self, rng: np.random.Generator) -> Arrays:
         return {name: sample(self.inputs.get(name, STANDARD), size, rng) for name, size in self._input_shapes().items()}
 
@@ -88,7 +95,7 @@ class Custom(Operator):
         layer = self._built[0]
         names = {id(weight): path.removeprefix(f"{layer.name}/") for path, weight in variable_paths(layer).items()}
         return {
-            names[id(one)] + "_weight" * (names[id(one)] in self.arguments()): (widen(one.numpy()), one.trainable)
+            names[id(one)] + "_weight" * (names[id(one)] in self.arguments()): (one.numpy(), one.trainable)
             for one in layer.weights
         }
 
@@ -100,7 +107,7 @@ class Custom(Operator):
             if name in self.inputs:
                 return sample(self.inputs[name], initial.shape, rng).astype(np.float64)
             # A zero bias or a unit gain would hide a bug in its use.
-            return rng.normal(initial, initial.std() or 0.1, initial.shape) if trainable else initial
+            return rng.normal(initial, initial.std() or 0.1, initial.shape) if trainable else np.array(initial)
 
         return {**{name: weight(name, *known) for name, known in self._weights.items()}, **self._draw_inputs(rng)}
 
@@ -129,7 +136,7 @@ class Custom(Operator):
         names, shape = (*self.arguments(), *self._weights), self._built[1]
         called = f"{getattr(function, '__name__', 'The reference')}({', '.join(names)})"
         try:
-            output = widen(function(*(trial[name].copy() for name in names)))
+            output = widen(function(*(np.array(trial[name]) for name in names)))
         except Exception as error:
             raise MpexpError(f"{called} raised {type(error).__name__}: {error}") from error
         if output.shape != shape:

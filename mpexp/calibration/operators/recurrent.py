@@ -43,6 +43,10 @@ class Recurrent(Operator):
     def call(self, layer: Callable[..., Any], arguments: list[Any]) -> Any:
         return layer(arguments[0], initial_state=arguments[1:])
 
+    def ignoring(self, state: str) -> tuple[str, ...]:
+        """The bug that ignores this initial state, unless it is drawn as zeros."""
+        return (f"initial_{state}_ignored",) if any(self.inputs[state][1:]) else ()
+
     def gated_shapes(self, gates: int, bias_rows: tuple[int, ...] = ()) -> Shapes:
         batch, _, features = self.shape
         width = gates * self.units
@@ -77,7 +81,7 @@ class Gru(Recurrent):
 
     def mutant_names(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
         forward = ("reset_without_sigmoid", "other_reset_variant", "gates_swapped", "update_inverted", "hard_sigmoid")
-        return (*forward, "initial_state_ignored"), ("gradient_cut_between_steps",)
+        return (*forward, *self.ignoring("state")), ("gradient_cut_between_steps",)
 
     def evaluate(self, arrays: Arrays, mutant: str | None = None) -> tuple[np.ndarray, Pullback]:
         bias, split = arrays["bias"], 2 * self.units
@@ -138,8 +142,8 @@ class Lstm(Recurrent):
         return self.gated_shapes(4)
 
     def mutant_names(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
-        forward = ("onnx_gate_order", "forget_bias_added", "cell_without_tanh", "hard_sigmoid", "initial_cell_ignored")
-        return forward, ("cell_gradient_cut",)
+        forward = ("onnx_gate_order", "forget_bias_added", "cell_without_tanh", "hard_sigmoid")
+        return (*forward, *self.ignoring("cell")), ("cell_gradient_cut",)
 
     def evaluate(self, arrays: Arrays, mutant: str | None = None) -> tuple[np.ndarray, Pullback]:
         recurrent = arrays["recurrent_kernel"]
