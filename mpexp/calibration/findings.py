@@ -39,13 +39,13 @@ def accuracy(name: str, quantity: Quantity, dtype: str, rounded_inputs: bool) ->
     }[quantity.condition]
     check = "conditioning" if quantity.condition == "ill-conditioned" else "accuracy"
     yield Finding(check, "pass" if quantity.tolerance else "fail", message, quantity.error, quantity.limit, name)
-    if quantity.tolerance and quantity.error > (usual := SUSPECT * max(quantity.sensitivity, 1)):
+    limit = half_the_digits(FORMATS[quantity.dtype])
+    if quantity.tolerance and quantity.error > (usual := min(limit, SUSPECT * max(quantity.sensitivity, 1))):
         message = (
             f"It is {error}, while {moves}. The tolerance covers that. Look for a long sum, a cancellation, or a "
             "constant such as epsilon that differs from the reference's."
         )
-        yield Finding("unexplained_error", "warn", message, quantity.error, usual, name)
-    limit = half_the_digits(FORMATS[quantity.dtype])
+        yield Finding("large_error", "warn", message, quantity.error, usual, name)
     if quantity.tolerance and rounded_inputs and quantity.sensitivity > limit:
         message = (
             f"The operator is ill-conditioned on these inputs: {moves} roundoffs. The tolerance holds only if the "

@@ -51,19 +51,21 @@ def recommend(
 ) -> Quantity:
     """`errors` and `sensitivities` have one value a trial, in roundoffs."""
     error, sensitivity = float(errors.max()), float(sensitivities.max())
-    limit = min(half_the_digits(format_), UNEXPLAINED * max(sensitivity, 1))
+    median, half = float(np.median(errors)), half_the_digits(format_)
+    # A typical trial must keep half the digits. The worst of a thousand lies about twice as far, so it gets a bit more.
+    limit = min(half if median > half else 2 * half, UNEXPLAINED * max(sensitivity, 1))
     condition: Condition = "calibrated"
     if not math.isfinite(error):
         condition = "not finite"
     elif error > limit:
         # One sensitive trial must not excuse an error that shows in all of them.
-        typical = np.median(errors) <= max(limit, EXPLAINED * float(np.median(sensitivities)))
+        typical = median <= max(limit, EXPLAINED * float(np.median(sensitivities)))
         explained = typical and sensitivity > min(limit / 2, SUSPECT) and error <= EXPLAINED * sensitivity
         condition = "ill-conditioned" if explained else "inaccurate"
     covering = None
     if math.isfinite(error):
         # A long tail goes on: allow as much beyond the largest error as that lies beyond the median.
-        margin = float(np.clip(error / max(float(np.median(errors)), 1e-9), *MARGINS))
+        margin = float(np.clip(error / max(median, 1e-9), *MARGINS))
         exact = within(max(margin * error, 1), scale, format_)
         covering = Tolerance(round_up(exact.rtol), round_up(exact.atol))
     return Quantity(condition, format_.name, scale, error, sensitivity, limit, seeds[int(errors.argmax())], covering)

@@ -1,6 +1,5 @@
 """`task=calibrate` and its presets, from the command line."""
 
-import re
 from importlib.util import find_spec
 
 import numpy as np
@@ -9,6 +8,13 @@ import pytest
 from tests.app.project import roles
 
 TANH = ["task=calibrate", "operator=tanh", "policy=float32", "trials=20"]
+NAMING_FRAMEWORKS = """
+import atexit, sys
+from mpexp.app.main import main
+
+atexit.register(lambda: print(*{"jax", "tensorflow"} & set(sys.modules)))
+main()
+"""
 LAYER = """
 
 def layer():
@@ -115,11 +121,8 @@ def test_jax_calibrates_without_tensorflow(project):
     common = ["-m", "task=calibrate", "backend=jax", "trials=150", "policy=float32,mixed_bfloat16"]
     custom = ["operator=custom", "operator.source=net.py:layer", "operator.reference=null,net.py:reference"]
     for operators in (["operator=gru,submanifold_conv"], custom):
-        result = project.run(*common, *operators, python=("-X", "importtime", "-m", "mpexp"))
-        assert result.status == 0, result.out
-        assert not re.search(r"\| +tensorflow$", result.err, re.MULTILINE) and re.search(
-            r"\| +jax$", result.err, re.MULTILINE
-        )
+        result = project.run(*common, *operators, python=("-c", NAMING_FRAMEWORKS))
+        assert (result.status, result.out.splitlines()[-1]) == (0, "jax"), result
     results = project.read("calibration.json")
     assert [content["backend"] for content in results] == ["jax"] * 8
     assert all(content["quantities"]["output"]["error"] > 0.3 for content in results)

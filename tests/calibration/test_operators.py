@@ -37,6 +37,13 @@ def test_every_operator_calibrates_in_half_precision_after_its_float32_control(n
     assert keras.config.dtype_policy().name == "float32"
 
 
+@pytest.mark.slow
+def test_the_long_tail_of_a_healthy_lstm_in_bfloat16_is_no_fault():
+    result = calibrate("lstm", "mixed_bfloat16", trials=3000)
+    assert result.passed, result
+    assert len(result.tolerances) == 7 and result.flake_rate_bound <= 1e-3
+
+
 def test_a_tolerance_is_flaky_then_sound_then_too_loose_as_it_grows():
     given = [
         calibrate("tanh", "float32", trials=20, rtol=size, atol=size, gradients=False) for size in (1e-9, 1e-5, 0.1)
