@@ -145,13 +145,14 @@ def test_compare_reads_over_a_thousand_runs(command, project):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="reads the peak from /proc")
 def test_memory_is_flat_over_thirty_jobs(project):
+    # Not getrusage, whose peak a process inherits from its parent, and pytest's own is the larger.
     (project.folder / "watch.py").write_text(
-        "import resource\n"
         "from hydra.experimental.callback import Callback\n"
         "class Peak(Callback):\n"
         "    def on_job_end(self, **_):\n"
-        "        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, file=open('peaks', 'a'))\n"
+        "        print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0], file=open('peaks', 'a'))\n"
     )
     watch = "+hydra.callbacks.peak._target_=watch.Peak"
     assert project.run("-m", *CUSTOM, "seed=range(30)", watch).status == 0
