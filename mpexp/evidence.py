@@ -32,6 +32,8 @@ class Run:
     """`final_loss`, `inference_loss` and `rescored_loss` (the weights scored in float32) on the training data,
     `step_seconds`, and where they apply `val_loss`, `val_rescored_loss`, `val_accuracy`, `peak_memory_bytes`."""
     dynamic_scale: bool = False
+    updates: list[list[int]] = field(default_factory=list)
+    """The indices of the weights in each call of an optimizer. A custom step may make several."""
     initial_state: State = field(default_factory=dict, repr=False)
     final_state: State = field(default_factory=dict, repr=False)
     last_update: State = field(default_factory=dict, repr=False)

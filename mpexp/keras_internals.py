@@ -74,6 +74,11 @@ def compute_loss(model: keras.Model, x: Any, y: Any, outputs: Any, sample_weight
     return model._compute_loss(x, y, outputs, sample_weight, training=training)
 
 
+def added_losses(layer: keras.Layer) -> list[Any]:
+    """What the layer itself passed to `add_loss` in the last call, its activity penalty included."""
+    return layer._get_own_losses()
+
+
 def compiled_losses(model: keras.Model) -> list[tuple[tuple, keras.Loss]]:
     """Each loss with the path to the output it scores, once the loss has been computed."""
     entries = model._compile_loss and model._compile_loss._flat_losses

@@ -17,6 +17,7 @@ import sys
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -73,7 +74,7 @@ def step_seconds(build: Callable[[], keras.Model], data: Any, policy: str, callb
         on_train_batch_end=lambda batch, logs: (float(logs["loss"]), ends.append(time.perf_counter()))
     )
     plain_fit(build, data, policy, 2 * EPOCHS, [*callbacks, clock])
-    return statistics.median(later - earlier for earlier, later in zip(ends, ends[1:], strict=False))
+    return statistics.median(later - earlier for earlier, later in pairwise(ends))
 
 
 def monitor(build: Callable[[], keras.Model], data: Any, args: argparse.Namespace) -> tuple[float, float]:

@@ -72,6 +72,7 @@ class GradientTap:
         self._blank = np.array([0.0] * len(weights) + [1.0, 0.0], np.float32)
         self._traced: Any = self._blank
         self._latest: Any = self._blank
+        self.updates: set[tuple[int, ...]] = set()
         self._hooks = ExitStack()
         self._hooks.enter_context(replaced(model, "train_step", self._logging))
         for optimizer in optimizers_of(model):
@@ -112,6 +113,7 @@ class GradientTap:
             given = {self._slots.get(id(w)): g for g, w in zip(grads, weights, strict=True) if g is not None}
             given.pop(None, None)
             if given:
+                self.updates.add(tuple(given))  # type: ignore[arg-type]
                 with keras.StatelessScope(list(zip(optimizer.variables, optimizer_variables, strict=True))):
                     norms, scale, skipped = measure_gradients(optimizer, list(given.values()))
                 record = jax.numpy.asarray(self._traced)

@@ -98,6 +98,7 @@ class GradientTap:
         # The norms, then the loss scale and the count of skipped updates: one variable is one transfer.
         self._record = tf.Variable([0.0] * len(weights) + [1.0, 0.0], trainable=False)
         self._skipped = 0
+        self.updates: set[tuple[int, ...]] = set()
         self._hooks = ExitStack()
         for optimizer in optimizers_of(model):
             self._hooks.enter_context(replaced(optimizer, "apply", self._observed))
@@ -122,6 +123,7 @@ class GradientTap:
             given = {self._slots.get(id(w)): g for g, w in zip(grads, weights, strict=True) if g is not None}
             given.pop(None, None)
             if given:
+                self.updates.add(tuple(given))  # type: ignore[arg-type]
                 norms, scale, skipped = measure_gradients(optimizer, [dense(g) for g in given.values()])
                 slots = [[slot] for slot in (*given, len(self._slots), len(self._slots) + 1)]
                 values = tf.concat([norms, [scale, self._record[-1] + skipped]], axis=0)

@@ -53,7 +53,7 @@ class GradientScale:
         if (found := gradient_ratio(evidence)) is None:
             return [Finding("gradient_scale", "skip", "No finite gradient reached the optimizer on both sides.")]
         ratio, scale = found
-        off = max(ratio, 1 / ratio) if ratio else np.inf
+        off = _factor_off(ratio)
         message = f"The first gradient is {ratio:.3g} times float32's, at a loss scale of {scale:g}."
         return [
             Finding("gradient_scale", "fail" if off > self.factor else "pass", message, off, self.factor, "optimizer")
@@ -61,16 +61,22 @@ class GradientScale:
 
 
 def gradient_ratio(evidence: Evidence) -> tuple[float, float] | None:
-    """The first applied gradient's norm over float32's, and the loss scale at that step."""
+    """The first applied gradient's norm over float32's, at the optimizer where it is furthest off; and the scale."""
     run = evidence.candidate
     if run is None or (step := run.first_applied) is None:
         return None
-    own = float(np.linalg.norm(run.gradient_norms[step]))
-    # After skipped steps the candidate has float32's first weights but a later batch, so either step may be its match.
-    references = np.linalg.norm(evidence.baseline.gradient_norms[: step + 1], axis=1)
-    if not np.isfinite(own) or not (references > 0).all():
-        return None
-    return own / float(np.clip(own, references.min(), references.max())), float(run.loss_scales[step])
+    ratios = []
+    for weights in run.updates or [list(range(len(run.weight_names)))]:
+        own = float(np.linalg.norm(run.gradient_norms[step, weights]))
+        # After skips the candidate has float32's first weights but a later batch, so either step may be its match.
+        references = np.linalg.norm(evidence.baseline.gradient_norms[: step + 1, weights], axis=1)
+        if np.isfinite(own) and (references > 0).all():
+            ratios.append(own / float(np.clip(own, references.min(), references.max())))
+    return (max(ratios, key=_factor_off), float(run.loss_scales[step])) if ratios else None
+
+
+def _factor_off(ratio: float) -> float:
+    return max(ratio, 1 / ratio) if ratio else np.inf
 
 
 @dataclass(frozen=True)

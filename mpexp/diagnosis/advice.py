@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from mpexp.diagnosis.blame import LOSS_SCALING
+from mpexp.diagnosis.blame import DTYPE_MISMATCH, LOSS_SCALING
 from mpexp.evidence import Evidence
 from mpexp.report import Culprit
 from mpexp.settings import Policy
@@ -45,8 +45,13 @@ def advise_without_pins(culprit: Culprit) -> tuple[str, ...]:
             f"In train_step{place}, differentiate self.optimizer.scale_loss(loss), once, and pass those gradients to "
             "self.optimizer unchanged. To clip them, set clipnorm or global_clipnorm on the optimizer.",
         )
+    change = (
+        'compute in float32: ops.cast(x, "float32") before the step that fails, and ops.cast(y, self.compute_dtype) '
+        "once the values are back in range."
+    )
+    if culprit.cause == DTYPE_MISMATCH:
+        change = "give both operands one dtype: ops.cast(constant, x.dtype)."
     return (
         "No set of pins short of the whole model passes the audit.",
-        f'Change {culprit.source or culprit.where} to compute in float32: ops.cast(x, "float32") before the step that '
-        "fails, and ops.cast(y, self.compute_dtype) once the values are back in range.",
+        f"Change {culprit.source or culprit.where} to {change}",
     )

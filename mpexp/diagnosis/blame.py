@@ -14,7 +14,7 @@ from mpexp.evidence import Crash, Evidence, Replay
 from mpexp.formats import HALF
 from mpexp.report import Culprit, Finding
 
-LOSS_SCALING, STALLED = "loss scaling", "stalled updates"
+DTYPE_MISMATCH, LOSS_SCALING, STALLED = "dtype mismatch", "loss scaling", "stalled updates"
 
 
 def find_culprits(evidence: Evidence, findings: Sequence[Finding], layer_error: LayerError) -> list[Culprit]:
@@ -51,7 +51,7 @@ def merge_repeats(culprits: Sequence[Culprit]) -> tuple[Culprit, ...]:
 def _of_crash(crash: Crash, evidence: Evidence) -> Culprit:
     about_types = any(word in crash.error.lower() for word in ("float", "half", "type"))
     message = f"It runs in float32, but crashes under {evidence.policy.name} {crash.phase}. {crash.error}"
-    return Culprit(crash.where, "dtype mismatch" if about_types else "crash", message, crash.source)
+    return Culprit(crash.where, DTYPE_MISMATCH if about_types else "crash", message, crash.source)
 
 
 def _of_stages(chosen: list[Grade], grades: list[Grade], evidence: Evidence, check: LayerError) -> list[Culprit]:
@@ -166,10 +166,25 @@ def _scaling_mistake(ratio: float, scale: float) -> str:
     return "The loss is scaled twice, or the gradients reach the optimizer without being unscaled."
 
 
+def _of_collapse(evidence: Evidence) -> Culprit | None:
+    """The stage whose backward pass overflows at the lowest scale: a layer before its block, then the first to run."""
+    overflows = [replay for replay in reversed(evidence.measurements) if replay.overflow_scale]
+    if not overflows:
+        return None
+    worst = min(overflows, key=lambda replay: (replay.overflow_scale, replay.role in ("block", "model")))
+    message = (
+        f"Its gradient overflows {evidence.format.name} {worst.probe} with the loss scale as low as "
+        f"{worst.overflow_scale:g}, so the scaler keeps skipping steps."
+    )
+    return Culprit(worst.where, "overflow", message)
+
+
 def _of_last_resort(evidence: Evidence, failed: dict[str, Finding]) -> list[Culprit]:
     """No stage is beyond rounding, so say what comes closest."""
     if set(failed) == {"head_dtype"}:
         return [Culprit(failed["head_dtype"].where or "loss", "lost resolution", failed["head_dtype"].message)]
+    if "skipped_steps" in failed and (culprit := _of_collapse(evidence)):
+        return [culprit]
     run, unexplained = evidence.candidate, "No layer is at fault when replayed alone."
     if run is not None and not run.finite:
         message = f"{unexplained} The loss that is not finite is computed in the training step: do that in float32."

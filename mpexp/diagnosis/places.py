@@ -9,7 +9,11 @@ from typing import Any
 import keras
 
 from mpexp.backend.observed import user_line
+from mpexp.diagnosis.capture import dtype_of
 from mpexp.evidence import Crash
+from mpexp.formats import HALF
+from mpexp.keras_internals import added_losses
+from mpexp.paths import layer_paths
 
 
 def definition_of(layer: keras.Layer) -> str | None:
@@ -30,6 +34,12 @@ def locate_crash(error: BaseException, phase: str, path_of: Callable[[Any], str 
         frames += traceback.walk_tb(cause.__traceback__)
         cause = cause.__cause__
     frames.reverse()
+    if (layer := _adds_half_loss(frames)) is not None:
+        problem = (
+            "It gives add_loss, or an activity regularizer gives it, a half-precision value that Keras cannot add to "
+            "the float32 loss."
+        )
+        return Crash(path_of(layer) or default, phase, f"{problem} {summarise(error)}", definition_of(layer))
     places = (_place(frame, path_of) for frame, _ in frames)
     source = user_line((frame.f_code.co_filename, line) for frame, line in frames)
     return Crash(next(filter(None, places), default), phase, summarise(error), source)
@@ -43,6 +53,16 @@ def summarise(error: BaseException) -> str:
         line for line in lines if line and not line.startswith(("File ", "Graph execution", "Detected at", "in user"))
     ]
     return f"{type(error).__name__}: {' '.join(lines[:2])[:300]}"
+
+
+def _adds_half_loss(frames: list[tuple[FrameType, int]]) -> keras.Layer | None:
+    """For a crash where Keras sums the losses, by when the layer at fault has left the stack."""
+    frame = next((frame for frame, _ in frames if _place(frame, lambda layer: "layer")), None)
+    if frame is None or frame.f_code is not keras.Model.compute_loss.__code__:
+        return None
+    model = frame.f_locals["self"]
+    layers = (*layer_paths(model).values(), model)
+    return next((layer for layer in layers if any(dtype_of(loss) in HALF for loss in added_losses(layer))), None)
 
 
 def _place(frame: FrameType, path_of: Callable[[Any], str | None]) -> str | None:

@@ -21,8 +21,16 @@ class Outcome:
 
     @property
     def passed(self) -> bool:
-        trained = self.evidence.candidate is not None
-        return trained and not any(finding.status == "fail" for finding in self.findings)
+        return self.evidence.candidate is not None and not self._failed
+
+    @property
+    def harmless(self) -> bool:
+        """Passed, or failed only because every layer is pinned. Dropping needless pins may still cure that."""
+        return self.evidence.candidate is not None and self._failed <= {"dtypes"}
+
+    @property
+    def _failed(self) -> set[str]:
+        return {finding.check for finding in self.findings if finding.status == "fail"}
 
 
 def find_repair(failed: Outcome, attempt: Callable[[Policy], Outcome]) -> Repair | None:
@@ -41,10 +49,10 @@ def find_repair(failed: Outcome, attempt: Callable[[Policy], Outcome]) -> Repair
             proven = set(more)  # Each of these fails when replayed alone, so none can be dropped.
         pins = [pin for pin in pins if not _covered(pin, more)] + more
         outcome = attempt(_pinned(policy, pins))
-        if outcome.passed:
+        if outcome.harmless:
             for pin in [pin for pin in pins[:-1] if pin not in proven]:
                 fewer = [other for other in pins if other != pin]
-                if (without := attempt(_pinned(policy, fewer))).passed:
+                if (without := attempt(_pinned(policy, fewer))).harmless:
                     pins, outcome = fewer, without
             if count_in_precision(outcome.evidence)[0]:
                 kept = outcome.evidence.policy.keep_float32

@@ -1,5 +1,6 @@
 """Measures each stage's own error: the candidate's layer, alone, on what the float32 model saw."""
 
+import heapq
 import math
 from collections.abc import Callable
 from contextlib import suppress
@@ -23,6 +24,8 @@ from mpexp.evidence import Mechanism, Replay, Split
 CLOSER_LOOK = 8
 """Roundoffs. A smaller error is plain rounding, and is neither split nor explained."""
 MOST_OPERATIONS = 3000
+NUDGE, SHAKE, SHAKES = 1 / 64, 4.0, 8
+"""Jitters, in roundoffs. A value that rounding tips over a threshold is tipped by one of the shakes 19 times in 20."""
 
 
 def replay_all(probe: Probe) -> tuple[list[Replay], list[str]]:
@@ -137,10 +140,13 @@ def _look_closer(twins: Twins, replay: Replay, result: Result, scale: float) -> 
 
 def _split(twins: Twins, replay: Replay, result: Result, scale: float) -> Replay:
     rounded = twins.run_rounded(scale)
+    floors = [rounded]
+    if max(CLOSER_LOOK, 2 * twins.output_error(twins.exact, rounded)) < twins.output_error(rounded, result) < math.inf:
+        floors += _jumps(twins)
 
     def split(error: Callable[[Result, Result], Any]) -> Split | None:
         own = error(rounded, result)
-        return None if own is None else Split(own, error(twins.exact, rounded))
+        return None if own is None else Split(own, max(error(twins.exact, floor) for floor in floors))
 
     return replace(
         replay,
@@ -148,6 +154,18 @@ def _split(twins: Twins, replay: Replay, result: Result, scale: float) -> Replay
         gradient_split=split(twins.gradient_error),
         state_error=twins.state_error(rounded, result),
     )
+
+
+def _jumps(twins: Twins) -> list[Result]:
+    """Jittered float32 runs in which the output moved out of all proportion, as a sign, a top-k or a code book does.
+
+    Any rounding tips a few such decisions, so they belong to the floor.
+    """
+    slope = twins.output_error(twins.exact, twins.run_jittered(NUDGE, 0)) / NUDGE
+    shaken = (twins.run_jittered(SHAKE, seed) for seed in range(SHAKES))
+    errors = ((twins.output_error(twins.exact, result), result) for result in shaken)
+    jumps = (pair for pair in errors if 4 * SHAKE * max(slope, 1 / 2) < pair[0] < math.inf)
+    return [result for _, result in heapq.nlargest(1, jumps, key=lambda pair: pair[0])]
 
 
 def _explain(twins: Twins, replay: Replay, scale: float) -> Mechanism:

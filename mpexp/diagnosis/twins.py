@@ -112,6 +112,16 @@ class Twins:
         result = replace(result, gradients=[self.probe.format.round(g * scale) / scale if h else g for g, h in pairs])
         return result if self._updates_state else replace(result, state=self.exact.state)
 
+    def run_jittered(self, roundoffs: float, seed: int) -> Result:
+        """Float32 arithmetic on inputs and weights that are each off by about `roundoffs`."""
+        rng, size = np.random.default_rng(seed), roundoffs * self.probe.format.roundoff
+
+        def jittered(tensor: Any) -> Any:
+            return tensor * ops.cast(1 + size * rng.standard_normal(tensor.shape), tensor.dtype)
+
+        weights = {id(v): jittered(ops.convert_to_tensor(v.value)) for v in self.reference.trainable}
+        return self.reference.run(list(map(jittered, self.inputs)), self.cotangents, weights=weights)
+
     def output_error(self, reference: Result, result: Result) -> float:
         size = self.probe.loss_size
         least = [size if self.path == LOSS else 0.0] * len(reference.outputs) + [size]

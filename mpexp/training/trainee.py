@@ -96,6 +96,7 @@ class Trainee:
             # The median leaves out the steps that compiled.
             metrics={"final_loss": final_loss, "step_seconds": float(np.median(recorder.seconds[1:] or np.nan))},
             dynamic_scale=self.dynamic_scale,
+            updates=sorted(map(list, self._tap.updates)),
             initial_state=start,
             final_state=final,
             last_update={name: final[name] - before_last[name] for name in names},

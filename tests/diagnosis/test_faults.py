@@ -57,6 +57,25 @@ def test_a_gradient_that_overflows_behind_a_finite_output():
     assert (statuses(report)["finite_forward"], statuses(report)["skipped_steps"]) == ("pass", "fail")
 
 
+def test_a_collapse_of_the_loss_scale_is_traced_to_the_backward_pass_that_overflows():
+    class Flow(layers.Layer):
+        def build(self, shape):
+            self.scale = self.add_weight(shape=shape[1:], initializer="ones")
+
+        def call(self, x):
+            # The product nears 1e-5, and its logarithm's gradient is the reciprocal.
+            self.add_loss(ops.mean(ops.sum(ops.square(x * self.scale), -1)) / 2 - ops.log(ops.prod(self.scale)))
+            return x
+
+    def build():
+        model = keras.Sequential([keras.Input((24,)), Flow(name="flow"), layers.Identity(name="after")])
+        model.compile(keras.optimizers.Adam(1e-2))
+        return model
+
+    x = np.random.default_rng(0).normal(0, 3, (384, 24))
+    assert blamed(mpexp.audit(build, (x, x))) == [("flow", "overflow")]
+
+
 def test_a_gradient_that_training_never_needs_is_no_fault():
     def build():
         first = layers.Lambda(lambda x: x * ops.rsqrt(ops.square(x) + 1e-4))
@@ -75,6 +94,22 @@ def test_a_mask_that_becomes_minus_infinity_is_no_fault():
     assert report.passed, report
 
 
+def test_a_decision_that_rounding_tips_is_no_fault():
+    def binarise(x):
+        return x + ops.stop_gradient(ops.sign(x - 0.3) - x)
+
+    def build():
+        return compiled(
+            keras.Sequential([keras.Input((6,)), layers.Lambda(binarise), layers.Dense(3, dtype="float32")])
+        )
+
+    x, y = data()
+    x[0, 0] = 0.30003  # In float16 this and the threshold are the same number.
+    report = mpexp.audit(build, (x, y), epochs=2)
+    assert report.passed, report
+    assert report.evidence.measurements[1].output_split.own > 32
+
+
 def test_a_crash_inside_build_is_a_finding_with_a_place():
     class Picky(layers.Layer):
         def build(self, shape):
@@ -90,6 +125,16 @@ def test_a_crash_inside_build_is_a_finding_with_a_place():
     assert report.repair.keep_float32 == ("picky",)
 
 
+@tensorflow_only
+def test_a_half_precision_added_loss_is_blamed_on_the_layer_that_added_it():
+    def build():
+        return stack(layers.Dense(8, activity_regularizer="l2", name="sparse"))
+
+    report = mpexp.audit(build, data(), epochs=1, repair=True)
+    assert blamed(report) == [("sparse", "dtype mismatch")]
+    assert report.repair.keep_float32 == ("sparse",)
+
+
 def test_gradients_that_underflow_without_a_loss_scale():
     def build():
         model = stack(layers.ReLU())
@@ -100,6 +145,12 @@ def test_gradients_that_underflow_without_a_loss_scale():
     assert blamed(report) == [("optimizer", "loss scaling")]
     assert statuses(report)["gradient_underflow"] == "fail"
     assert (report.repair.override, report.repair.verified) == ("policy.loss_scale=dynamic", True)
+
+
+def _two_layers(kind):
+    model = kind([keras.Input((6,)), layers.Dense(8), layers.Dense(3, "softmax", dtype="float32")])
+    model.compile(keras.optimizers.Adam(1e-2), "sparse_categorical_crossentropy")
+    return model
 
 
 @tensorflow_only
@@ -116,12 +167,50 @@ def test_a_train_step_that_forgets_the_loss_scale_is_named_with_its_line(scales)
             return {"loss": loss}
 
     def build():
-        return compiled(Stepper([keras.Input((6,)), layers.Dense(8), layers.Dense(3, dtype="float32")]))
+        return _two_layers(Stepper)
 
     report = mpexp.audit(build, data(), epochs=2, repair=True)
     assert blamed(report) == [("optimizer", "loss scaling")] * (not scales)
     if not scales:
         assert f"train_step ({__file__}:{Stepper.train_step.__code__.co_firstlineno})" in report.repair.advice[0]
+
+
+@tensorflow_only
+def test_one_of_two_optimizers_forgets_the_loss_scale():
+    import tensorflow as tf
+
+    class Stepper(keras.Sequential):
+        def train_step(self, batch):
+            with tf.GradientTape(persistent=True) as tape:
+                loss = self.compute_loss(*batch, self(batch[0]))
+                targets = self.optimizer.scale_loss(loss), loss
+            for optimizer, target, layer in zip((self.optimizer, self.second), targets, self.layers, strict=True):
+                optimizer.apply(tape.gradient(target, layer.trainable_weights), layer.trainable_weights)
+            return {"loss": loss}
+
+    def build():
+        model = _two_layers(Stepper)
+        model.second = keras.optimizers.SGD()
+        if model.compute_dtype == "float16":
+            model.second = keras.optimizers.LossScaleOptimizer(model.second)
+        return model
+
+    assert blamed(mpexp.audit(build, data(), epochs=2)) == [("optimizer", "loss scaling")]
+
+
+@tensorflow_only
+def test_a_crash_in_the_models_own_code_is_repaired_by_the_layer_before_it():
+    class Net(keras.Model):
+        def __init__(self):
+            super().__init__(name="net")
+            self.first, self.second = layers.Dense(8, name="first"), layers.Dense(3, name="second")
+
+        def call(self, x):
+            return self.second(self.first(x) + ops.ones((8,), "float32"))
+
+    report = mpexp.audit(lambda: compiled(Net()), data(), epochs=1, repair=True)
+    assert blamed(report) == [("net", "dtype mismatch")]
+    assert (report.repair.keep_float32, report.repair.verified) == (("first",), True)
 
 
 def test_a_fixed_loss_scale_that_overflows():
