@@ -147,10 +147,12 @@ def mapped(function: Callable[..., list], execution: str) -> Callable[..., list]
     """`function` on each row of some NumPy arrays in turn, in one of `EXECUTIONS`. The results are stacked."""
 
     def eager(*columns: Any) -> list:
-        rows = [function(*map(jax.numpy.asarray, row)) for row in zip(*columns, strict=True)]
+        rows = [function(*row) for row in zip(*columns, strict=True)]
         return [np.stack(results) for results in zip(*rows, strict=True)]
 
-    return eager if execution == "eager" else jax.jit(lambda *columns: jax.lax.map(lambda row: function(*row), columns))
+    loop = eager if execution == "eager" else jax.jit(lambda *columns: jax.lax.map(lambda row: function(*row), columns))
+    # JAX narrows a float64 array unless its dtype is named.
+    return lambda *arrays: loop(*(jax.numpy.asarray(array, array.dtype) for array in arrays))
 
 
 @contextmanager

@@ -17,7 +17,7 @@ ROUGHNESS = 1e-8
 def is_rough(gradient: np.ndarray) -> bool:
     """Whether more slopes were lost than found. A flat stretch is smooth in any precision, so it does not count."""
     found = np.ma.compressed(gradient)
-    return min(SAMPLED, gradient.size) - len(found) > np.count_nonzero(found)
+    return min(SAMPLED, gradient.size) - len(found) > int(np.count_nonzero(found))
 
 
 def sampled_gradients(
@@ -28,7 +28,8 @@ def sampled_gradients(
     rng: np.random.Generator,
 ) -> Arrays:
     """The gradients of `sum(function(arrays) * incoming)`, masked where not sampled and where a kink is near."""
-    centre, gradients = function(arrays), {}
+    centre = function(arrays)
+    gradients: Arrays = {}
 
     def change(name: str, at: int, step: float) -> float:
         moved = np.array(arrays[name])
