@@ -31,7 +31,7 @@ SUMS: dict[str, Callable[[Any, Any], Any]] = {
     "sum": lambda x, ones: ops.sum(x, axis=0),
     "cumsum": lambda x, ones: ops.cumsum(x, axis=0)[-1],
     "bias_gradient": _bias_gradient,
-    "average_pool": lambda x, ones: ops.average_pool(_image(x), SIDE, data_format="channels_last") * TERMS,
+    "average_pool": lambda x, ones: ops.average_pool(_image(x), SIDE, SIDE, data_format="channels_last") * TERMS,
     "segment_sum": lambda x, ones: ops.segment_sum(x, ops.cast(ones[:, 0], "int32"), 2)[1],
 }
 """Each adds up the rows of `x`. `ones` is an argument, so that no compiler can simplify it away."""

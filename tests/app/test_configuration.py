@@ -3,6 +3,7 @@
 import pickle
 from dataclasses import asdict
 
+import numpy as np
 import pytest
 import yaml
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
@@ -52,8 +53,14 @@ def test_every_option_composes(command, project, option):
 
 
 @pytest.mark.parametrize("option", [option for option in options("model") if option not in NEEDS])
-def test_a_model_alone_builds_on_the_dataset_it_picks(option):
-    composed = request(option, "optimizer=sgd", "optimizer.momentum=0.5")
+def test_a_model_alone_builds_on_the_dataset_it_picks(option, tmp_path):
+    overrides = [option, "optimizer=sgd", "optimizer.momentum=0.5"]
+    if request(option).params["dataset"] == "mnist":
+        # Without a path it would be downloaded.
+        images, labels = np.zeros((10, 28, 28), np.uint8), np.arange(10, dtype=np.uint8)
+        np.savez(tmp_path / "mnist.npz", x_train=images, y_train=labels, x_test=images, y_test=labels)
+        overrides.append(f"dataset.path='{tmp_path / 'mnist.npz'}'")
+    composed = request(*overrides)
     model = composed.call("model", composed.call("dataset"), composed.call("optimizer"))
     assert model.compiled
     assert model.optimizer.momentum == 0.5
