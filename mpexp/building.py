@@ -147,7 +147,8 @@ def _matches(path: str, pin: str) -> bool:
 
 
 def _pin(layer: keras.Layer) -> None:
-    if layer.compute_dtype in HALF:
+    # Not `layer.compute_dtype`, which a subclass may compute from attributes that it has yet to set.
+    if layer.dtype_policy.compute_dtype in HALF:
         layer.dtype_policy = "float32"
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import keras
 from keras.src import backend
-from keras.src.backend.common import global_state, masking
+from keras.src.backend.common import global_state, masking, stateless_scope
 from keras.src.layers.layer import CallContext
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 from keras.src.random.seed_generator import GLOBAL_SEED_GENERATOR
@@ -77,6 +77,12 @@ def compute_loss(model: keras.Model, x: Any, y: Any, outputs: Any, sample_weight
 def added_losses(layer: keras.Layer) -> list[Any]:
     """What the layer itself passed to `add_loss` in the last call, its activity penalty included."""
     return layer._get_own_losses()
+
+
+def count_collected_losses() -> int:
+    """How often `add_loss` has been called in the current stateless scope."""
+    scope = stateless_scope.get_stateless_scope()
+    return len(scope.losses) if scope else 0
 
 
 def compiled_losses(model: keras.Model) -> list[tuple[tuple, keras.Loss]]:

@@ -1,12 +1,15 @@
 """The result of an audit."""
 
+import textwrap
 from dataclasses import asdict, dataclass, field
+from pathlib import PurePath
 from typing import Any, Literal
 
 from mpexp.evidence import Evidence
 from mpexp.jsonfile import plain
 
 SCHEMA_VERSION = 1
+PYTEST_REPR_LIMIT = 240
 
 Status = Literal["pass", "warn", "fail", "skip"]
 
@@ -76,7 +79,21 @@ class Report:
         return plain({"schema_version": SCHEMA_VERSION, **fields})
 
     def __repr__(self) -> str:
-        """Prose, because pytest shows an assertion's message through `repr`."""
+        """The gist of `str`, short enough for pytest to show whole when it is an assertion's message."""
+        head, tail = f"{self.verdict.upper()}: {self.policy}", ""
+        problems = (f"{finding.check}: {finding.message}" for finding in self.findings if finding.status == "fail")
+        detail = self.error or next(problems, "")
+        if self.culprits:
+            culprit = self.culprits[0]
+            source = f" ({PurePath(culprit.source).name})" if culprit.source else ""
+            head, detail = f"{head}, {culprit.cause} in {culprit.where}{source}", culprit.message
+        if self.repair and self.repair.verified:
+            pins = self.repair.keep_float32
+            tail = f"Fix: keep {', '.join(pins)} in float32." if pins else f"Fix: {self.repair.override}"
+        room = max(PYTEST_REPR_LIMIT - len(head) - len(tail) - 2, 40)
+        return "\n".join(filter(None, [head, textwrap.shorten(detail, room, placeholder=" ..."), tail]))
+
+    def __str__(self) -> str:
         lines = [f"{self.verdict.upper()}: {self.policy} on {self.device}, seed {self.seed}"]
         if self.error:
             lines.append(self.error)

@@ -115,6 +115,34 @@ def test_a_model_that_xla_cannot_compile_trains_in_graph_mode():
 
 
 @tensorflow_only
+def test_a_crash_that_float32_shares_outside_the_compiled_step_is_not_the_policys():
+    import tensorflow as tf
+
+    class GraphOnly(layers.Layer):
+        def call(self, x, training=False):
+            if training and tf.executing_eagerly():
+                raise RuntimeError("needs a graph")
+            return x
+
+    with pytest.raises(mpexp.MpexpError, match=r"even in float32.*needs a graph"):
+        mpexp.audit(lambda: stack(GraphOnly()), data(), epochs=1)
+
+
+@tensorflow_only
+def test_a_model_that_reads_text():
+    words = np.array(["red", "green", "blue"])
+    labels = data()[1]
+
+    def build():
+        lookup = layers.TextVectorization(vocabulary=list(words), output_sequence_length=2)
+        stages = [lookup, layers.Embedding(5, 4), layers.Flatten(), layers.Dense(3, dtype="float32")]
+        return compiled(keras.Sequential([keras.Input((1,), dtype="string"), *stages]))
+
+    report = mpexp.audit(build, (words[labels][:, None].astype(object), labels), epochs=2)
+    assert report.passed, report
+
+
+@tensorflow_only
 def test_a_model_that_exists_only_as_its_train_step():
     import tensorflow as tf
 

@@ -9,7 +9,7 @@ from mpexp.settings import Policy
 
 
 def pins_override(pins: Sequence[str]) -> str:
-    """Quoted for Hydra. Put it in double quotes for a shell."""
+    """Quoted for Hydra, not yet for a shell."""
     quoted = (pin.replace("'", "\\'") for pin in pins)
     return "policy.keep_float32=[" + ",".join(f"'{pin}'" for pin in quoted) + "]"
 

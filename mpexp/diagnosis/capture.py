@@ -37,6 +37,7 @@ class Call:
     learned: tuple[bool, ...]
     """For each float argument, whether a trainable weight may lie behind it."""
     outputs: Any
+    adds_loss: bool
 
     @property
     def leaves(self) -> list[Any]:
@@ -130,6 +131,7 @@ class Pass:
         layer = self.trainee.layers.get(path, self.trainee.model)
         learned = any(origin.learned for origin in origins)
         self._enclosing.append(_Origin(path, learned or any(v.trainable for v in keras_internals.own_variables(layer))))
+        losses_before = keras_internals.count_collected_losses()
         try:
             outputs = call(*args, **kwargs)
         finally:
@@ -140,7 +142,8 @@ class Pass:
         if all(map(backend.active().is_concrete, tensors_in((given, outputs)))):
             sources, flags = tuple(o.stage for o in origins), tuple(o.learned for o in origins)
             kept = tree.map_structure(lambda leaf: leaf, outputs)
-            self.calls[key] = Call(key, given[0], given[1], context, sources, flags, kept)
+            adds_loss = keras_internals.count_collected_losses() > losses_before
+            self.calls[key] = Call(key, given[0], given[1], context, sources, flags, kept, adds_loss)
             for tensor in tensors_in(outputs):
                 self._origins.setdefault(id(tensor), origin)
         return outputs

@@ -21,6 +21,7 @@ from mpexp.diagnosis.probing import (
     replay_moments,
     worst_replays,
 )
+from mpexp.errors import ModelError
 from mpexp.evidence import Evidence, Run, State, Trials
 from mpexp.progress import Observer, Silent
 from mpexp.settings import Policy
@@ -67,6 +68,8 @@ class Examination:
             observer.begin("candidate", len(bench.schedule))
             run = bench.train(candidate, baseline.initial_state, baseline.execution, observer)
         except Exception as error:
+            if phase == "in the forward pass":
+                self._require_replayable()
             return replace(evidence, crash=locate_crash(error, phase, path_of, bench.reference.model.name))
         observer.begin("replay", None)
         moments, broken = choose_moments(bench, candidate, baseline, run)
@@ -78,6 +81,16 @@ class Examination:
         if curve := configured(self.checks, LossCurve):
             evidence = self._with_trials(evidence, candidate, run, curve, observer)
         return self._with_modes(evidence, candidate, run)
+
+    def _require_replayable(self) -> None:
+        """A crash that float32 shares is not the policy's."""
+        try:
+            Pass(self.bench.reference, self.bench.schedule[0], True)
+        except Exception as error:
+            raise ModelError(
+                "The model trains, but cannot be replayed even in float32. Its layers must run eagerly and keep their "
+                f"state in Keras variables. {summarise(error)}"
+            ) from error
 
     def _with_replays(self, evidence: Evidence, candidate: Trainee, moments: list[Moment]) -> Evidence:
         found, notes = replay_moments(self.bench, candidate, moments, evidence.format, self.baseline)

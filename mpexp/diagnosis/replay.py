@@ -56,7 +56,7 @@ def _measure(twins: Twins) -> Replay:
     if scale < probe.loss_scale and replay.gradient_error != math.inf:
         replay = replace(replay, overflow_scale=probe.loss_scale)
     if twins.cotangents is not None and twins.half_output:
-        gradients = (np.concatenate([gradient.ravel() for gradient in twins.incoming]), twins.exact.gradients[1])
+        gradients = (flat(twins.cotangents), twins.exact.gradients[1])
         lost = max(measures.lost_share(gradient, probe.loss_scale, probe.format) for gradient in gradients)
         replay = replace(replay, lost_gradient=lost)
     return replay

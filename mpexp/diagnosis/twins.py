@@ -66,7 +66,8 @@ class Twins:
         """None where training runs no backward pass through this stage."""
         if not self.probe.reference.training or not (any(self.call.learned) or self.reference.trainable):
             return None
-        return self.probe.reference.cotangents[self.call.key] if any(map(np.any, self.incoming)) else None
+        reaches_loss = self.call.adds_loss or any(map(np.any, self.incoming))
+        return self.probe.reference.cotangents.get(self.call.key) if reaches_loss else None
 
     @cached_property
     def exact(self) -> Result:
@@ -152,5 +153,5 @@ class Twins:
         outputs = [self.probe.loss_size] if self.path == LOSS else floats_in(self.call.outputs)
         inputs = [tensor for tensor, learned in zip(self.inputs, self.call.learned, strict=True) if learned]
         weights = math.hypot(*(norm(weight.numpy()) for weight in self.reference.trainable))
-        arrays = [to_array(output) for output in outputs]
-        return [measures.unit_gradient(arrays, self.incoming, size) for size in (norm(flat(inputs)), weights)]
+        arrays, incoming = [*map(to_array, outputs), self.exact.added_loss], [*self.incoming, np.ones(())]
+        return [measures.unit_gradient(arrays, incoming, size) for size in (norm(flat(inputs)), weights)]

@@ -2,6 +2,7 @@
 
 import math
 import os
+import shlex
 from collections import Counter
 from pathlib import Path
 
@@ -76,7 +77,7 @@ def next_step(report: Report) -> str:
 def repair_lines(repair: Repair) -> list[str]:
     lines = list(repair.advice)
     if repair.override:
-        lines.append(f"To audit it, rerun with: {repair.override}")
+        lines.append(f"To audit it, rerun with: {_for_a_shell(repair.override)}")
     if repair.half_share is not None:
         lines.append(f"{repair.half_share:.0%} of the layers still compute in half precision.")
     return lines
@@ -169,3 +170,9 @@ def summary_method(summary: Summary) -> str:
         "The loss ratio is the policy's final loss over float32's, paired by seed. "
         f"A policy passes when its whole interval lies under {1 + summary.margin:g}."
     )
+
+
+def _for_a_shell(override: str) -> str:
+    """Double quotes where they are safe, since the pins inside have single ones."""
+    quoted = shlex.quote(override)
+    return quoted if quoted == override or set(override) & set('"$`\\!') else f'"{override}"'

@@ -26,12 +26,16 @@ class Schedule(keras.utils.PyDataset):
     ) -> None:
         super().__init__()
         self.batches, self.steps, self.seed, self.augment = batches, steps, seed, augment
+        self._has_text = any(map(_is_text, tree.flatten(batches[0])))
 
     def __len__(self) -> int:
         return self.steps
 
     def __getitem__(self, step: int) -> Batch:
-        x, *rest = self.batches[step % len(self.batches)]
+        batch = self.batches[step % len(self.batches)]
+        if self._has_text:  # From a PyDataset, Keras takes text only as a tensor.
+            batch = tree.map_structure(lambda a: keras.ops.convert_to_tensor(a, "string") if _is_text(a) else a, batch)
+        x, *rest = batch
         return (self.augment(x, np.random.default_rng([self.seed, step])) if self.augment else x, *rest)
 
     def first(self, steps: int) -> "Schedule":
@@ -125,6 +129,10 @@ def _named(batch: Batch) -> dict[str, np.ndarray]:
         for path, array in tree.flatten_with_path(part)
         if array is not None
     }
+
+
+def _is_text(array: np.ndarray | None) -> bool:
+    return array is not None and array.dtype.kind in "OSU"
 
 
 def _take(arrays: Batch, rows: slice | np.ndarray) -> Batch:

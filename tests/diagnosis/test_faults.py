@@ -43,8 +43,11 @@ def test_the_repair_pins_only_what_is_needed(overflowing):
 
 
 def test_a_failed_assertion_reads_as_prose(overflowing):
-    with pytest.raises(AssertionError, match=r"(?s)Culprit one/unit.*65504.*Unit\(\.\.\., name='unit'"):
+    gist = r"overflow in one/unit \(test_faults.py:\d+\)\n.*roundoffs.*\n  Fix: keep one/unit, two/unit in float32."
+    with pytest.raises(AssertionError, match=gist):
         assert overflowing.passed, overflowing
+    assert "65504" in str(overflowing)
+    assert "Unit(..., name='unit'" in str(overflowing)
 
 
 def test_a_gradient_that_overflows_behind_a_finite_output():
