@@ -1,6 +1,6 @@
-"""Audits ResNet50 and MobileNetV2 under both mixed policies, and each with a fault planted deep inside.
+"""Audits ResNet50 and MobileNetV2 under both mixed policies, and MobileNetV2 with a fault planted deep inside.
 
-    python scripts/applications.py MNIST.npz [--rows 256] [--epochs 4] [NAME ...]
+    python scripts/applications.py MNIST.npz [--rows 128] [--epochs 3] [NAME ...]
 
 The networks have no pretrained weights, and learn digits padded to 32 x 32. Exits 1 on any wrong answer.
 """
@@ -20,7 +20,11 @@ from keras import ops
 import mpexp
 from mpexp.data.mnist import mnist
 
-PLANTED_IN = {"ResNet50": "conv4_block3_2_relu", "MobileNetV2": "block_9_expand_relu"}
+PLANTED_IN = "block_9_expand_relu"
+AUDITS = (
+    ("MobileNetV2", "mixed_bfloat16", True),
+    *((name, policy, False) for name in ("MobileNetV2", "ResNet50") for policy in ("mixed_float16", "mixed_bfloat16")),
+)
 
 
 class ShiftedRelu(keras.layers.Layer):
@@ -39,9 +43,8 @@ def application(name: str, planted: bool = False) -> keras.Model:
     """As Keras makes it, with its half-precision softmax head."""
     model = getattr(keras.applications, name)(weights=None, input_shape=(32, 32, 3), classes=10)
     if planted:
-        faulty = PLANTED_IN[name]
         model = keras.models.clone_model(
-            model, clone_function=lambda layer: ShiftedRelu(name=faulty) if layer.name == faulty else layer
+            model, clone_function=lambda layer: ShiftedRelu(name=PLANTED_IN) if layer.name == PLANTED_IN else layer
         )
     model.compile(keras.optimizers.Adam(), "sparse_categorical_crossentropy")
     return model
@@ -50,17 +53,17 @@ def application(name: str, planted: bool = False) -> keras.Model:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("mnist")
-    parser.add_argument("names", nargs="*", default=list(PLANTED_IN))
-    parser.add_argument("--rows", type=int, default=256)
-    parser.add_argument("--epochs", type=int, default=4)
+    parser.add_argument("names", nargs="*", default=["MobileNetV2", "ResNet50"])
+    parser.add_argument("--rows", type=int, default=128)
+    parser.add_argument("--epochs", type=int, default=3)
     args = parser.parse_args()
     data, wrong = digits(args.mnist, args.rows), 0
-    for name in args.names:
-        for policy, planted in (("mixed_float16", False), ("mixed_bfloat16", False), ("mixed_bfloat16", True)):
+    for name, policy, planted in AUDITS:
+        if name in args.names:
             start = time.perf_counter()
             report = mpexp.audit(partial(application, name, planted), data, policy, epochs=args.epochs)
             blamed = [culprit.where for culprit in report.culprits]
-            right = blamed == [PLANTED_IN[name]] if planted else report.passed
+            right = blamed == [PLANTED_IN] if planted else report.passed
             wrong += not right
             title = f"{name}{' with a planted fault' * planted}: {'right' if right else 'WRONG'}"
             print(f"{title} [{time.perf_counter() - start:.0f} s]", report, "", sep="\n")

@@ -31,9 +31,10 @@ NUDGE, SHAKE, SHAKES = 1 / 64, 4.0, 8
 def replay_all(probe: Probe) -> tuple[list[Replay], list[str]]:
     """Every stage in the order they finish, and a note for each that could not be replayed."""
     calls = [call for call in probe.reference.sample() if call.key in probe.candidate.calls]
-    replays, notes, cast_inputs = [], [], {}
+    replays: list[Replay] = []
+    notes, cast_inputs = [], {}
     for call in calls:
-        twins = Twins(probe, call)
+        twins = Twins(probe, call, _inherits_state(probe, call.key[0], replays))
         for tensor, source, rounded in zip(twins.inputs, call.sources, twins.rounded, strict=True):
             if rounded and source == "input" and math.prod(tensor.shape):
                 cast_inputs[id(tensor)] = to_array(tensor)
@@ -209,6 +210,13 @@ def _is_harmless_mask(arrays: list[np.ndarray], probe: Probe) -> bool:
     """An additive mask of -1e9 becomes minus infinity, which serves as well."""
     low, high = min(array.min() for array in arrays), max(array.max() for array in arrays)
     return -low > probe.format.largest > high and math.isfinite(probe.candidate.loss)
+
+
+def _inherits_state(probe: Probe, path: str, replays: list[Replay]) -> bool:
+    layer = probe.reference.trainee.layers.get(path, probe.reference.trainee.model)
+    owns = any(not v.trainable and "float" in v.dtype for v in keras_internals.own_variables(layer))
+    inside = (replay for replay in replays if path == MODEL or replay.where.startswith(f"{path}/"))
+    return not owns and any(replay.state_error is not None for replay in inside)
 
 
 def _only_wires_layers(layer: keras.Layer) -> bool:

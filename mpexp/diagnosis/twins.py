@@ -35,7 +35,9 @@ class Probe:
 class Twins:
     """Errors are in roundoffs."""
 
-    def __init__(self, probe: Probe, call: Call) -> None:
+    def __init__(self, probe: Probe, call: Call, inherits_state: bool) -> None:
+        """`inherits_state` is for a block whose state is updated by layers inside it, which answer for that."""
+        self._inherits_state = inherits_state
         self.probe, self.call, self.path = probe, call, call.key[0]
         self.reference = Stage(probe.reference.trainee, probe.reference, call)
         self.candidate = Stage(probe.candidate.trainee, probe.reference, call)
@@ -136,7 +138,7 @@ class Twins:
         return error / self.probe.format.roundoff
 
     def state_error(self, reference: Result, result: Result) -> float | None:
-        if not self._updates_state:
+        if self._inherits_state or not self._updates_state:
             return None
         return relative_error(reference.state - self._state, result.state - self._state) / self.probe.format.roundoff
 

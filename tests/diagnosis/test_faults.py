@@ -97,6 +97,19 @@ def test_a_mask_that_becomes_minus_infinity_is_no_fault():
     assert report.passed, report
 
 
+def test_a_block_does_not_answer_for_the_state_of_the_layers_inside_it():
+    class Normed(layers.Layer):
+        def __init__(self):
+            super().__init__(name="block")
+            self.norm = layers.BatchNormalization(name="norm")
+
+        def call(self, x):
+            return self.norm(x)
+
+    report = mpexp.audit(lambda: stack(Normed()), data(), "mixed_bfloat16", epochs=1)
+    assert [replay.where for replay in report.evidence.replays if replay.state_error is not None] == ["block/norm"]
+
+
 def test_a_decision_that_rounding_tips_is_no_fault():
     def binarise(x):
         return x + ops.stop_gradient(ops.sign(x - 0.3) - x)

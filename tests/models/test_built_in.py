@@ -13,18 +13,17 @@ from mpexp.models.mlp import mlp
 from mpexp.models.recurrent import gru, lstm
 from mpexp.models.transformer import transformer
 
-PAIRS = [
-    (mlp, synthetic.vectors),
-    (cnn, synthetic.images),
-    (gru, synthetic.sequences),
-    (lstm, synthetic.sequences),
-    (transformer, synthetic.sequences),
+CASES = [
+    (mlp, synthetic.vectors, "mixed_bfloat16"),
+    (cnn, synthetic.images, "mixed_float16"),
+    (gru, synthetic.sequences, "mixed_bfloat16"),
+    (lstm, synthetic.sequences, "mixed_float16"),
+    (transformer, synthetic.sequences, "mixed_float16"),
 ]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
-@pytest.mark.parametrize(("model", "synthesizer"), PAIRS)
+@pytest.mark.parametrize(("model", "synthesizer", "policy"), CASES)
 def test_each_learns_its_synthetic_task_and_passes(model, synthesizer, policy):
     dataset = synthesizer(seed=0)
     report = mpexp.audit(

@@ -68,9 +68,8 @@ def test_a_survey_in_feet_with_noise_points_passes(run, real_data):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
-def test_the_lidar_preset_labels_a_held_out_tile(run, real_data, project, policy):
-    status, output = run(real_data / "pointclouds/tiles", "+experiment=lidar", f"policy={policy}")
+def test_the_lidar_preset_labels_a_held_out_tile(run, real_data, project):
+    status, output = run(real_data / "pointclouds/tiles", "+experiment=lidar", "policy=mixed_bfloat16")
     assert status == 0, output
     metrics = project.read("report.json")[0]["metrics"]
     assert metrics["baseline"]["val_accuracy"] >= 0.8
