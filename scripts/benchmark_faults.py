@@ -1,6 +1,6 @@
 """Runs mpexp, the seven smoke checks and TensorFlow's `enable_check_numerics` on the cases in scripts/faults.
 
-    python scripts/benchmark_faults.py [--tools mpexp,smoke] [--verbose] [NAME ...]
+    python scripts/benchmark_faults.py [--tools mpexp,smoke] [--verbose] [core | extra | NAME ...]
 
 Set KERAS_BACKEND=jax for the other backend. Exits 1 if mpexp misses or misplaces a fault, or raises a false alarm.
 """
@@ -100,11 +100,14 @@ def main() -> int:
     parser.add_argument("--verbose", action="store_true", help="print every report")
     args, backend = parser.parse_args(), keras.backend.backend()
     cases = json.loads((FOLDER / "truth.json").read_text())
-    if unknown := (set(args.names) - {case["name"] for case in cases}) | (set(args.tools) - set(TOOLS)):
+    if unknown := (set(args.names) - {case[key] for case in cases for key in ("name", "set")}) | (
+        set(args.tools) - set(TOOLS)
+    ):
         parser.error(f"no such case or tool: {', '.join(sorted(unknown))}")
     totals = {tool: Counter() for tool in args.tools if tool != "check_numerics" or backend == "tensorflow"}
     for case in cases:
-        if case["name"] in (args.names or [case["name"]]) and backend in case.get("backends", [backend]):
+        chosen = not args.names or case["name"] in args.names or case["set"] in args.names
+        if chosen and backend in case.get("backends", [backend]):
             for tool, total in totals.items():
                 start = time.perf_counter()
                 line = score(tool, case, total, args.verbose)

@@ -107,6 +107,14 @@ def test_jax_runs_without_tensorflow(project):
 
 
 @pytest.mark.slow
+def test_the_main_job_passes_on_jax(project):
+    pytest.importorskip("jax")
+    result = project.run("backend=jax", "policy=mixed_bfloat16")
+    assert result.status == 0, result.out + result.err
+    assert project.read("report.json")[0]["metrics"]["candidate"]["val_accuracy"] > 0.9
+
+
+@pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar(project):
     screen, device = pty.openpty()
     process = project.start(

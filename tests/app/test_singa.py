@@ -6,6 +6,7 @@ TOY_LOSSES = [0.6908, 0.5781, 0.5532, 0.5157, 0.4505, 0.3674, 0.2854, 0.2322, 0.
 ACCURACIES = {"singa_mlp": (0.9383, 0.9372), "singa_cnn": (0.9600, 0.9593)}
 
 
+@pytest.mark.slow
 def test_the_toy_matches_in_float32_and_stalls_in_bfloat16_within_the_5x_rule(command, project):
     assert command("+experiment=singa_toy", "policy=bfloat16").status == 3
     (report,) = project.read("report.json")

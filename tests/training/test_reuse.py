@@ -1,6 +1,7 @@
 """Baselines shared through a file, and compiled models shared between seeds."""
 
 import numpy as np
+import pytest
 from keras import layers
 
 from mpexp.auditing import Auditor
@@ -17,6 +18,7 @@ def auditor(seed, key, rate=0.3):
     return Auditor(lambda: stack(layers.Dropout(rate)), dataset, training, device=select_device(), reuse_key=key)
 
 
+@pytest.mark.slow
 def test_a_reused_model_and_a_stored_baseline_change_no_loss(tmp_path):
     warm = auditor(0, "key")
     warm.audit(Policy(), warm.train_baseline(), SMOKE)
