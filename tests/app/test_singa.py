@@ -1,9 +1,8 @@
-"""The SINGA presets against the published figures."""
+"""The SINGA presets against the published figures. scripts/benchmark_singa.py adds the CNN and every policy."""
 
 import pytest
 
 TOY_LOSSES = [0.6908, 0.5781, 0.5532, 0.5157, 0.4505, 0.3674, 0.2854, 0.2322, 0.1945, 0.1665, 0.1370]
-ACCURACIES = {"singa_mlp": (0.9383, 0.9372), "singa_cnn": (0.9600, 0.9593)}
 
 
 @pytest.mark.slow
@@ -20,11 +19,9 @@ def test_the_toy_matches_in_float32_and_stalls_in_bfloat16_within_the_5x_rule(co
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("preset", ACCURACIES)
-def test_mnist_accuracy_is_within_a_point_of_the_published(command, project, real_data, preset):
-    policies = "policy=float32,float16,mixed_float16,mixed_bfloat16"
-    result = command("-m", f"+experiment={preset}", f"dataset.path={real_data / 'mnist.npz'}", policies)
-    reports = {report["policy"]: report for report in project.read("report.json")}
-    accuracy = {policy: report["metrics"]["candidate"]["val_accuracy"] for policy, report in reports.items()}
-    assert (accuracy["float32"], accuracy["float16"]) == pytest.approx(ACCURACIES[preset], abs=0.01)
-    assert [reports[policy]["verdict"] for policy in ("mixed_float16", "mixed_bfloat16")] == ["pass"] * 2, result.out
+def test_the_mlp_is_within_a_point_of_the_published_accuracy(command, project, real_data):
+    result = command("+experiment=singa_mlp", f"dataset.path={real_data / 'mnist.npz'}", "policy=float16")
+    assert result.status == 0, result.out
+    metrics = project.read("report.json")[0]["metrics"]
+    accuracies = [metrics[side]["val_accuracy"] for side in ("baseline", "candidate")]
+    assert accuracies == pytest.approx([0.9383, 0.9372], abs=0.01)
