@@ -16,6 +16,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
@@ -50,20 +51,25 @@ def with_smoke(build: Callable, data: Any, policy: str) -> Answer:
 
 
 def with_check_numerics(build: Callable, data: Any, policy: str) -> Answer:
-    """Eagerly, because the checks do not compile under XLA. Any error counts as an alarm."""
+    """In graph mode, because the checks do not compile under XLA. Any error counts as an alarm."""
     import tensorflow as tf
+
+    def mean(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
+        """Keras hands a float16 mean to XLA. This gives the same values without it."""
+        x = keras.ops.convert_to_tensor(x)
+        wide = tf.reduce_mean(tf.cast(x, "float32"), axis, keepdims)
+        return tf.cast(wide, x.dtype) if x.dtype.is_floating else wide
 
     keras.utils.set_random_seed(0)
     tf.debugging.enable_check_numerics()
-    tf.config.run_functions_eagerly(True)
     try:
-        model = mpexp.build_model(build, policy)
-        model.run_eagerly = True
-        model.fit(*data, epochs=EPOCHS, batch_size=BATCH_SIZE, shuffle=False, verbose=0)
+        with mock.patch("keras.src.backend.tensorflow.ops.numpy.mean", mean):
+            model = mpexp.build_model(build, policy)
+            model.jit_compile = False
+            model.fit(*data, epochs=EPOCHS, batch_size=BATCH_SIZE, shuffle=False, verbose=0)
     except Exception as error:
-        return Answer(True, detail=str(error)[:300])
+        return Answer(True, detail=f"{type(error).__name__}, NaN or infinity: {'Infinity or NaN' in str(error)}")
     finally:
-        tf.config.run_functions_eagerly(False)
         tf.debugging.disable_check_numerics()
     return Answer(False)
 

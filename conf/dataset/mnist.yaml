@@ -6,4 +6,4 @@ defaults:
 _target_: mpexp.data.mnist.mnist
 path: null # a local mnist.npz; null lets Keras download it
 rows: null # train on only this many images
-augment: false # random crops and flips
+augment: false # shuffled rows, random crops and flips

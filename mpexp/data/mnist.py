@@ -23,6 +23,10 @@ def mnist(*, path: str | None = None, rows: int | None = None, augment: bool = F
         (x[:rows].reshape(-1, 28, 28, 1).astype(np.float32) / 255, y[:rows].astype(np.int32))
         for x, y in ((x_train, y_train), (x_test, y_test))
     )
+    if augment:
+        # SINGA shuffles too. The file's last rows are unlike the rest, and a run that ends on them leans their way.
+        order = np.random.default_rng(0).permutation(len(train[1]))
+        train = train[0][order], train[1][order]
     return Dataset(train, test, classes=10, augment=crop_and_flip if augment else None)
 
 

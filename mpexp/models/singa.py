@@ -24,14 +24,20 @@ def mlp(dataset: Dataset, optimizer: keras.Optimizer) -> keras.Model:
 
 def cnn(dataset: Dataset, optimizer: keras.Optimizer) -> keras.Model:
     stack = [
-        layers.Conv2D(20, 5, activation="relu", **_options("conv_1")),
+        _convolution(1, 20, "conv_1"),
         layers.MaxPooling2D(name="pool_1"),
-        layers.Conv2D(50, 5, activation="relu", **_options("conv_2")),
+        _convolution(20, 50, "conv_2"),
         layers.MaxPooling2D(name="pool_2"),
         layers.Flatten(name="flatten"),
         layers.Dense(500, "relu", **_options("hidden")),
     ]
     return _compiled([keras.Input((28, 28, 1)), *stack, layers.Dense(10, **_options("head"))], optimizer)
+
+
+def _convolution(channels: int, filters: int, name: str) -> keras.Layer:
+    """SINGA's Glorot counts the window in the fan-in only. Keras's counts it in both, and starts up to 3.4x smaller."""
+    initializer = keras.initializers.RandomNormal(stddev=(2 / (5 * 5 * channels + filters)) ** 0.5)
+    return layers.Conv2D(filters, 5, activation="relu", kernel_initializer=initializer, name=name)
 
 
 def _options(name: str) -> dict[str, object]:
