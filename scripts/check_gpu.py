@@ -93,7 +93,7 @@ def main() -> int:
     report = mpexp.audit(example["build"], example["data"](), "mixed_float16", device=args.device)
     table.add_row(*row("rms_norm", report))
     problems += [f"The fault in norm was not named:\n{report}"] * ([one.where for one in report.culprits] != ["norm"])
-    Console(markup=False).print(table)
+    Console(markup=False, width=120).print(table)
     print(*filter(None, map(device.slow_path, ("float16", "bfloat16"))), *problems or ["All as expected."], sep="\n")
     return int(bool(problems))
 
