@@ -101,7 +101,7 @@ class Construction:
                 keras_internals.set_loss_dtype(made, "float32")
         elif isinstance(made, keras.Layer):
             if reference or identity in self._pinned:
-                _pin(made)
+                pin_layer(made)
             keras_internals.around_first_build(made, functools.partial(self._building, made, identity))
 
     @contextmanager
@@ -114,7 +114,7 @@ class Construction:
     def _pin_late_layers(self) -> list[keras.Layer]:
         layers = self._pinned_layers(self.model) if self.model is not None and self.policy.keep_float32 else []
         for layer in layers:
-            _pin(layer)
+            pin_layer(layer)
         return layers
 
 
@@ -146,10 +146,12 @@ def _matches(path: str, pin: str) -> bool:
     return path == pin or fnmatchcase(path, pin)
 
 
-def _pin(layer: keras.Layer) -> None:
+def pin_layer(layer: keras.Layer, dtype: str = "float32") -> None:
+    """Widens a layer to float32 or float64, if it computes in anything narrower."""
+    narrower = HALF if dtype == "float32" else (*HALF, "float32")
     # Not `layer.compute_dtype`, which a subclass may compute from attributes that it has yet to set.
-    if layer.dtype_policy.compute_dtype in HALF:
-        layer.dtype_policy = "float32"
+    if layer.dtype_policy.compute_dtype in narrower:
+        layer.dtype_policy = dtype
 
 
 def _set_loss_scale(model: keras.Model, loss_scale: str | float) -> None:

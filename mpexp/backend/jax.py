@@ -10,7 +10,7 @@ import keras
 import numpy as np
 from jax.extend import core
 
-from mpexp.backend.observed import Operation, StepGradients, measure_gradients, optimizers_of, user_line
+from mpexp.backend.observed import Operation, StepGradients, by_slot, measure_gradients, optimizers_of, user_line
 from mpexp.keras_internals import optimizer_weights, replaced
 
 VERSION = jax.__version__
@@ -110,10 +110,8 @@ class GradientTap:
 
         def observed(optimizer_variables: Any, grads: Any, trainable_variables: Any) -> Any:
             weights = optimizer_weights(optimizer)
-            given = {self._slots.get(id(w)): g for g, w in zip(grads, weights, strict=True) if g is not None}
-            given.pop(None, None)
-            if given:
-                self.updates.add(tuple(given))  # type: ignore[arg-type]
+            if given := by_slot(grads, weights, self._slots):
+                self.updates.add(tuple(given))
                 with keras.StatelessScope(list(zip(optimizer.variables, optimizer_variables, strict=True))):
                     norms, scale, skipped = measure_gradients(optimizer, list(given.values()))
                 record = jax.numpy.asarray(self._traced)

@@ -54,6 +54,12 @@ def is_dynamic(optimizer: keras.Optimizer) -> bool:
     return isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
 
 
+def by_slot(gradients: list[Any], weights: list[keras.Variable], slots: dict[int, int]) -> dict[int, Any]:
+    """The gradients of the watched weights, under the slot that `slots` gives each weight's `id`."""
+    pairs = zip(gradients, weights, strict=True)
+    return {slots[id(weight)]: gradient for gradient, weight in pairs if gradient is not None and id(weight) in slots}
+
+
 def measure_gradients(optimizer: keras.Optimizer, gradients: list[Any]) -> tuple[Any, Any, Any]:
     """Tensors for the unscaled norms, the loss scale, and 1 if the scaler will skip this update."""
     scale = ops.cast(optimizer.scale_loss(ops.ones((), "float32")), "float32")

@@ -12,7 +12,7 @@ import tensorflow as tf
 from tensorflow.python.eager import record
 from tensorflow.python.framework import op_callbacks
 
-from mpexp.backend.observed import Operation, StepGradients, measure_gradients, optimizers_of, user_line
+from mpexp.backend.observed import Operation, StepGradients, by_slot, measure_gradients, optimizers_of, user_line
 from mpexp.keras_internals import optimizer_weights, replaced
 
 VERSION = tf.__version__
@@ -120,10 +120,8 @@ class GradientTap:
         @tf.autograph.experimental.do_not_convert
         def observed(grads: Any, trainable_variables: Any = None) -> Any:
             weights = optimizer_weights(optimizer) if trainable_variables is None else trainable_variables
-            given = {self._slots.get(id(w)): g for g, w in zip(grads, weights, strict=True) if g is not None}
-            given.pop(None, None)
-            if given:
-                self.updates.add(tuple(given))  # type: ignore[arg-type]
+            if given := by_slot(grads, weights, self._slots):
+                self.updates.add(tuple(given))
                 norms, scale, skipped = measure_gradients(optimizer, [dense(g) for g in given.values()])
                 slots = [[slot] for slot in (*given, len(self._slots), len(self._slots) + 1)]
                 values = tf.concat([norms, [scale, self._record[-1] + skipped]], axis=0)

@@ -10,13 +10,12 @@ import numpy as np
 from keras import ops
 
 from mpexp import backend, keras_internals
-from mpexp.building import preserved_random_state
+from mpexp.building import pin_layer, preserved_random_state
 from mpexp.calibration.operators.operator import Arrays, Operator
 from mpexp.calibration.result import OUTPUT, gradient_name
 from mpexp.calibration.trials import chunk_size
 from mpexp.closeness import widen
 from mpexp.errors import ModelError
-from mpexp.formats import HALF
 
 LARGEST_BATCH = 64
 
@@ -39,9 +38,8 @@ def build_layer(operator: Operator, policy: str, arguments: list[np.ndarray]) ->
 def _constructing(policy: str) -> Iterator[None]:
     def adopt(made: Any) -> None:
         # A control must be as wide as it claims, even where the user's code asks for a narrower dtype by name.
-        narrower = {"float32": HALF, "float64": (*HALF, "float32")}.get(policy, ())
-        if isinstance(made, keras.Layer) and made.compute_dtype in narrower:
-            made.dtype_policy = policy
+        if isinstance(made, keras.Layer) and policy in ("float32", "float64"):
+            pin_layer(made, policy)
 
     with (
         keras_internals.audit_scope(),

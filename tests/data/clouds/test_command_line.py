@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 from laspy import ExtraBytesParams
 
+from tests.data.clouds.refused import REFUSED
+
 
 @pytest.fixture
 def run(command):
@@ -19,17 +21,7 @@ def assert_refused(result, *words):
     assert all(word in output for word in words), output
 
 
-@pytest.mark.parametrize(
-    ("name", "cause"),
-    [
-        ("simple.laz", "too sparse"),
-        ("extrabytes.las", "too sparse"),
-        ("1_4_w_evlr.laz", "only one class"),
-        ("1.2_0.las", "only one point"),
-        ("no-points.las", "no points"),
-        ("epsg_4326.las", "degrees"),
-    ],
-)
+@pytest.mark.parametrize(("name", "cause"), REFUSED)
 def test_real_files_are_refused_with_their_cause(run, real_data, name, cause):
     assert_refused(run(real_data / "pointclouds/formats" / name), name, cause)
 

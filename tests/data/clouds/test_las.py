@@ -9,6 +9,7 @@ from laspy.vlrs.vlrlist import VLRList
 from mpexp.data.clouds.cloud import IGNORED
 from mpexp.data.clouds.las import las
 from mpexp.errors import DataError, MpexpError
+from tests.data.clouds.refused import REFUSED
 
 POINTS = 16 * 16 * 6
 
@@ -223,17 +224,7 @@ def test_refuses_options_that_are_not_valid(write_tile, option):
         load(write_tile(), **option)
 
 
-@pytest.mark.parametrize(
-    ("name", "cause"),
-    [
-        ("simple.laz", "too sparse"),
-        ("extrabytes.las", "too sparse"),
-        ("1_4_w_evlr.laz", "only one class"),
-        ("1.2_0.las", "only one point"),
-        ("no-points.las", "no points"),
-        ("epsg_4326.las", "degrees"),
-    ],
-)
+@pytest.mark.parametrize(("name", "cause"), REFUSED)
 def test_real_files_are_refused_with_their_cause(real_data, name, cause):
     with pytest.raises(DataError, match=f"{name}.*{cause}"):
         load(real_data / "pointclouds/formats" / name)
