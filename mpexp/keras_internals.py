@@ -13,6 +13,7 @@ from keras.src.backend.common import global_state, masking, stateless_scope
 from keras.src.layers.layer import CallContext
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 from keras.src.random.seed_generator import GLOBAL_SEED_GENERATOR
+from keras.src.trainers.data_adapters.data_adapter import DataAdapter
 from keras.src.utils.rng_utils import GLOBAL_RANDOM_SEED
 
 get_mask = masking.get_keras_mask
@@ -97,6 +98,30 @@ def set_loss_dtype(loss: keras.Loss, dtype: str) -> None:
 
 def optimizer_weights(optimizer: keras.Optimizer) -> list[keras.Variable]:
     return optimizer._trainable_variables
+
+
+class DirectFeed(DataAdapter):
+    """Hands each batch straight to TensorFlow's step. A `tf.data` pipeline takes longer than a small model does."""
+
+    def __init__(self, batches: keras.utils.PyDataset, convert: Callable[[Any], Any]) -> None:
+        self._batches, self._convert = batches, convert
+
+    @property
+    def num_batches(self) -> int:
+        return len(self._batches)
+
+    def get_tf_dataset(self) -> "DirectFeed":
+        return self
+
+    def __iter__(self) -> Iterator[Any]:
+        for index in range(self.num_batches):
+            yield keras.tree.map_structure(self._convert, self._batches[index], none_is_leaf=False)
+
+
+def takes_direct_feed(model: keras.Model) -> bool:
+    """A distribution strategy needs a real dataset, and so may a `fit` or `evaluate` of the user's."""
+    plain = type(model).fit is keras.Model.fit and type(model).evaluate is keras.Model.evaluate
+    return plain and model._distribute_strategy is None
 
 
 @contextmanager

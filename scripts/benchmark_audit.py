@@ -16,48 +16,47 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import pairwise
+from threading import Semaphore
 from typing import Any
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 import keras
 from applications import application, digits
+from built_in import MODELS, built_in
 
 import mpexp
-from mpexp.data import synthetic
-from mpexp.data.clouds.scenes import scenes
-from mpexp.models.cnn import cnn
-from mpexp.models.spconv.network import spconv
-from mpexp.models.transformer import transformer
 
 EPOCHS, BATCH_SIZE, RESNET_ROWS = 8, 32, 512
-BUILT_IN = {
-    "cnn": (cnn, synthetic.images),
-    "spconv": (spconv, partial(scenes, batch_size=4)),
-    "transformer": (transformer, synthetic.sequences),
-}
+TIMED_EPOCHS = 24
 
 
 def subject(name: str, mnist: str | None) -> tuple[Callable[[], keras.Model], Any]:
-    if name not in BUILT_IN:
-        if mnist is None:
-            sys.exit(f"{name} learns digits: give --mnist.")
-        return partial(application, name), digits(mnist, RESNET_ROWS)
-    model, synthesizer = BUILT_IN[name]
-    dataset = synthesizer(seed=0)
-    return lambda: model(dataset, keras.optimizers.Adam()), dataset.train
+    if name in MODELS:
+        return built_in(name)
+    if mnist is None:
+        sys.exit(f"{name} learns digits: give --mnist.")
+    return partial(application, name), digits(mnist, RESNET_ROWS)
 
 
-def plain_fit(build: Callable[[], keras.Model], data: Any, policy: str, epochs: int, callbacks: list) -> None:
-    keras.backend.clear_session()
+def plain_model(build: Callable[[], keras.Model], policy: str) -> keras.Model:
     keras.config.set_dtype_policy(policy)
     model = build()
+    keras.config.set_dtype_policy("float32")
     model.jit_compile = True
+    return model
+
+
+def fit(model: keras.Model, data: Any, epochs: int, callbacks: list | None = None) -> None:
     given = {"x": data[0], "y": data[1], "batch_size": BATCH_SIZE} if isinstance(data, tuple) else {"x": data}
     model.fit(**given, epochs=epochs, shuffle=False, verbose=0, callbacks=callbacks)
-    keras.config.set_dtype_policy("float32")
+
+
+def plain_fit(build: Callable[[], keras.Model], data: Any, policy: str, epochs: int) -> None:
+    keras.backend.clear_session()
+    fit(plain_model(build, policy), data, epochs)
 
 
 def seconds(work: Callable[[], Any]) -> float:
@@ -66,21 +65,33 @@ def seconds(work: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
-def step_seconds(build: Callable[[], keras.Model], data: Any, policy: str, callbacks: list) -> float:
-    """The median time from one step's end to the next, callbacks included."""
-    ends: list[float] = []
-    # Reading the loss waits for the step, as a progress bar does.
-    clock = keras.callbacks.LambdaCallback(
-        on_train_batch_end=lambda batch, logs: (float(logs["loss"]), ends.append(time.perf_counter()))
-    )
-    plain_fit(build, data, policy, 2 * EPOCHS, [*callbacks, clock])
-    return statistics.median(later - earlier for earlier, later in pairwise(ends))
+class TakingTurns(keras.callbacks.Callback):
+    """Times each epoch of a fit that alternates with another, so that drift in the machine's speed touches both."""
+
+    def __init__(self, mine: Semaphore, theirs: Semaphore) -> None:
+        super().__init__()
+        self.mine, self.theirs = mine, theirs
+        self.step_seconds: list[float] = []
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        if not self.mine.acquire(timeout=600):
+            raise TimeoutError("The other fit has stopped.")
+        self.start = time.perf_counter()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self.step_seconds.append((time.perf_counter() - self.start) / self.params["steps"])
+        self.theirs.release()
 
 
 def monitor(build: Callable[[], keras.Model], data: Any, args: argparse.Namespace) -> tuple[float, float]:
-    return step_seconds(build, data, args.policy, [mpexp.PrecisionMonitor()]), step_seconds(
-        build, data, args.policy, []
-    )
+    """A step of the median epoch. The plain fit has no callback that runs between steps."""
+    first, second = Semaphore(1), Semaphore(0)
+    watched, plain = TakingTurns(first, second), TakingTurns(second, first)
+    sides = [(plain_model(build, args.policy), own) for own in ([mpexp.PrecisionMonitor(), watched], [plain])]
+    with ThreadPoolExecutor(2) as pool:
+        for running in [pool.submit(fit, model, data, 1 + TIMED_EPOCHS, own) for model, own in sides]:
+            running.result()
+    return statistics.median(watched.step_seconds[1:]), statistics.median(plain.step_seconds[1:])
 
 
 def audit(build: Callable[[], keras.Model], data: Any, args: argparse.Namespace) -> tuple[float, float]:
@@ -89,7 +100,7 @@ def audit(build: Callable[[], keras.Model], data: Any, args: argparse.Namespace)
         if not report.passed:
             sys.exit(f"A healthy model must pass:\n{report}")
 
-    fits = sum(seconds(partial(plain_fit, build, data, policy, EPOCHS, [])) for policy in ("float32", args.policy))
+    fits = sum(seconds(partial(plain_fit, build, data, policy, EPOCHS)) for policy in ("float32", args.policy))
     if not args.profile:
         return seconds(run), fits
     with cProfile.Profile() as profile:
@@ -113,7 +124,7 @@ def main() -> None:
         return
     measure, names = (monitor, ["cnn", "spconv"]) if args.work == "monitor" else (audit, ["transformer", "ResNet50"])
     # The process's first fit also pays for lazy imports, which belong to neither side.
-    plain_fit(*subject("cnn", None), args.policy, 1, [])
+    plain_fit(*subject("cnn", None), args.policy, 1)
     for name in args.names or names:
         pairs = [measure(*subject(name, args.mnist), args) for _ in range(args.repeats)]
         ratios = sorted(ours / plain for ours, plain in pairs)

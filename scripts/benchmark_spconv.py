@@ -3,12 +3,14 @@
     pip install torch==2.13.0 spconv    # only for the `spconv` rows
     python scripts/benchmark_spconv.py
 
-It runs on the CPU under XLA, with the active Keras backend. Neighbour tables are built beforehand on both sides.
+It runs on the CPU, with the active Keras backend. Neighbour tables are built beforehand on both sides.
 The contenders take turns and each keeps its best time, so other load on the machine touches them alike.
 """
 
 import argparse
 import importlib.util
+import itertools
+import multiprocessing
 import os
 import sys
 import time
@@ -26,12 +28,13 @@ from mpexp.data.clouds.tables import neighbours
 from mpexp.models.spconv import SubmanifoldSpConv3DLayer
 
 ROUNDOFF = {"float32": 2.0**-24, "float16": 2.0**-11, "bfloat16": 2.0**-8}
+MODES = {"XLA": True, "graph mode": False} if keras.backend.backend() == "tensorflow" else {"XLA": True}
 
 
 @dataclass(frozen=True)
 class Contender:
     run: Callable[[], list[Any]]
-    peak_bytes: int | None = None
+    peak_bytes: Callable[[], int] | None = None
     """What one call allocates on top of its inputs, as the backend counts it."""
 
 
@@ -57,8 +60,10 @@ def product_form(gathered: Any, matrix: Any, table: Any) -> Any:
     return ops.matmul(gathered, matrix)
 
 
-def compiled(form: Callable[..., Any], arrays: list[np.ndarray], dtype: str, backward: bool) -> Contender:
-    """Runs `form` under XLA, and returns its output and, if `backward`, the gradients of features and kernel."""
+def compiled(
+    form: Callable[..., Any], arrays: list[np.ndarray], dtype: str, backward: bool, xla: bool = True
+) -> Contender:
+    """Runs `form`, and returns its output and, if `backward`, the gradients of features and kernel."""
     tensors = [ops.cast(array, dtype if array.dtype.kind == "f" else "int32") for array in arrays]
     if keras.backend.backend() == "jax":
         import jax
@@ -70,7 +75,7 @@ def compiled(form: Callable[..., Any], arrays: list[np.ndarray], dtype: str, bac
         program = jax.jit(jax_step).lower(*tensors).compile()
         memory = program.memory_analysis()
         peak = memory.temp_size_in_bytes + memory.output_size_in_bytes
-        return Contender(lambda: jax.block_until_ready(program(*tensors)), peak)
+        return Contender(lambda: jax.block_until_ready(program(*tensors)), lambda: peak)
 
     import tensorflow as tf
 
@@ -81,11 +86,30 @@ def compiled(form: Callable[..., Any], arrays: list[np.ndarray], dtype: str, bac
         gradients = tape.gradient(output, [features, kernel], incoming) if backward else []
         return [output, *map(tf.convert_to_tensor, gradients)]
 
-    function = tf.function(tensorflow_step, jit_compile=True, autograph=False)
-    tf.config.experimental.reset_memory_stats("CPU:0")
-    before = tf.config.experimental.get_memory_info("CPU:0")["current"]
+    def peak_bytes() -> int:
+        tf.config.experimental.reset_memory_stats("CPU:0")
+        before = tf.config.experimental.get_memory_info("CPU:0")["current"]
+        function(*tensors)
+        return tf.config.experimental.get_memory_info("CPU:0")["peak"] - before
+
+    function = tf.function(tensorflow_step, jit_compile=xla, autograph=False)
     function(*tensors)
-    return Contender(lambda: function(*tensors), tf.config.experimental.get_memory_info("CPU:0")["peak"] - before)
+    return Contender(lambda: function(*tensors), peak_bytes)
+
+
+def both_forms(arrays: list[np.ndarray], dtype: str, xla: bool) -> list[Contender]:
+    forms = (layer_form(arrays[0].shape[1], dtype), einsum_form)
+    return [compiled(form, arrays, dtype, backward=True, xla=xla) for form in forms]
+
+
+def peak_memory(arrays: list[np.ndarray]) -> dict[tuple[str, str], str]:
+    """For a process of its own. TensorFlow counts CPU memory only under an allocator that changes the timings."""
+    os.environ["TF_CPU_ALLOCATOR_USE_BFC"] = "true"
+    return {
+        (dtype, mode): " / ".join(f"{one.peak_bytes() / 1e6:.0f}" for one in both_forms(arrays, dtype, xla)) + " MB"
+        for mode, xla in MODES.items()
+        for dtype in ROUNDOFF
+    }
 
 
 def spconv_forward(cells: np.ndarray, features: np.ndarray, kernel: np.ndarray, threads: int) -> Contender:
@@ -126,9 +150,8 @@ def best_milliseconds(contenders: list[Contender], repeats: int) -> list[float]:
     return best
 
 
-def report(work: str, beside: str, contenders: list[Contender], target: float, repeats: int) -> None:
+def report(work: str, beside: str, contenders: list[Contender], target: float, repeats: int, memory: str = "") -> None:
     ours, theirs = best_milliseconds(contenders, repeats)
-    memory = " / ".join(f"{one.peak_bytes / 1e6:.0f} MB" if one.peak_bytes else "-" for one in contenders)
     ratio = f"{ours / theirs:.2f} | {target} {'met' if ours / theirs <= target else 'missed'}"
     print(f"| {work} | {beside} | {ours:.0f} ms / {theirs:.0f} ms | {ratio} | {memory} |", flush=True)
 
@@ -137,7 +160,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--cells", type=int, default=50_000)
     parser.add_argument("--channels", type=int, default=32)
-    parser.add_argument("--repeats", type=int, default=15)
+    parser.add_argument("--repeats", type=int, default=10)
     options = parser.parse_args()
     channels, generator = options.channels, np.random.default_rng(0)
 
@@ -147,6 +170,8 @@ def main() -> None:
     features[0] = 0
     kernel = generator.standard_normal((27, channels, channels), np.float32) / 16
     arrays = [features, kernel, table, incoming]
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        memory = pool.apply(peak_memory, [arrays])
     print(
         f"{len(cells):,} cells, {np.mean(table > 0):.0%} of neighbours present, {channels} channels, "
         f"{keras.backend.backend()}, {os.cpu_count()} cores, best of {options.repeats}\n\n"
@@ -162,17 +187,18 @@ def main() -> None:
             if threads == 1:
                 require_close("spconv", difference, 1e-5)
             beside = f"`spconv`, threads={threads}, outputs {difference:.0e} apart"
-            report("Forward, float32", beside, pair, 0.8, options.repeats)
+            report("Forward, float32, XLA", beside, pair, 0.8, options.repeats)
     else:
         print("| Forward, float32 | `spconv` is not installed | | | | |")
 
     output, to_features, to_kernel = compiled(einsum_form, arrays, "float32", backward=True).run()
-    for dtype, roundoff in ROUNDOFF.items():
-        pair = [compiled(form, arrays, dtype, backward=True) for form in (layer_form(channels, dtype), einsum_form)]
+    for (mode, xla), (dtype, roundoff) in itertools.product(MODES.items(), ROUNDOFF.items()):
+        pair = both_forms(arrays, dtype, xla)
         # Autodiff piles the gradient of every missing neighbour onto the ground row, so that row is left out.
         for result, reference in zip(pair[0].run(), (output, to_features[1:], to_kernel), strict=True):
             require_close(dtype, error(result, reference), max(4 * roundoff, 1e-5))
-        report(f"Forward and backward, {dtype}", "gather and einsum", pair, 0.4, options.repeats)
+        work = f"Forward and backward, {dtype}, {mode}"
+        report(work, "gather and einsum", pair, 0.4, options.repeats, memory[dtype, mode])
 
     gathered = [features[table].reshape(len(table), -1), kernel.reshape(-1, channels), table, incoming[1:]]
     product = compiled(product_form, gathered, "float32", backward=False)

@@ -10,31 +10,19 @@ import argparse
 import os
 import runpy
 import sys
-from functools import partial
 from pathlib import Path
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 import keras
+from built_in import MODELS, built_in
 from rich.console import Console
 from rich.table import Table
 
 import mpexp
 from mpexp import backend
-from mpexp.data import synthetic
-from mpexp.data.clouds.scenes import scenes
-from mpexp.models.cnn import cnn
-from mpexp.models.recurrent import lstm
-from mpexp.models.spconv.network import spconv
-from mpexp.models.transformer import transformer
 
 POLICIES = ("float32", "mixed_float16", "mixed_bfloat16")
-MODELS = {
-    "spconv": (spconv, partial(scenes, batch_size=4)),
-    "cnn": (cnn, synthetic.images),
-    "lstm": (lstm, synthetic.sequences),
-    "transformer": (transformer, synthetic.sequences),
-}
 
 
 def placed_on(device: backend.Device) -> str:
@@ -61,12 +49,6 @@ def row(name: str, report: mpexp.Report) -> list[str]:
     ]
 
 
-def audit_built_in(name: str, policy: str, device: str) -> mpexp.Report:
-    model, synthesizer = MODELS[name]
-    dataset = synthesizer(seed=0)
-    return mpexp.audit(lambda: model(dataset, keras.optimizers.Adam()), dataset.train, policy, device=device)
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="*", default=list(MODELS))
@@ -86,7 +68,7 @@ def main() -> int:
     table = Table("Model", "Policy", "Verdict", "Mode", "Step", "Of float32", "Peak memory")
     for name in args.models:
         for policy in POLICIES:
-            report = audit_built_in(name, policy, args.device)
+            report = mpexp.audit(*built_in(name), policy, device=args.device)
             table.add_row(*row(name, report))
             problems += [f"{name} is healthy, but:\n{report}"] * (not report.passed)
     example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "rms_norm.py"))

@@ -6,8 +6,11 @@ import pytest
 from keras import layers, ops
 
 from mpexp import keras_internals
+from mpexp.progress import Silent
+from mpexp.training.batches import Schedule, make_batches
 from mpexp.training.draws import paired_draws
-from tests.small import stack
+from mpexp.training.trainee import Trainee
+from tests.small import compiled, data, stack
 
 
 def test_calls_are_intercepted_before_the_cast_and_with_their_context():
@@ -41,6 +44,24 @@ def test_construction_is_seen_and_leaves_configs_whole():
     layers.Dense(1)
     assert made == objects
     assert Plain.from_config(objects[0].get_config()).name == "plain"
+
+
+def test_a_direct_feed_trains_as_a_dataset_does():
+    class OwnFit(keras.Sequential):
+        def fit(self, x, **options):
+            given.append(x)
+            return super().fit(x, **options)
+
+    given, weights = [], []
+    x, y = data(80)
+    batches = make_batches((x, y, np.linspace(0, 2, 80)), 32, seed=0)
+    for kind in (keras.Sequential, OwnFit):
+        keras.utils.set_random_seed(0)
+        trainee = Trainee(compiled(kind([keras.Input((6,)), layers.Dense(3)])))
+        weights += [trainee.train(Schedule(batches, 6), {}, "xla", Silent()).final_state.values()]
+        assert keras.backend.backend() == "jax" or keras_internals.takes_direct_feed(trainee.model) == (not given)
+    assert isinstance(given[0], keras.utils.PyDataset)
+    np.testing.assert_equal(*map(list, weights))
 
 
 def test_own_variables_add_up_to_the_models():

@@ -126,6 +126,11 @@ def fresh_logs(model: keras.Model, train_step: Callable[..., Any]) -> Callable[.
     return lambda state, data: train_step((*state[:3], jax.tree.map(jax.numpy.zeros_like, state[3])), data)
 
 
+def feed(model: keras.Model, batches: keras.utils.PyDataset) -> Any:
+    """What to give `fit` and `evaluate` as their data."""
+    return batches
+
+
 def eager_train_step(model: keras.Model, batch: tuple) -> dict[str, Any]:
     groups = (
         model.trainable_variables,

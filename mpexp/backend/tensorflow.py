@@ -13,7 +13,7 @@ from tensorflow.python.eager import record
 from tensorflow.python.framework import op_callbacks
 
 from mpexp.backend.observed import Operation, StepGradients, by_slot, measure_gradients, optimizers_of, user_line
-from mpexp.keras_internals import optimizer_weights, replaced
+from mpexp.keras_internals import DirectFeed, optimizer_weights, replaced, takes_direct_feed
 
 VERSION = tf.__version__
 EXECUTIONS = ("xla", "graph", "eager")
@@ -104,7 +104,8 @@ class GradientTap:
             self._hooks.enter_context(replaced(optimizer, "apply", self._observed))
 
     def read(self) -> StepGradients:
-        values = self._record.numpy()
+        # `Variable.numpy` takes several times as long, which shows at every step of a small model.
+        values = tf.raw_ops.ReadVariableOp(resource=self._record.handle, dtype=tf.float32).numpy()
         before, self._skipped = self._skipped, int(values[-1])
         return StepGradients(values[:-2], float(values[-2]), self._skipped - before)
 
@@ -140,6 +141,11 @@ def fresh_logs(model: keras.Model, train_step: Callable[..., Any]) -> Callable[.
         return train_step(data)
 
     return step
+
+
+def feed(model: keras.Model, batches: keras.utils.PyDataset) -> Any:
+    """What to give `fit` and `evaluate` as their data."""
+    return DirectFeed(batches, tf.convert_to_tensor) if takes_direct_feed(model) else batches
 
 
 def eager_train_step(model: keras.Model, batch: tuple) -> dict[str, Any]:

@@ -79,7 +79,9 @@ class Trainee:
         before_last: State = {}
         names = tuple(self._weights)
         recorder = TrainingRecorder(self._tap, names, observer, len(schedule), lambda: before_last.update(self.state()))
-        self.model.fit(schedule, epochs=1, shuffle=False, verbose=0, callbacks=[recorder])
+        self.model.fit(
+            backend.active().feed(self.model, schedule), epochs=1, shuffle=False, verbose=0, callbacks=[recorder]
+        )
         final = self.state()
         losses, epoch = np.array(recorder.losses), len(schedule.batches)
         rows = [rows_of(batch) for batch in schedule.batches][: len(losses)]
@@ -105,8 +107,8 @@ class Trainee:
     def evaluate(self, batches: list[Batch], execution: str) -> Evaluation:
         """Scores the weights as they are, in inference mode."""
         self._use(execution)
-        recorder = EvaluationRecorder()
-        logs = self.model.evaluate(Schedule(batches, len(batches)), verbose=0, return_dict=True, callbacks=[recorder])
+        recorder, data = EvaluationRecorder(), backend.active().feed(self.model, Schedule(batches, len(batches)))
+        logs = self.model.evaluate(data, verbose=0, return_dict=True, callbacks=[recorder])
         scalars = {name: float(value) for name, value in logs.items() if np.ndim(value) == 0}
         return Evaluation({**scalars, "loss": logged_loss(logs)}, recorder.batch_losses(list(map(rows_of, batches))))
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-Arrays = dict[str, np.ndarray]
+from mpexp.calibration.operators.operator import Arrays
 
 SAMPLED = 8
 STEP = 1e-5
