@@ -51,6 +51,13 @@ def test_a_collapse_is_counted_and_warned_of_once():
     assert history["loss_scale"][-1] == 2.0 ** (15 - 23)
 
 
+def test_skips_are_counted_inside_a_group_of_steps():
+    model = mpexp.build_model(lambda: stack(layers.Lambda(lambda x: ops.exp(x + 20))))
+    model.steps_per_execution = 3
+    _, history = fit(model, *data(), mpexp.PrecisionMonitor(), epochs=2)
+    assert history["skipped_steps"] == [4, 8]
+
+
 def test_it_recovers_from_a_fit_that_raised():
     def interrupt(batch, logs):
         raise KeyboardInterrupt

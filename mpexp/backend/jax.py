@@ -72,6 +72,7 @@ class GradientTap:
         self._blank = np.array([0.0] * len(weights) + [1.0, 0.0], np.float32)
         self._traced: Any = self._blank
         self._latest: Any = self._blank
+        self._skips_in_group: list[int] = []
         self.updates: set[tuple[int, ...]] = set()
         self._hooks = ExitStack()
         self._hooks.enter_context(replaced(model, "train_step", self._logging))
@@ -80,7 +81,12 @@ class GradientTap:
 
     def read(self) -> StepGradients:
         values = np.asarray(self._latest)
-        return StepGradients(values[:-2], float(values[-2]), int(values[-1]))
+        skipped = int(values[-1])
+        if self._model.steps_per_execution > 1:
+            jax.effects_barrier()
+            skipped = sum(self._skips_in_group)
+            self._skips_in_group.clear()
+        return StepGradients(values[:-2], float(values[-2]), skipped)
 
     def attach(self) -> None:
         """Call after each `make_train_function`."""
@@ -101,6 +107,9 @@ class GradientTap:
             self._traced = jax.numpy.asarray(self._blank)
             logs, state = train_step(state, data)
             traced, self._traced = self._traced, self._blank
+            if self._model.steps_per_execution > 1:
+                # Only the last logs of a group of steps come out.
+                jax.debug.callback(lambda count: self._skips_in_group.append(int(count)), traced[-1])
             return {**logs, LOG_KEY: traced}, state
 
         return step

@@ -37,7 +37,7 @@ class Examination:
         self.bench, self.baseline, self.checks, self.observer = bench, baseline, checks, observer
         self.layer_error = configured(checks, LayerError) or LayerError()
         self.moments: list[Moment] = []
-        """Where the first policy was replayed. Repairs are screened there, before they cost a training."""
+        """Where the first policy was replayed. Pins are screened there, before they cost a training."""
         self._first_policy: Policy | None = None
         self._baseline_repeats: list[dict[str, float]] = []
 
@@ -48,9 +48,10 @@ class Examination:
 
     def examine(self, policy: Policy) -> Evidence:
         """A policy after the first is a repair: it reports no steps, and is not trained while a replay still fails."""
-        bench, baseline, screen = self.bench, self.baseline, self._first_policy is not None
-        self._first_policy = self._first_policy or policy
-        observer = Silent() if screen else self.observer
+        bench, baseline, observer = self.bench, self.baseline, Silent() if self._first_policy else self.observer
+        first = self._first_policy = self._first_policy or policy
+        # The moments hold the first policy's loss scales, which say nothing about a policy that scales otherwise.
+        screen = (policy.name, policy.loss_scale) == (first.name, first.loss_scale)
         step_source = line_of(type(bench.reference.model).train_step)
         evidence = Evidence(policy, baseline, None, paths=tuple(bench.reference.layers), step_source=step_source)
         construction = Construction(policy)

@@ -72,6 +72,10 @@ def _change_policy(failed: Outcome, attempt: Callable[[Policy], Outcome]) -> Rep
     for changed, override in options:
         if (outcome := attempt(changed)).passed:
             return Repair(policy.keep_float32, True, _half_share(outcome), override, advise_policy(policy, changed))
+    if options and not culprit.source:
+        changed, override = options[0]
+        rest = f"That alone does not pass the audit. To see what remains, rerun with: {override}"
+        return Repair((), False, advice=(*advise_policy(policy, changed), rest))
     return Repair((), False, advice=advise_without_pins(culprit))
 
 

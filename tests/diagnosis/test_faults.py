@@ -163,6 +163,21 @@ def test_gradients_that_underflow_without_a_loss_scale():
     assert (report.repair.override, report.repair.verified) == ("policy.loss_scale=dynamic", True)
 
 
+@pytest.mark.parametrize(("size", "enough"), [(1e-4, True), (1e-7, False)])
+def test_a_change_of_loss_scale_is_judged_at_its_own_scale(size, enough):
+    def build():
+        hidden = layers.Dense(8, "tanh"), layers.Dense(1)
+        model = keras.Sequential([keras.Input((6,)), *hidden, layers.Rescaling(size, dtype="float32")])
+        model.compile(keras.optimizers.Adam(1e-2, epsilon=1e-20), "mse")
+        return model
+
+    x = data()[0]
+    repair = mpexp.audit(build, (x, size * x[:, :1]), loss_scale="none", epochs=2, repair=True).repair
+    assert repair.verified == enough
+    assert "LossScaleOptimizer" in repair.advice[0]
+    assert "policy.loss_scale=dynamic" in (repair.override if enough else repair.advice[-1])
+
+
 def _two_layers(kind):
     model = kind([keras.Input((6,)), layers.Dense(8), layers.Dense(3, "softmax", dtype="float32")])
     model.compile(keras.optimizers.Adam(1e-2), "sparse_categorical_crossentropy")
