@@ -123,7 +123,7 @@ def main() -> int:
     )
     for tool, total in totals.items():
         pairs = ("found", "faults"), ("silent_found", "silent"), ("located", "faults"), ("repaired", "faults")
-        cells = [f"{total[part]} of {total[whole]}" for part, whole in (*pairs, ("false_alarms", "healthy"))]
+        cells = [f"{total[part]:d} of {total[whole]}" for part, whole in (*pairs, ("false_alarms", "healthy"))]
         print(f"| {tool} | {' | '.join(cells)} |")
     ours = totals.get("mpexp", Counter())
     return int(ours["located"] < ours["faults"] or ours["false_alarms"] > 0)

@@ -8,7 +8,8 @@ import numpy as np
 
 from mpexp.app import interrupts
 from mpexp.app.fingerprint import digest
-from mpexp.app.job import Job, key_of, run_name, run_params
+from mpexp.app.job import Job
+from mpexp.app.naming import key_of, run_name, run_params
 from mpexp.app.request import BASELINE_KEYS
 from mpexp.auditing import Auditor
 from mpexp.backend.observed import StepGradients

@@ -3,17 +3,18 @@
 import io
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from mpexp.app import interrupts
 from mpexp.app.job import Job
+from mpexp.app.publishing import announce
 from mpexp.calibration.result import Calibration
 from mpexp.formats import HALF
 from mpexp.jsonfile import write_bytes, write_json, write_text
 from mpexp.report import Report
-from mpexp.reports import messages, terminal
 from mpexp.reports.calibration_terminal import print_calibration, print_calibrations
 from mpexp.reports.junit import calibrations_junit, report_junit
 from mpexp.reports.markdown import calibrations_markdown
@@ -52,21 +53,13 @@ def calibrate(job: Job) -> Report:
 
 
 def publish_calibration(job: Job, outcome: Outcome) -> Outcome:
-    """Prints before it writes, so that a full disk does not cost the user the verdict."""
     report, request = outcome.report, job.request
     setting = (request.params.get("operator", ""), report.policy, report.seed, request.config.trials, report.device)
     result = job.calibration or Calibration(*setting, request.config.backend, error=report.error)
-    if job.launch.sweep_id is not None:
-        terminal.print_job(outcome.name, report)
-    elif report.error:
-        messages.complain(report.error)
-    else:
-        print_calibration(result)
+    announce(job, outcome, partial(print_calibration, result))
     content = {**result.to_dict(), "run_id": report.run_id}
     outcome = replace(outcome, calibration=content)
-    failed = sorted({finding.check for finding in report.findings if finding.status == "fail"})
-    tags = {"verdict": report.verdict, "execution": report.execution, "failed_checks": ", ".join(failed) or None}
-    job.run.set_tags({**tags, "judgement": result.given.judgement if result.given else None, "error": report.error})
+    job.run.set_tags({"judgement": result.given.judgement if result.given else None})
     job.run.log_metrics(_metrics(result))
     job.save("calibration.json", content)
     job.save(history.OUTCOME_FILE, outcome.to_json())

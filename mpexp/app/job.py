@@ -64,27 +64,6 @@ def clear_results(folder: Path, stem: str) -> None:
         (folder / name).unlink(missing_ok=True)
 
 
-def variant(overrides: list[str], swept: tuple[str, ...]) -> list[str]:
-    named = ("policy", "seed", "model", "operator")
-    return [one.lstrip("+") for one in overrides if (key := key_of(one)) in swept and key not in named]
-
-
-def key_of(override: str) -> str:
-    return override.partition("=")[0].lstrip("+~")
-
-
-def run_name(request: Request, policy: str, overrides: list[str]) -> str:
-    group = "operator" if request.config.task == "calibrate" else "model"
-    subject = request.params.get(group, "")
-    if subject == "custom" and (source := request.params.get(f"{group}.source")):
-        subject = Path(source).name
-    return " ".join([subject, policy, *overrides, f"seed={request.config.seed}"])
-
-
-def run_params(params: dict[str, str]) -> dict[str, str]:
-    return {key: value for key, value in params.items() if not key.endswith("._target_")}
-
-
 def unrun(request: Request, name: str, error: str) -> Outcome:
     """The outcome of a job that could not run."""
     config = request.config

@@ -85,3 +85,8 @@ def _explain_value(error: OmegaConfBaseException) -> str:
         return f"{key} is not a key. {choose_from(str(error.key), map(str, parent.keys()))}"
     problem = str(error).partition("\n")[0].rstrip(".")
     return f"{key} is not valid: {problem}." if key else f"{problem}."
+
+
+def refuse_all(problems: list[str]) -> None:
+    if problems:
+        raise MpexpError("\n".join(dict.fromkeys(problems)))

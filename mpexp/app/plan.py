@@ -6,7 +6,7 @@ from omegaconf import DictConfig
 
 from mpexp.app.composer import Composer
 from mpexp.app.fingerprint import digest
-from mpexp.app.job import key_of, run_name, variant
+from mpexp.app.naming import key_of, run_name, variant
 from mpexp.app.request import BASELINE_KEYS, Request, read_request
 from mpexp.errors import MpexpError
 

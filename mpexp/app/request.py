@@ -1,18 +1,17 @@
 """One job's configuration: checked in full, and flattened for comparing and logging. No framework is imported."""
 
 import dataclasses
-import inspect
 import json
-import pkgutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from mpexp.app.mistakes import choose_from, explained
+from mpexp.app.mistakes import choose_from, explained, refuse_all
 from mpexp.app.schema.root import Config
+from mpexp.app.targets import import_target, make_checks
 from mpexp.errors import MpexpError
 
 NOT_SETTINGS = ("task", "seed", "repair", "tracking", "margin", "strict", "compare")
@@ -41,7 +40,7 @@ class Request:
     def call(self, group: str, *arguments: Any) -> Any:
         """Calls the group's `_target_` with its options."""
         options = dict(self.resolved[group])
-        return _target(group, options.pop("_target_"))(*arguments, **options)
+        return import_target(group, options.pop("_target_"))(*arguments, **options)
 
 
 def read_request(composed: DictConfig, choices: Mapping[str, Any]) -> Request:
@@ -56,7 +55,7 @@ def read_request(composed: DictConfig, choices: Mapping[str, Any]) -> Request:
                 resolved[key], typed[key] = _section(composed, key)
         except MpexpError as error:
             problems.append(str(error))
-    _refuse(problems)
+    refuse_all(problems)
     _require_known("", keys, Config)
     config = Config(**typed)
     for group in ("operator",) if config.task == "calibrate" else ("model", "dataset", "optimizer"):
@@ -77,7 +76,7 @@ def read_request(composed: DictConfig, choices: Mapping[str, Any]) -> Request:
         for key, value in params.items()
         if key.partition(".")[0] not in NOT_SETTINGS
     }
-    return Request(config, _checks(resolved["checks"]), resolved, params, settings)
+    return Request(config, make_checks(resolved["checks"]), resolved, params, settings)
 
 
 def _section(composed: DictConfig, key: str) -> tuple[Any, Any]:
@@ -102,11 +101,6 @@ def _require_known(prefix: str, keys: list[str], schema: Any) -> None:
             raise MpexpError(f"{prefix}{field.name} has no value, and cannot be left out.")
 
 
-def _refuse(problems: list[str]) -> None:
-    if problems:
-        raise MpexpError("\n".join(dict.fromkeys(problems)))
-
-
 def _flatten(value: Any, prefix: str = "") -> Iterator[tuple[str, str]]:
     if isinstance(value, dict):
         for key, item in value.items():
@@ -115,49 +109,3 @@ def _flatten(value: Any, prefix: str = "") -> Iterator[tuple[str, str]]:
         yield prefix, value
     else:
         yield prefix, json.dumps(value, separators=(",", ":"), ensure_ascii=False, default=str)
-
-
-def _target(key: str, path: str) -> Callable[..., Any]:
-    try:
-        return pkgutil.resolve_name(path)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise MpexpError(f"{key}._target_={path} cannot be imported: {error}.") from error
-
-
-def _checks(configured: Any) -> tuple[Any, ...]:
-    if not isinstance(configured, dict) or not any(configured.values()):
-        raise MpexpError("No check is configured, so nothing could fail. Use checks=standard or checks=smoke.")
-    checks, problems = [], []
-    for name, options in configured.items():
-        try:
-            if options is not None:
-                checks.append(_check(f"checks.{name}", options))
-        except MpexpError as error:
-            problems.append(str(error))
-    _refuse(problems)
-    return tuple(checks)
-
-
-def _check(key: str, configured: Any) -> Any:
-    if not isinstance(configured, dict) or "_target_" not in configured:
-        raise MpexpError(f"{key} is not a check: it has no _target_. To drop a check, write '~{key}'.")
-    options = dict(configured)
-    kind = _target(key, options.pop("_target_"))
-    parameters = inspect.signature(kind).parameters
-    for option, value in options.items():
-        if option not in parameters:
-            raise MpexpError(f"{key}.{option} is not a key. {choose_from(option, parameters)}")
-        _require_like(f"{key}.{option}", value, parameters[option].default)
-    try:
-        return kind(**options)
-    except (TypeError, ValueError, MpexpError) as error:
-        raise MpexpError(f"{key}: {error}") from None
-
-
-def _require_like(key: str, value: Any, default: Any) -> None:
-    """Checks have no schema, so a limit is held to the type of its default. A NaN limit could never be exceeded."""
-    if isinstance(default, bool):
-        if not isinstance(value, bool):
-            raise MpexpError(f"{key}={value!r} is not valid. Give true or false.")
-    elif isinstance(default, int | float) and (type(value) not in (int, float) or not value >= 0):
-        raise MpexpError(f"{key}={value!r} is not valid. Give a number, at least 0.")

@@ -14,13 +14,13 @@ from omegaconf import DictConfig
 from mpexp.app import failures, framework, interrupts
 from mpexp.app.calibrate import publish_calibration
 from mpexp.app.fingerprint import files_digest
-from mpexp.app.job import Job, Launch, clear_results, run_name, run_params, unrun, variant
+from mpexp.app.job import Job, Launch, clear_results, unrun
+from mpexp.app.naming import run_name, run_params, variant
+from mpexp.app.publishing import publish_audit
 from mpexp.app.request import read_request
 from mpexp.app.tasks import JOB_TASKS, RESULT_FILES
 from mpexp.report import Report
-from mpexp.reports import messages, terminal
-from mpexp.reports.junit import report_junit
-from mpexp.reports.markdown import report_markdown
+from mpexp.reports import messages
 from mpexp.reports.progress_bar import ProgressBar
 from mpexp.sweeps.outcome import Outcome
 from mpexp.tracking import history
@@ -96,37 +96,9 @@ def _select_device(job: Job) -> None:
 
 
 def _publish(job: Job, report: Report, number: int) -> Outcome:
-    """Prints before it writes, so that a full disk does not cost the user the verdict."""
     evidence, report = report.evidence, replace(report, evidence=None, run_id=job.run.id)
-    request, in_sweep = job.request, job.launch.sweep_id is not None
+    request = job.request
     outcome = Outcome(request.config.task, job.run.name, report, request.settings, job.conditions, number)
     if request.config.task == "calibrate":
         return publish_calibration(job, outcome)
-    if evidence:
-        outcome = outcome.with_evidence(evidence)
-    if in_sweep:
-        terminal.print_job(outcome.name, report)
-    elif report.error:
-        messages.complain(report.error)
-    else:
-        terminal.print_report(report)
-    failed = sorted({finding.check for finding in report.findings if finding.status == "fail"})
-    job.run.set_tags(
-        {
-            "verdict": report.verdict,
-            "execution": report.execution,
-            "failed_checks": ", ".join(failed) or None,
-            "culprit": report.culprits[0].where if report.culprits else None,
-            "error": report.error,
-        }
-    )
-    job.save("report.json", report.to_dict())
-    job.save(history.OUTCOME_FILE, outcome.to_json())
-    job.save("report.md", report_markdown(report))
-    job.save("junit.xml", report_junit(report))
-    # Drawing takes longer than a small audit, and the sweep's own page covers the jobs that passed.
-    if evidence and not (in_sweep and report.passed):
-        from mpexp.reports.html import report_html
-
-        job.save("report.html", report_html(outcome))
-    return outcome
+    return publish_audit(job, outcome, evidence)

@@ -12,7 +12,8 @@ from mpexp.app import failures
 from mpexp.app.calibrate import publish_calibrations
 from mpexp.app.compare import publish_summary
 from mpexp.app.composer import Composer
-from mpexp.app.job import Launch, clear_results, run_params, unrun
+from mpexp.app.job import Launch, clear_results, unrun
+from mpexp.app.naming import run_params
 from mpexp.app.plan import Plan, plan_sweep
 from mpexp.app.runner import run_job
 from mpexp.errors import MpexpError

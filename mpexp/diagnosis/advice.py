@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from mpexp.diagnosis.blame import DTYPE_MISMATCH, LOSS_SCALING
+from mpexp.diagnosis.blame import DTYPE_MISMATCH
+from mpexp.diagnosis.update_blame import LOSS_SCALING
 from mpexp.evidence import Evidence
 from mpexp.report import Culprit
 from mpexp.settings import Policy

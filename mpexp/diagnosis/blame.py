@@ -4,17 +4,15 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from mpexp.checks import LayerError
 from mpexp.checks.layers import Grade
-from mpexp.checks.scaling import gradient_ratio
 from mpexp.diagnosis.explanations import explain
+from mpexp.diagnosis.update_blame import LOSS_SCALING, blame_collapse, blame_update
 from mpexp.evidence import Crash, Evidence, Replay
 from mpexp.formats import HALF
 from mpexp.report import Culprit, Finding
 
-DTYPE_MISMATCH, LOSS_SCALING, STALLED = "dtype mismatch", "loss scaling", "stalled updates"
+DTYPE_MISMATCH = "dtype mismatch"
 
 
 def find_culprits(evidence: Evidence, findings: Sequence[Finding], layer_error: LayerError) -> list[Culprit]:
@@ -26,11 +24,11 @@ def find_culprits(evidence: Evidence, findings: Sequence[Finding], layer_error: 
         return []
     grades = [grade for grade in layer_error.grades(evidence) if grade.replay.decisive]
     if set(failed) != {"head_dtype"}:
-        failures, of_training = [grade for grade in grades if grade.fails], _of_training(evidence, failed)
+        failures, of_update = [grade for grade in grades if grade.fails], blame_update(evidence, failed)
         # Without a fitting loss scale, gradients fade inside sound layers too.
         faded = all(grade.aspect == "gradient" and grade.value < math.inf for grade in failures)
-        if of_training and (not failures or (faded and of_training.cause == LOSS_SCALING)):
-            return [of_training]
+        if of_update and (not failures or (faded and of_update.cause == LOSS_SCALING)):
+            return [of_update]
         if culprits := _of_stages(failures or _most_suspect(grades, evidence), grades, evidence, layer_error):
             return culprits
     return _of_last_resort(evidence, failed)
@@ -122,68 +120,11 @@ def _most_suspect(grades: list[Grade], evidence: Evidence) -> list[Grade]:
     return sorted(grades, key=rank, reverse=True)[:1]
 
 
-def _of_training(evidence: Evidence, failed: dict[str, Finding]) -> Culprit | None:
-    """Faults of the optimizer and of the code around it."""
-    run, dtype = evidence.candidate, evidence.format.name
-    if run is None:
-        return None
-    if evidence.broken_weight:
-        message = (
-            f"With finite gradients, an update made {evidence.broken_weight} non-finite. The optimizer computes in the "
-            f"weight's dtype, and in {dtype} squared gradients and a small epsilon round to zero."
-        )
-        in_one_layer = (
-            evidence.policy.variable_dtype == "float32" and evidence.weight_dtypes[evidence.broken_weight] != "float32"
-        )
-        return Culprit(evidence.broken_weight.rpartition("/")[0] if in_one_layer else "optimizer", "underflow", message)
-    underflow = failed.get("gradient_underflow")
-    if underflow and not run.dynamic_scale:
-        reason = " No dynamic loss scale lifts it: compile adds one only if the model's own policy is mixed_float16."
-        return Culprit("optimizer", LOSS_SCALING, f"At {underflow.where}, {underflow.message}{reason}")
-    if "gradient_scale" in failed and (found := gradient_ratio(evidence)) and found[1] > 1 and found[0]:
-        message = f"{failed['gradient_scale'].message} {_scaling_mistake(*found)}"
-        return Culprit("optimizer", LOSS_SCALING, message, evidence.step_source)
-    overflow = next((replay for replay in evidence.measurements if replay.overflow_scale), None)
-    if overflow and not run.dynamic_scale and not np.isfinite(run.gradient_norms).all():
-        message = (
-            f"At the fixed loss scale of {overflow.overflow_scale:g} the gradient overflows {dtype} "
-            f"in {overflow.where}, and nothing skips that update."
-        )
-        return Culprit("optimizer", LOSS_SCALING, message)
-    if stalled := failed.get("stalled_updates"):
-        where = stalled.where if evidence.policy.variable_dtype == "float32" and stalled.where else "optimizer"
-        return Culprit(where, STALLED, f"In {stalled.where}, {stalled.message}")
-    if underflow and underflow.where:
-        return Culprit(underflow.where, "underflow", underflow.message)
-    return None
-
-
-def _scaling_mistake(ratio: float, scale: float) -> str:
-    if abs(math.log2(ratio * scale)) < 1:
-        return "The training step never calls optimizer.scale_loss, yet the optimizer divides by the scale."
-    if ratio < 1:
-        return "The training step clips, normalises or unscales the gradients, and then the optimizer unscales them."
-    return "The loss is scaled twice, or the gradients reach the optimizer without being unscaled."
-
-
-def _of_collapse(evidence: Evidence) -> Culprit | None:
-    """The stage whose backward pass overflows at the lowest scale: a layer before its block, then the first to run."""
-    overflows = [replay for replay in reversed(evidence.measurements) if replay.overflow_scale]
-    if not overflows:
-        return None
-    worst = min(overflows, key=lambda replay: (replay.overflow_scale, replay.role in ("block", "model")))
-    message = (
-        f"Its gradient overflows {evidence.format.name} {worst.probe} with the loss scale as low as "
-        f"{worst.overflow_scale:g}, so the scaler keeps skipping steps."
-    )
-    return Culprit(worst.where, "overflow", message)
-
-
 def _of_last_resort(evidence: Evidence, failed: dict[str, Finding]) -> list[Culprit]:
     """No stage is beyond rounding, so say what comes closest."""
     if set(failed) == {"head_dtype"}:
         return [Culprit(failed["head_dtype"].where or "loss", "lost resolution", failed["head_dtype"].message)]
-    if "skipped_steps" in failed and (culprit := _of_collapse(evidence)):
+    if "skipped_steps" in failed and (culprit := blame_collapse(evidence)):
         return [culprit]
     run, unexplained = evidence.candidate, "No layer is at fault when replayed alone."
     if run is not None and not run.finite:

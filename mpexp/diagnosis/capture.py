@@ -11,6 +11,7 @@ import keras
 from keras import ops, tree
 
 from mpexp import backend, keras_internals
+from mpexp.diagnosis.tensors import floats_in, is_float, keep_mask, tensors_in
 from mpexp.training.batches import Batch
 from mpexp.training.recorder import logged_loss
 from mpexp.training.trainee import Trainee
@@ -151,32 +152,6 @@ class Pass:
     def _reads_input_next(self) -> bool:
         """A Functional model converts integer data before its first layer, which hides where that came from."""
         return not self.calls and len(self._enclosing) == 2 and bool(keras_internals.graph_of(self.trainee.model))
-
-
-def is_tensor(leaf: Any) -> bool:
-    return ops.is_tensor(leaf) and not isinstance(leaf, keras.Variable)
-
-
-def dtype_of(tensor: Any) -> str:
-    return keras.backend.standardize_dtype(tensor.dtype)
-
-
-def is_float(leaf: Any) -> bool:
-    return is_tensor(leaf) and "float" in str(leaf.dtype)
-
-
-def tensors_in(structure: Any) -> list[Any]:
-    return [leaf for leaf in tree.flatten(structure) if is_tensor(leaf)]
-
-
-def floats_in(structure: Any) -> list[Any]:
-    return [leaf for leaf in tree.flatten(structure) if is_float(leaf)]
-
-
-def keep_mask(original: Any, derived: Any) -> Any:
-    if (mask := keras_internals.get_mask(original)) is not None:
-        keras_internals.set_mask(derived, mask)
-    return derived
 
 
 def _regroup(groups: dict[Key, list[Any]], flat: list[Any]) -> dict[Key, list[Any]]:

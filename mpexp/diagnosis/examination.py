@@ -12,15 +12,10 @@ from mpexp.building import Construction
 from mpexp.checks import Check, ExecutionModes, LayerError, LossCurve, configured
 from mpexp.checks.losses import needs_repeats, training_harmed
 from mpexp.diagnosis.capture import Pass
+from mpexp.diagnosis.dtypes import observe_dtypes
+from mpexp.diagnosis.moments import Moment, choose_moments, moments_between
 from mpexp.diagnosis.places import line_of, locate_crash, summarise
-from mpexp.diagnosis.probing import (
-    Moment,
-    choose_moments,
-    moments_between,
-    observe_dtypes,
-    replay_moments,
-    worst_replays,
-)
+from mpexp.diagnosis.probing import replay_moments, worst_replays
 from mpexp.errors import ModelError
 from mpexp.evidence import Evidence, Run, State, Trials
 from mpexp.progress import Observer, Silent

@@ -9,7 +9,7 @@ from typing import Any
 import keras
 
 from mpexp.backend.observed import user_line
-from mpexp.diagnosis.capture import dtype_of
+from mpexp.diagnosis.tensors import dtype_of
 from mpexp.evidence import Crash
 from mpexp.formats import HALF
 from mpexp.keras_internals import added_losses

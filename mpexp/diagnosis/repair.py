@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from mpexp.checks.dtypes import count_in_precision
 from mpexp.diagnosis.advice import advise_pins, advise_policy, advise_without_pins, pins_override
-from mpexp.diagnosis.blame import LOSS_SCALING
+from mpexp.diagnosis.update_blame import LOSS_SCALING
 from mpexp.evidence import Evidence
 from mpexp.report import Culprit, Finding, Repair
 from mpexp.settings import Policy

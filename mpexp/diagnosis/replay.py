@@ -17,7 +17,8 @@ from mpexp.diagnosis import measures
 from mpexp.diagnosis.capture import LOSS, MODEL
 from mpexp.diagnosis.mechanisms import find_mechanism
 from mpexp.diagnosis.places import definition_of
-from mpexp.diagnosis.stage import Result, flat, to_array
+from mpexp.diagnosis.stage import Result
+from mpexp.diagnosis.tensors import flat, to_array
 from mpexp.diagnosis.twins import Probe, Twins
 from mpexp.evidence import Mechanism, Replay, Split
 

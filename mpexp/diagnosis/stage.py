@@ -9,8 +9,8 @@ import numpy as np
 from keras import ops, tree
 
 from mpexp import backend, keras_internals
-from mpexp.closeness import widen
-from mpexp.diagnosis.capture import LOSS, MODEL, Call, Pass, dtype_of, floats_in, is_float, keep_mask, tensors_in
+from mpexp.diagnosis.capture import LOSS, MODEL, Call, Pass
+from mpexp.diagnosis.tensors import dtype_of, flat, floats_in, is_float, keep_mask, tensors_in, to_array
 from mpexp.training.trainee import Trainee
 
 
@@ -92,14 +92,3 @@ class Stage:
             vars(self.layer).update(attributes)
         numeric = [tensor for tensor in tensors_in(outputs) if dtype_of(tensor) != "string"]
         return numeric, added, [scope.get_current_value(variable) for variable in self.non_trainable]
-
-
-def to_array(tensor: Any) -> np.ndarray:
-    array = ops.convert_to_numpy(tensor)
-    return widen(np.stack([array.real, array.imag], -1) if array.dtype.kind == "c" else array)
-
-
-def flat(tensors: list[Any]) -> np.ndarray:
-    arrays = [ops.convert_to_numpy(tensor).ravel() for tensor in tensors]
-    with np.errstate(invalid="ignore"):
-        return np.concatenate(arrays, dtype=np.float64, casting="unsafe") if arrays else np.zeros(0)

@@ -13,8 +13,9 @@ from keras import ops
 from mpexp import backend, keras_internals
 from mpexp.closeness import norm, relative_error
 from mpexp.diagnosis import measures
-from mpexp.diagnosis.capture import LOSS, MODEL, Call, Pass, dtype_of, floats_in
-from mpexp.diagnosis.stage import Result, Stage, flat, to_array
+from mpexp.diagnosis.capture import LOSS, MODEL, Call, Pass
+from mpexp.diagnosis.stage import Result, Stage
+from mpexp.diagnosis.tensors import dtype_of, flat, floats_in, to_array
 from mpexp.formats import HALF, Format
 
 

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -13,16 +12,15 @@ from keras import tree
 
 from mpexp import backend, keras_internals
 from mpexp.backend import Device
-from mpexp.backend.observed import optimizers_of
 from mpexp.building import Builder, Construction, check_pins
 from mpexp.data.dataset import Dataset
-from mpexp.data.validation import check_labels
 from mpexp.errors import ModelError
 from mpexp.evidence import Run, State
 from mpexp.paths import layer_paths
 from mpexp.progress import Observer, Silent
 from mpexp.settings import FLOAT32, Policy, Training
 from mpexp.training.batches import Schedule, make_batches
+from mpexp.training.refusals import require_known_labels, require_new
 from mpexp.training.trainee import Trainee
 
 _compiled: dict[str, dict[Policy, Trainee]] = {}
@@ -145,7 +143,7 @@ class Bench:
         model = construction.run(self._build)
         if not model.compiled:
             raise ModelError("The model is not compiled. Call model.compile in the builder, or pass loss= to audit.")
-        _require_new(model, construction)
+        require_new(model, construction)
         # The first call creates whatever is still missing.
         batch = tree.map_structure(lambda a: None if a is None else keras.ops.convert_to_tensor(a), self.schedule[0])
         if keras_internals.has_call(model):
@@ -155,23 +153,8 @@ class Bench:
                 try:
                     keras_internals.compute_loss(model, x, y, outputs, sample_weight, False)
                 finally:
-                    self._check_labels(model, outputs)
+                    require_known_labels(model, outputs, [*self.schedule.batches, *self.validation])
         return model
-
-    def _check_labels(self, model: keras.Model, outputs: Any) -> None:
-        """Under XLA, a label out of range gives NaN instead of an error."""
-        for path, loss in keras_internals.compiled_losses(model):
-            function = getattr(loss, "fn", None)
-            if function is not keras.losses.sparse_categorical_crossentropy:
-                continue
-            options = loss.get_config()
-            for batch in (*self.schedule.batches, *self.validation):
-                labels, scores = batch[1], outputs
-                with suppress(LookupError):  # Keras matches labels to outputs more loosely than this.
-                    for key in path:
-                        labels, scores = labels[key], scores[key]
-                    if isinstance(labels, np.ndarray) and keras.ops.is_tensor(scores):
-                        check_labels(labels, scores.shape[options.get("axis", -1)], options.get("ignore_class"))
 
 
 class _Counting:
@@ -183,14 +166,3 @@ class _Counting:
     def step(self, index: int, metrics: dict[str, float]) -> None:
         self.steps += 1
         self._observer.step(index, metrics)
-
-
-def _require_new(model: keras.Model, construction: Construction) -> None:
-    parts = [("the model", model), *((f"the layer {path}", layer) for path, layer in layer_paths(model).items())]
-    parts += [("the optimizer", getattr(each, "inner_optimizer", each)) for each in optimizers_of(model)]
-    for name, part in parts:
-        if id(part) not in construction.identities:
-            raise ModelError(
-                f"The builder reuses {name}, which existed before it was called. An audit would change it, and could "
-                "not give it another precision. Create it inside the builder, and copy weights with set_weights."
-            )
