@@ -49,6 +49,11 @@ def test_without_a_reference_the_layer_is_judged_by_itself_in_float64():
     assert "gradient/first/bias" in result.tolerances
 
 
+def test_a_layer_that_names_its_own_half_precision_is_widened_for_the_control():
+    result = run(lambda: layers.Dense(3, dtype="mixed_bfloat16"), "mixed_bfloat16", reference=lambda x, w, b: x @ w + b)
+    assert set(conditions(result).values()) == {"calibrated"}
+
+
 @pytest.mark.parametrize("policy", ["float32", "mixed_bfloat16"])
 def test_a_wrong_formula_is_refused_even_where_half_precision_would_hide_it(policy):
     result = run(lambda: layers.Lambda(lambda x: ops.gelu(x, approximate=True)), policy, reference=gelu, rtol=0.1)
