@@ -73,7 +73,7 @@ class Auditor:
                 "Lower the learning rate, or check the data and the loss."
             )
             return replace(report, metrics={"baseline": baseline.metrics}, error=error)
-        with self._scope():
+        with self._scope() as stand_ins:
             examination = Examination(bench, baseline, checks, self._observer)
 
             def judge(evidence: Evidence) -> Outcome:
@@ -87,12 +87,12 @@ class Auditor:
                 self._observer.begin("repair", None)
                 found = find_repair(outcome, lambda changed: judge(examination.examine(changed)))
                 report = replace(report, repair=found)
-        return self._conclude(report, outcome)
+        return self._conclude(report, outcome, sorted(stand_ins))
 
-    def _conclude(self, report: Report, outcome: Outcome) -> Report:
+    def _conclude(self, report: Report, outcome: Outcome, stand_ins: list[str]) -> Report:
         evidence, device = outcome.evidence, self._bench.device
         runs = {"baseline": evidence.baseline, "candidate": evidence.candidate}
-        cautions = filter(None, [*device.warnings, device.slow_path(evidence.policy.compute_dtype)])
+        cautions = filter(None, [*device.warnings, *stand_ins, device.slow_path(evidence.policy.compute_dtype)])
         report = replace(
             report,
             metrics={side: run.metrics if run else {} for side, run in runs.items()},
@@ -105,16 +105,16 @@ class Auditor:
         return replace(report, verdict="pass" if outcome.passed else "fail")
 
     @contextmanager
-    def _scope(self) -> Iterator[None]:
+    def _scope(self) -> Iterator[set[str]]:
         with (
             preserved_random_state(),
             keras_internals.audit_scope(),
-            backend.running_on(self._bench.device),
+            backend.running_on(self._bench.device) as cautions,
             paired_draws(),
             np.errstate(all="ignore"),
             self._each_warning_once(),
         ):
-            yield
+            yield cautions
 
     @contextmanager
     def _each_warning_once(self) -> Iterator[None]:

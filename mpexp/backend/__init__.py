@@ -60,10 +60,13 @@ def select_device(choice: str = "auto") -> Device:
 
 
 @contextmanager
-def running_on(device: Device) -> Iterator[None]:
-    """Places work on the device, with TensorFloat-32 off so that float32 means float32."""
-    with active().exact_float32(), active().placement(device.kind):
-        yield
+def running_on(device: Device) -> Iterator[set[str]]:
+    """Places work on the device, with TensorFloat-32 off so that float32 means float32.
+
+    Gives the cautions, as they arise, about work that the device can only do with mpexp's help.
+    """
+    with active().exact_float32(), active().placement(device.kind), active().standing_in() as cautions:
+        yield cautions
 
 
 def _nvidia_gpu() -> str | None:

@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import jax
 import keras
 import numpy as np
+from jax._src.lax import lax as lowerings
 from jax.extend import core
 
 from mpexp.backend.observed import Operation, StepGradients, by_slot, measure_gradients, optimizers_of, user_line
@@ -37,6 +38,29 @@ def placement(kind: str) -> AbstractContextManager:
 
 def exact_float32() -> AbstractContextManager:
     return jax.default_matmul_precision("highest")
+
+
+@contextmanager
+def standing_in() -> Iterator[set[str]]:
+    """Lets a CPU run what JAX only offers on a GPU, and collects a caution for each such thing."""
+    cautions: set[str] = set()
+
+    def wrap(handle: Callable[..., tuple]) -> Callable[..., tuple]:
+        def lenient(context: Any, left: Any, right: Any, precision: Any, platform: str) -> tuple:
+            if platform != "cpu" or precision != jax.lax.DotAlgorithmPreset.F16_F16_F32:
+                return handle(context, left, right, precision, platform)
+            cautions.add(
+                "On a CPU, JAX cannot compile the float16 product with a float32 sum that attention uses. The audit "
+                "computes it as a GPU does, but your own fit will need a GPU, or jit_compile=False."
+            )
+            # The operands and the sum keep their dtypes. Only the request for the algorithm is dropped.
+            return *handle(context, left, right, precision, "default")[:3], {}
+
+        return lenient
+
+    name = "_handle_dot_precision"
+    with replaced(lowerings, name, wrap) if hasattr(lowerings, name) else nullcontext():
+        yield cautions
 
 
 def take_peak_memory() -> int | None:

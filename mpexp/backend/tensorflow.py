@@ -52,6 +52,11 @@ def exact_float32() -> Iterator[None]:
         tf.get_logger().setLevel(level)
 
 
+def standing_in() -> AbstractContextManager[set[str]]:
+    """No cautions: under XLA a CPU runs what a GPU does."""
+    return nullcontext(set())
+
+
 def take_peak_memory() -> int | None:
     """The GPU's peak bytes since the last call."""
     peak = tf.config.experimental.get_memory_info("GPU:0")["peak"]

@@ -107,6 +107,17 @@ def test_jax_runs_without_tensorflow(project):
 
 
 @pytest.mark.slow
+def test_a_sweep_on_jax_compares_its_seeds(project):
+    pytest.importorskip("jax")
+    result = project.run("-m", *SMALL, "backend=jax", "policy=float32,mixed_float16", "seed=0,1")
+    assert result.status == 0, result.out + result.err
+    reports = project.read("report.json")
+    assert {report["backend"] for report in reports} == {"jax"}
+    assert len({report["metrics"]["baseline"]["final_loss"] for report in reports}) == 2
+    assert project.read("summary.json")[0]["policies"]["mixed_float16"] == {"verdict": "pass"}
+
+
+@pytest.mark.slow
 def test_the_main_job_passes_on_jax(project):
     pytest.importorskip("jax")
     result = project.run("backend=jax", "policy=mixed_bfloat16")
