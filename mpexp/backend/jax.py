@@ -156,7 +156,13 @@ class GradientTap:
 
 def fresh_logs(model: keras.Model, train_step: Callable[..., Any]) -> Callable[..., Any]:
     """A training step that logs its own loss instead of the running mean."""
-    return lambda state, data: train_step((*state[:3], jax.tree.map(jax.numpy.zeros_like, state[3])), data)
+
+    def step(state: Any, data: Any) -> Any:
+        # Otherwise an eager step compiles its loops and the loss scaler's branches anew at every call.
+        with jax.disable_jit(bool(model.run_eagerly)):
+            return train_step((*state[:3], jax.tree.map(jax.numpy.zeros_like, state[3])), data)
+
+    return step
 
 
 def feed(model: keras.Model, batches: keras.utils.PyDataset) -> Any:
