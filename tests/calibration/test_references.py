@@ -6,8 +6,8 @@ from onnx import TensorProto, helper
 from onnx.reference import ReferenceEvaluator
 from scipy import ndimage, signal
 
+from mpexp.calibration.differences import sampled_gradients
 from mpexp.calibration.operators import OPERATORS
-from mpexp.calibration.operators.differences import sampled_gradients
 from mpexp.calibration.trials import Trials
 from mpexp.closeness import relative_error
 from mpexp.formats import FORMATS

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from mpexp.calibration.differences import is_rough, sampled_gradients
 from mpexp.calibration.distributions import sample
-from mpexp.calibration.operators.differences import is_rough, sampled_gradients
 from mpexp.calibration.operators.operator import STANDARD, Arrays, Operator, Pullback, Shapes, require_shape
 from mpexp.closeness import relative_error, widen
 from mpexp.errors import ModelError, MpexpError

@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from mpexp.calibration.differences import Arrays
 from mpexp.calibration.distributions import Distribution, require_distribution, sample
 from mpexp.errors import MpexpError
 from mpexp.settings import require_integer
 
-Arrays = dict[str, np.ndarray]
 Shapes = dict[str, Sequence[int]]
 Pullback = Callable[[np.ndarray], Arrays]
 """From the gradient that reaches the output to the gradient of each floating-point argument and trainable weight."""

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from mpexp.calibration.operators.operator import Arrays
+Arrays = dict[str, np.ndarray]
 
 SAMPLED = 8
 STEP = 1e-5
