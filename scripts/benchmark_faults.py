@@ -1,8 +1,11 @@
 """Runs mpexp, the seven smoke checks and TensorFlow's `enable_check_numerics` on the cases in scripts/faults.
 
     python scripts/benchmark_faults.py [--tools mpexp,smoke] [--verbose] [core | extra | NAME ...]
+    python scripts/benchmark_faults.py --gate
 
-Set KERAS_BACKEND=jax for the other backend. Exits 1 if mpexp misses or misplaces a fault, or raises a false alarm.
+Set KERAS_BACKEND=jax for the other backend. Exits 1 if mpexp misses or misplaces a fault, raises a false alarm, or
+confirms no repair where there is one. `--gate` is CI's share: mpexp alone, on every case under TensorFlow. It repairs
+only the cases whose `gate` in truth.json lists "repair", and another backend runs only those that list its name.
 """
 
 import argparse
@@ -14,6 +17,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -37,8 +41,8 @@ class Answer:
     detail: str = ""
 
 
-def with_mpexp(build: Callable, data: Any, policy: str) -> Answer:
-    report = mpexp.audit(build, data, policy, epochs=EPOCHS, batch_size=BATCH_SIZE, repair=True)
+def with_mpexp(build: Callable, data: Any, policy: str, repair: bool = True) -> Answer:
+    report = mpexp.audit(build, data, policy, epochs=EPOCHS, batch_size=BATCH_SIZE, repair=repair)
     where = report.culprits[0].where if report.culprits else None
     return Answer(not report.passed, where, bool(report.repair and report.repair.verified), str(report))
 
@@ -77,12 +81,14 @@ def with_check_numerics(build: Callable, data: Any, policy: str) -> Answer:
 TOOLS = {"mpexp": with_mpexp, "smoke": with_smoke, "check_numerics": with_check_numerics}
 
 
-def score(tool: str, case: dict[str, Any], totals: Counter, verbose: bool) -> str:
-    module = runpy.run_path(str(FOLDER / "cases" / f"{case['name']}.py"))
+def score(tool: str, case: dict[str, Any], totals: Counter, args: argparse.Namespace) -> str:
+    module = runpy.run_path(str(args.cases / "cases" / f"{case['name']}.py"))
+    repair = tool == "mpexp" and (not args.gate or "repair" in case.get("gate", ()))
+    ask = partial(with_mpexp, repair=repair) if tool == "mpexp" else TOOLS[tool]
     harmless = case["kind"] == "healthy" or keras.backend.backend() in case.get("harmless_on", ())
     words = []
     for name in ("build",) if case["kind"] == "healthy" else ("build", "build_fixed"):
-        answer = TOOLS[tool](module[name], module["data"](), case["policy"])
+        answer = ask(module[name], module["data"](), case["policy"])
         if harmless or name == "build_fixed":
             right = not answer.alarm
             totals.update(healthy=1, false_alarms=answer.alarm)
@@ -90,11 +96,15 @@ def score(tool: str, case: dict[str, Any], totals: Counter, verbose: bool) -> st
         else:
             right = (answer.where or "").split("/")[-1] in (case["culprit"], *case["also_accept"])
             silent = case["kind"] == "silent"
-            totals.update(faults=1, found=answer.alarm, located=right, repaired=answer.repaired)
+            totals.update(faults=1, found=answer.alarm, located=right, tried=repair, repaired=answer.repaired)
             totals.update(silent=silent, silent_found=silent and answer.alarm)
             place = f" at {answer.where}{'' if right else ' (WRONG)'}" if answer.where else ""
             words.append(f"found{place}{', repaired' * answer.repaired}" if answer.alarm else "MISSED")
-        if verbose or (tool == "mpexp" and not right):
+            if repair and case.get("repairable", True) and not answer.repaired:
+                right = False
+                words.append("NOT REPAIRED")
+        totals.update(wrong=not right)
+        if args.verbose or (tool == "mpexp" and not right):
             print(answer.detail)
     return "; ".join(words)
 
@@ -104,29 +114,36 @@ def main() -> int:
     parser.add_argument("names", nargs="*")
     parser.add_argument("--tools", default=",".join(TOOLS), type=lambda text: text.split(","))
     parser.add_argument("--verbose", action="store_true", help="print every report")
+    parser.add_argument("--gate", action="store_true", help="run what CI runs")
+    parser.add_argument("--cases", type=Path, default=FOLDER, help="a folder with truth.json and cases/")
     args, backend = parser.parse_args(), keras.backend.backend()
-    cases = json.loads((FOLDER / "truth.json").read_text())
+    cases = json.loads((args.cases / "truth.json").read_text())
     if unknown := (set(args.names) - {case[key] for case in cases for key in ("name", "set")}) | (
         set(args.tools) - set(TOOLS)
     ):
         parser.error(f"no such case or tool: {', '.join(sorted(unknown))}")
+    if args.gate:
+        args.tools = ["mpexp"]
+        cases = [case for case in cases if backend == "tensorflow" or backend in case.get("gate", ())]
     totals = {tool: Counter() for tool in args.tools if tool != "check_numerics" or backend == "tensorflow"}
     for case in cases:
         chosen = not args.names or case["name"] in args.names or case["set"] in args.names
         if chosen and backend in case.get("backends", [backend]):
             for tool, total in totals.items():
                 start = time.perf_counter()
-                line = score(tool, case, total, args.verbose)
-                print(f"{case['name']:20} {case['policy']:15} {tool:15} {line} [{time.perf_counter() - start:.0f} s]")
+                line = score(tool, case, total, args)
+                seconds = time.perf_counter() - start
+                print(f"{case['name']:20} {case['policy']:15} {tool:15} {line} [{seconds:.0f} s]", flush=True)
+    if not any(totals.values()):
+        sys.exit(f"None of these cases and tools runs on {backend}.")
     print(
         f"\n| {backend} | Found | Silent ones found | Located | Repaired | False alarms |", "|---" * 6 + "|", sep="\n"
     )
     for tool, total in totals.items():
-        pairs = ("found", "faults"), ("silent_found", "silent"), ("located", "faults"), ("repaired", "faults")
+        pairs = ("found", "faults"), ("silent_found", "silent"), ("located", "faults"), ("repaired", "tried")
         cells = [f"{total[part]:d} of {total[whole]}" for part, whole in (*pairs, ("false_alarms", "healthy"))]
         print(f"| {tool} | {' | '.join(cells)} |")
-    ours = totals.get("mpexp", Counter())
-    return int(ours["located"] < ours["faults"] or ours["false_alarms"] > 0)
+    return int(totals.get("mpexp", Counter())["wrong"] > 0)
 
 
 if __name__ == "__main__":
