@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mpexp.api import audit
-    from mpexp.building import build_model
     from mpexp.errors import MpexpError
+    from mpexp.keras_support.building import build_model
     from mpexp.monitor import PrecisionMonitor
     from mpexp.report import Report
 
@@ -16,7 +16,7 @@ __all__ = ["MpexpError", "PrecisionMonitor", "Report", "audit", "build_model"]
 # Importing Keras takes seconds, which `--help` and a mistyped option should not wait for.
 _MODULES = {
     "audit": "api",
-    "build_model": "building",
+    "build_model": "keras_support.building",
     "MpexpError": "errors",
     "PrecisionMonitor": "monitor",
     "Report": "report",

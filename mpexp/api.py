@@ -5,15 +5,16 @@ from typing import Any
 
 import keras
 
-from mpexp.auditing import Auditor
+from mpexp.auditing.procedure import run_audit
 from mpexp.backend import select_device
-from mpexp.building import Builder, require_builder
-from mpexp.checks import SMOKE, STANDARD, Check
+from mpexp.checks import Check
+from mpexp.checks.check import select
 from mpexp.data.dataset import Dataset
+from mpexp.keras_support.building import Builder, require_builder
 from mpexp.report import Report
-from mpexp.settings import Policy, Training, require_choice
-
-CHECKS = {"standard": STANDARD, "smoke": SMOKE}
+from mpexp.settings import Policy, Training, chosen_execution
+from mpexp.training.paired import PairedTrainer
+from mpexp.training.progress import Silent
 
 
 def audit(
@@ -28,7 +29,7 @@ def audit(
     validation_data: Any = None,
     keep_float32: Sequence[str] = (),
     loss_scale: str | float = "auto",
-    checks: str | Sequence[Check] = "standard",
+    checks: str | Sequence[str | Check] = "standard",
     execution: str = "auto",
     device: str = "auto",
     loss: Any = None,
@@ -38,12 +39,11 @@ def audit(
 
     `build` takes no arguments and returns a new Keras model. If that is not compiled, it gets `loss` and a copy of
     `optimizer`. `data` is `(x, y)` or `(x, y, sample_weight)` of arrays, dicts or tuples, a `PyDataset` or a
-    `tf.data.Dataset`. Raises `MpexpError` for unusable data, and for a model that does not run even in float32.
+    `tf.data.Dataset`. `checks` takes the command line's names, and callables.
+    Raises `MpexpError` for unusable data, and for a model that does not run even in float32.
     """
     require_builder(build)
-    if isinstance(checks, str):
-        require_choice("checks", checks, tuple(CHECKS))
-        checks = CHECKS[checks]
+    selected = select(checks)
     precision = Policy(policy, loss_scale, keep_float32)  # type: ignore[arg-type]
 
     def compiled() -> keras.Model:
@@ -53,7 +53,6 @@ def audit(
             model.compile(fresh, loss)
         return model
 
-    training = Training(seed, epochs, batch_size, execution)
-    auditor = Auditor(compiled, Dataset(data, validation_data), training, device=select_device(device))
-    auditor.check_pins(precision)
-    return auditor.audit(precision, auditor.train_baseline(), checks, repair)
+    training = Training(seed, epochs, batch_size, chosen_execution("execution", execution))
+    trainer = PairedTrainer(compiled, Dataset(data, validation_data), training, select_device(device))
+    return run_audit(trainer, precision, selected, repair, Silent())

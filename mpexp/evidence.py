@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from mpexp.formats import FORMATS, Format
-from mpexp.settings import Policy
+from mpexp.numerics.formats import Format, format_of
+from mpexp.settings import LOSS_MARGIN, Execution, Policy
 
 State = dict[str, np.ndarray]
 """Every weight and seed of a model, by `<where>/<name>`."""
@@ -15,8 +15,7 @@ State = dict[str, np.ndarray]
 class Run:
     """One training."""
 
-    execution: str
-    """`xla`, `graph` or `eager`."""
+    execution: Execution
     steps_per_epoch: int
     losses: np.ndarray
     """(steps,)"""
@@ -95,7 +94,7 @@ class Split:
     own: float
     """The candidate against that run: the stage's own arithmetic."""
     floor: float
-    """That run against exact float32: how much the stage magnifies the rounding of what it is given."""
+    """That run against the reference: how much the stage magnifies the rounding of what it is given."""
 
 
 @dataclass(frozen=True)
@@ -160,7 +159,7 @@ class Crash:
 class Trials:
     """Trainings to judge a loss by. The first of each side starts from the exact weights, the rest from jittered."""
 
-    execution: str
+    execution: Execution
     baseline: tuple[dict[str, float], ...]
     candidate: tuple[dict[str, float], ...]
 
@@ -188,15 +187,18 @@ class Evidence:
     """A weight that an update made non-finite, although the loss and gradients were finite until then."""
     step_source: str | None = None
     """`file:line` of the model's `train_step`, if the user wrote it."""
-    modes: dict[str, float | str] = field(default_factory=dict)
-    """The candidate's loss on one batch in each execution mode, or the error it raised there."""
+    modes: dict[Execution, float | str] = field(default_factory=dict)
+    """The candidate's loss on one batch in each execution mode, or the error it raised there. Needs `modes`."""
     trials: tuple[Trials, ...] = ()
+    """One pair of trainings, unless a check needs `repeats`."""
     notes: tuple[str, ...] = ()
     """What could not be observed, and why."""
+    loss_margin: float = LOSS_MARGIN
+    """How far above float32's a loss may end. `checks.loss_curve.margin` sets it for every check."""
 
     @property
     def format(self) -> Format:
-        return FORMATS[self.policy.compute_dtype]
+        return format_of(self.policy.compute_dtype)
 
     @property
     def is_reference(self) -> bool:

@@ -7,8 +7,8 @@ import keras
 import numpy as np
 
 from mpexp import backend
-from mpexp.backend.observed import StepGradients
-from mpexp.paths import variable_paths
+from mpexp.backend.protocol import StepGradients
+from mpexp.keras_support.paths import variable_paths
 
 
 class LossScaleWarning(RuntimeWarning):
@@ -33,7 +33,7 @@ class PrecisionMonitor(keras.callbacks.Callback):
         _release(model)
         weights = {name: weight for name, weight in variable_paths(model).items() if weight.trainable}
         self._names = tuple(weights) if self.per_weight else ()
-        self._tap = model.__dict__["_mpexp_tap"] = backend.active().GradientTap(model, list(weights.values()))
+        self._tap = model.__dict__["_mpexp_tap"] = backend.active().tap_gradients(model, list(weights.values()))
         model.make_train_function(force=True)
         self._tap.attach()
         self._skipped, self._warned = 0, False

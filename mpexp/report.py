@@ -1,12 +1,16 @@
 """The result of an audit."""
 
+import math
 import textwrap
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import PurePath
 from typing import Any, Literal
 
+import numpy as np
+
 from mpexp.evidence import Evidence
-from mpexp.jsonfile import plain
+from mpexp.settings import Execution
 
 SCHEMA_VERSION = 1
 PYTEST_REPR_LIMIT = 240
@@ -53,7 +57,7 @@ class Report:
     seed: int
     device: str
     backend: str | None = None
-    execution: str | None = None
+    execution: Execution | None = None
     metrics: dict[str, dict[str, float]] = field(default_factory=dict)
     """`baseline` and `candidate`."""
     findings: tuple[Finding, ...] = ()
@@ -111,3 +115,16 @@ class Report:
             lines.append("Repair, confirmed by training:" if self.repair.verified else "Repair, not confirmed:")
             lines.extend(f"  {line}" for line in self.repair.advice)
         return "\n".join(lines)
+
+
+def plain(value: Any) -> Any:
+    """`value` in JSON's own types, with None for NaN and infinity."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return str(value) if isinstance(value, Execution) else value

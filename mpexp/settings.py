@@ -2,14 +2,36 @@
 
 import math
 from dataclasses import dataclass
+from enum import StrEnum
 from numbers import Integral, Real
 
 from mpexp.errors import MpexpError
 
 POLICIES = ("float32", "mixed_float16", "mixed_bfloat16", "float16", "bfloat16")
-EXECUTIONS = ("auto", "xla", "graph", "eager")
+TASKS = ("audit", "calibrate", "compare")
 DEVICES = ("auto", "gpu", "cpu")
 BACKENDS = ("tensorflow", "jax")
+LOSS_MARGIN = 0.25
+"""How far above float32's a loss may end, as a share of it. conf/checks/loss_curve.yaml gives the reason."""
+
+
+class Execution(StrEnum):
+    """How a step runs. Each mode equals its string."""
+
+    AUTO = "auto"
+    """XLA wherever the model compiles, else graph mode. Only ever asked for."""
+    XLA = "xla"
+    GRAPH = "graph"
+    EAGER = "eager"
+    UNFUSED = "unfused"
+    """Compiled, but rounding after every operation. Only an audit chooses it."""
+
+    __repr__ = str.__repr__
+
+
+def chosen_execution(key: str, value: str) -> Execution:
+    require_choice(key, value, tuple(mode for mode in Execution if mode != Execution.UNFUSED))
+    return Execution(value)
 
 
 def require_choice(key: str, value: object, choices: tuple[str, ...]) -> None:
@@ -60,11 +82,10 @@ class Training:
     epochs: int = 8
     batch_size: int = 32
     """Applies to arrays. A `PyDataset` or `tf.data.Dataset` comes batched."""
-    execution: str = "auto"
-    """`auto` is XLA wherever the model compiles, else graph mode."""
+    execution: Execution = Execution.AUTO
 
     def __post_init__(self) -> None:
         require_integer("seed", self.seed, 0, 2**32 - 1)
         require_integer("epochs", self.epochs, 1)
         require_integer("batch_size", self.batch_size, 1)
-        require_choice("execution", self.execution, EXECUTIONS)
+        object.__setattr__(self, "execution", chosen_execution("execution", self.execution))

@@ -22,8 +22,8 @@ from keras import ops
 
 from mpexp import backend
 from mpexp.calibration.operators.recurrent import Gru
-from mpexp.calibration.trials import Trials
-from mpexp.formats import FORMATS
+from mpexp.calibration.trials import TrialBatch
+from mpexp.numerics.formats import format_of
 from mpexp.testing import assert_close, calibrate
 
 TARGET = 50
@@ -32,7 +32,7 @@ WEIGHTS = ("kernel", "recurrent_kernel", "bias")
 
 def rebuilt_trial(seed: int) -> None:
     operator = Gru()
-    trial = Trials(operator, FORMATS["float32"], [seed])
+    trial = TrialBatch(operator, format_of("float32"), [seed])
     names = ("x", "state", *WEIGHTS)
     layer = operator.layer()
     layer.build(operator.shape)

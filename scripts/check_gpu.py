@@ -27,7 +27,7 @@ POLICIES = ("float32", "mixed_float16", "mixed_bfloat16")
 
 def placed_on(device: backend.Device) -> str:
     """Where a layer's weight and output really live during an audit."""
-    with backend.running_on(device):
+    with backend.active().running_on(device.kind):
         layer = keras.layers.Dense(2)
         output = layer(keras.ops.ones((2, 2)))
     return " ".join(

@@ -1,6 +1,9 @@
 import json
+import os
+import random
 import subprocess
 import sys
+import warnings
 
 import keras
 import numpy as np
@@ -9,6 +12,7 @@ from keras import layers, ops
 
 import mpexp
 from mpexp.errors import DataError, ModelError
+from mpexp.settings import Execution, Training
 from tests.small import blamed, compiled, data, stack, statuses, tensorflow_only
 
 
@@ -193,8 +197,43 @@ def test_what_cannot_run_in_float32_raises(build, given, error, message):
 
 
 @pytest.mark.parametrize(
-    "options", [{"policy": "fp16"}, {"epochs": 0}, {"seed": -1}, {"checks": "all"}, {"keep_float32": ["absent"]}]
+    "options",
+    [
+        {"policy": "fp16"},
+        {"epochs": 0},
+        {"seed": -1},
+        {"checks": "all"},
+        {"execution": "unfused"},
+        {"keep_float32": ["absent"]},
+    ],
 )
 def test_a_bad_option_is_named(options):
     with pytest.raises(mpexp.MpexpError, match=next(iter(options))):
         mpexp.audit(stack, data(), **options)
+
+
+def test_an_audit_leaves_the_process_as_it_found_it():
+    tf = pytest.importorskip("tensorflow")
+
+    def observed(work):
+        keras.backend.clear_session()
+        keras.utils.set_random_seed(7)
+        work()
+        draws = random.random(), np.random.random(), float(tf.random.uniform(())), float(keras.random.normal(()))
+        names = layers.Dense(1).name, keras.optimizers.Adam().name, keras.random.SeedGenerator(0).name
+        switches = np.geterr(), list(warnings.filters), keras.config.is_traceback_filtering_enabled(), dict(os.environ)
+        return draws, names, switches, tf.config.experimental.tensor_float_32_execution_enabled(), tf.get_logger().level
+
+    def failing():
+        with pytest.raises(ModelError):
+            mpexp.audit(lambda: 1 / 0, data())
+
+    audited = observed(lambda: mpexp.audit(noisy, data(), epochs=1, seed=3))
+    assert audited == observed(failing) == observed(lambda: None)
+
+
+def test_an_execution_mode_is_a_type_that_equals_its_string(healthy):
+    assert healthy.execution is Execution.XLA is Training(execution="xla").execution
+    assert (healthy.execution, f"{healthy.execution}", repr(healthy.execution)) == ("xla", "xla", "'xla'")
+    assert healthy.evidence.modes["eager"] == healthy.evidence.modes[Execution.EAGER]
+    assert type(healthy.to_dict()["execution"]) is str

@@ -3,7 +3,7 @@ execution_modes:
   _target_: mpexp.checks.ExecutionModes
   # Roundoffs, as in layer_error. Warns.
   limit: 16.0
-  # As in loss_curve. Fails.
-  margin: 0.25
+  # null is loss_curve's margin. Fails.
+  margin: null
   # Training steps to take first in each mode. They cover the backward pass, at the cost of tracing it again.
   steps: 0

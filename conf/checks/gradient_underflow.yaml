@@ -5,5 +5,5 @@ gradient_underflow:
   warn_share: 0.05
   # Most of the gradient, at the first weights, with no dynamic scale to lift it.
   fail_share: 0.5
-  # As in loss_curve.
-  margin: 0.25
+  # null is loss_curve's margin.
+  margin: null

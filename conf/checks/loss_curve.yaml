@@ -3,4 +3,5 @@
 loss_curve:
   _target_: mpexp.checks.LossCurve
   # Healthy pairs of about 100 steps end up to 14% apart. To show a smaller gap, sweep over seeds.
+  # Every check that asks whether the loss suffered uses this margin.
   margin: 0.25

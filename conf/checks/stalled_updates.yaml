@@ -3,5 +3,5 @@ stalled_updates:
   _target_: mpexp.checks.StalledUpdates
   # Most of the update. Warns, and fails if the loss suffers too.
   share: 0.5
-  # As in loss_curve.
-  margin: 0.25
+  # null is loss_curve's margin.
+  margin: null

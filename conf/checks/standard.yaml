@@ -16,3 +16,5 @@ defaults:
   - live_kernels
   - finite_forward
   - loss_ratio
+  # Every other check in this folder. Leave a new one off the list, so that it does not split the stored sweeps.
+  - /further_checks@_here_

@@ -7,9 +7,9 @@ from argparse import Namespace
 
 from hydra.types import RunMode
 
-from mpexp.app import composer, interrupts
-from mpexp.app.failures import describe
-from mpexp.app.mistakes import explained, parsable
+from mpexp.app.config import composer
+from mpexp.app.config.mistakes import explained
+from mpexp.app.launch import endings
 from mpexp.reports.messages import complain
 
 
@@ -20,30 +20,27 @@ def main() -> None:
             # A layer's name may hold characters that the terminal's encoding lacks.
             stream.reconfigure(errors="backslashreplace")
     try:
-        with interrupts.interruptible(), explained():
+        with endings.interruptible(), explained():
             status = _run(composer.parse_arguments(sys.argv[1:]))
     except KeyboardInterrupt as interrupt:
         print(
             "Interrupted. What was logged so far is kept, and the unfinished runs are marked killed.", file=sys.stderr
         )
-        status = interrupts.exit_status(interrupt)
+        status = endings.exit_status(interrupt)
     except Exception as error:
         if os.environ.get("HYDRA_FULL_ERROR") == "1":
             raise
-        complain(describe(error))
+        complain(endings.describe(error))
         status = 1
     sys.exit(status)
 
 
 def _run(arguments: Namespace) -> int:
-    if not arguments.shell_completion:
-        arguments.overrides = list(map(parsable, arguments.overrides))
     if arguments.help or arguments.hydra_help or arguments.cfg or arguments.info or arguments.shell_completion:
         composer.show_information(arguments)
         return 0
-    from mpexp.app.runner import import_from_here
-    from mpexp.app.single import run_single
-    from mpexp.app.sweep import run_sweep
+    from mpexp.app.launch.command import run_single, run_sweep
+    from mpexp.app.launch.jobs import import_from_here
 
     import_from_here()
     hydra = composer.Composer(arguments)

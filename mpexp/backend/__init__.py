@@ -1,15 +1,13 @@
-"""What needs the framework itself: devices, compilation and gradients. One small module a backend."""
+"""What needs the framework itself: the active `Backend`, and the device that it runs on."""
 
 import importlib
 import shutil
 import subprocess
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
-from types import ModuleType
 
 import keras
 
+from mpexp.backend.protocol import Backend
 from mpexp.errors import MpexpError
 from mpexp.settings import BACKENDS, DEVICES, require_choice
 
@@ -33,16 +31,16 @@ class Device:
         return None
 
 
-def active() -> ModuleType:
-    """The module for Keras's active backend."""
+def active() -> Backend:
+    """The `BACKEND` of the module that is named like Keras's."""
     name = keras.backend.backend()
     if name not in BACKENDS:
         raise MpexpError(f"mpexp does not run on Keras's {name} backend. Set KERAS_BACKEND to {' or '.join(BACKENDS)}.")
-    return importlib.import_module(f"{__name__}.{name}")
+    return importlib.import_module(f"{__name__}.{name}").BACKEND
 
 
 def versions() -> dict[str, str]:
-    return {"keras": keras.__version__, keras.backend.backend(): active().VERSION}
+    return {"keras": keras.__version__, keras.backend.backend(): active().version}
 
 
 def select_device(choice: str = "auto") -> Device:
@@ -51,22 +49,12 @@ def select_device(choice: str = "auto") -> Device:
     if gpu:
         return Device(gpu[0], "gpu", capability=gpu[1])
     unseen = choice != "cpu" and _nvidia_gpu()
-    problem = f"This machine has a GPU ({unseen}) that {keras.backend.backend()} cannot see. {active().GPU_FIX}"
+    problem = f"This machine has a GPU ({unseen}) that {keras.backend.backend()} cannot see. {active().gpu_fix}"
     if choice == "gpu":
         raise MpexpError(
             problem if unseen else "device=gpu, but this machine has no GPU. Use device=auto or device=cpu."
         )
     return Device("cpu", "cpu", (problem,) if unseen else ())
-
-
-@contextmanager
-def running_on(device: Device) -> Iterator[set[str]]:
-    """Places work on the device, with TensorFloat-32 off so that float32 means float32.
-
-    Gives the cautions, as they arise, about work that the device can only do with mpexp's help.
-    """
-    with active().exact_float32(), active().placement(device.kind), active().standing_in() as cautions:
-        yield cautions
 
 
 def _nvidia_gpu() -> str | None:

@@ -1,7 +1,6 @@
 """The TensorFlow backend."""
 
 import logging
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
@@ -9,15 +8,14 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.eager import record
+from tensorflow.python.eager import context, record
 from tensorflow.python.framework import op_callbacks
 
-from mpexp.backend.observed import Operation, StepGradients, by_slot, measure_gradients, optimizers_of, user_line
-from mpexp.keras_internals import DirectFeed, optimizer_weights, replaced, takes_direct_feed
-
-VERSION = tf.__version__
-EXECUTIONS = ("xla", "graph", "eager")
-GPU_FIX = 'Install the CUDA libraries with pip install ".[gpu]", and check CUDA_VISIBLE_DEVICES.'
+from mpexp.backend.gradients import by_slot, measure_gradients, optimizers_of
+from mpexp.backend.protocol import Backend, Function, Gpu, GradientTap, Operation, StepGradients
+from mpexp.keras_support.internals import DirectFeed, optimizer_weights, replaced, takes_direct_feed
+from mpexp.parts.sources import stack_lines, user_line
+from mpexp.settings import Execution
 
 # Outside XLA, a CPU adds these up in half precision. A GPU and XLA use float32.
 ACCUMULATING = {"Sum", "Mean", "Cumsum", "BiasAddGrad", "AvgPool", "AvgPoolGrad", "AvgPool3D", "AvgPool3DGrad"} | {
@@ -25,79 +23,135 @@ ACCUMULATING = {"Sum", "Mean", "Cumsum", "BiasAddGrad", "AvgPool", "AvgPoolGrad"
 }
 
 
-def first_gpu() -> tuple[str, tuple[int, int] | None] | None:
-    gpus = tf.config.get_visible_devices("GPU")
-    for gpu in gpus:
-        with suppress(RuntimeError):  # It is too late to change once the caller has used the GPU.
-            tf.config.experimental.set_memory_growth(gpu, True)
-    if not gpus:
-        return None
-    details = tf.config.experimental.get_device_details(gpus[0])
-    return details.get("device_name", gpus[0].name), details.get("compute_capability")
+class TensorFlowBackend:
+    version: str = tf.__version__
+    executions: tuple[Execution, ...] = (Execution.XLA, Execution.GRAPH, Execution.EAGER)
+    gpu_fix = 'Install the CUDA libraries with pip install ".[gpu]", and check CUDA_VISIBLE_DEVICES.'
+    accumulates_in_half = True
+
+    def first_gpu(self) -> Gpu | None:
+        gpus = tf.config.get_visible_devices("GPU")
+        for gpu in gpus:
+            with suppress(RuntimeError):  # It is too late to change once the caller has used the GPU.
+                tf.config.experimental.set_memory_growth(gpu, True)
+        if not gpus:
+            return None
+        details = tf.config.experimental.get_device_details(gpus[0])
+        return details.get("device_name", gpus[0].name), details.get("compute_capability")
+
+    @contextmanager
+    def running_on(self, kind: str) -> Iterator[set[str]]:
+        enabled, level = tf.config.experimental.tensor_float_32_execution_enabled(), tf.get_logger().level
+        tf.config.experimental.enable_tensor_float_32_execution(False)
+        tf.get_logger().setLevel(logging.ERROR)  # An audit traces many functions on purpose.
+        try:
+            with tf.device("CPU:0") if kind == "cpu" and tf.config.get_visible_devices("GPU") else nullcontext():
+                yield set()
+        finally:
+            tf.config.experimental.enable_tensor_float_32_execution(enabled)
+            tf.get_logger().setLevel(level)
+
+    @contextmanager
+    def preserved_seed(self) -> Iterator[None]:
+        # Each unseeded operation draws its own seed from `_rng`. TensorFlow has no public way to read either.
+        state = vars(context.context())
+        seed, stream = state["_seed"], state.get("_rng")
+        try:
+            yield
+        finally:
+            tf.random.set_seed(seed)
+            state["_rng"] = stream
+
+    def take_peak_memory(self) -> int | None:
+        peak = tf.config.experimental.get_memory_info("GPU:0")["peak"]
+        tf.config.experimental.reset_memory_stats("GPU:0")
+        return peak
+
+    def allow_float64(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def is_concrete(self, tensor: Any) -> bool:
+        return isinstance(tensor, tf.__internal__.EagerTensor)
+
+    def as_tensor(self, value: Any) -> Any:
+        return tf.convert_to_tensor(value)
+
+    def differentiate(self, function: Callable[[list], tuple], primals: list) -> tuple[Any, list]:
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(primals)
+            scalar, extra = function(primals)
+        return extra, tape.gradient(scalar, primals, unconnected_gradients=tf.UnconnectedGradients.ZERO)
+
+    def operations(self, function: Callable[[], Any], most: int) -> list[Operation]:
+        seen: list[Operation] = []
+        callers = set(stack_lines())
+
+        def numbers(tensors: tuple) -> list[np.ndarray]:
+            concrete = filter(self.is_concrete, tf.nest.flatten(tensors))
+            return [tensor.numpy() for tensor in concrete if tensor.dtype.is_floating or tensor.dtype.is_integer]
+
+        def note(kind: str, inputs: tuple, attrs: Any, outputs: tuple, op_name: Any = None, graph: Any = None) -> None:
+            if graph is None and len(seen) < most:
+                source = user_line(stack_lines(), callers)
+                seen.append(Operation(kind.removesuffix("V2").lower(), numbers(inputs), numbers(outputs), source))
+
+        with _op_callback(note):
+            function()
+        return seen
+
+    def lacks_kernel(self, error: BaseException) -> bool:
+        message = error.message.lower() if isinstance(error, tf.errors.OpError) else ""
+        return "kernel" in message and "regist" in message
+
+    def compiled(self, function: Function) -> Function:
+        return tf.function(function, autograph=False, jit_compile=True)
+
+    def unfused(self, function: Function) -> Function:
+        @tf.function(autograph=False, reduce_retracing=True)
+        def traced(*args: Any) -> Any:
+            with _op_callback(_widen):
+                return function(*args)
+
+        return traced
+
+    def mapped(self, function: Callable[..., list], execution: Execution) -> Callable[..., list]:
+        traced = tf.function(function, autograph=False)
+
+        def eager(*columns: Any) -> list:
+            rows = [function(*row) for row in zip(*columns, strict=True)]
+            return [tf.stack(results) for results in zip(*rows, strict=True)]
+
+        # Calling a compiled function from Python takes longer than a small layer does, so the loop is compiled too.
+        @tf.function(autograph=False, jit_compile=execution == Execution.XLA)
+        def loop(*columns: Any) -> list:
+            once = traced.get_concrete_function(*(tf.TensorSpec(column.shape[1:], column.dtype) for column in columns))
+            dtypes = [result.dtype for result in once.structured_outputs]
+            return tf.map_fn(lambda row: once(*row), columns, parallel_iterations=1, fn_output_signature=dtypes)
+
+        return lambda *arrays: (eager if execution == Execution.EAGER else loop)(*map(tf.constant, arrays))
+
+    def feed(self, model: keras.Model, batches: keras.utils.PyDataset) -> Any:
+        return DirectFeed(batches, tf.convert_to_tensor) if takes_direct_feed(model) else batches
+
+    def fresh_logs(self, model: keras.Model, train_step: Function) -> Function:
+        @tf.autograph.experimental.do_not_convert
+        def step(data: Any) -> Any:
+            model.reset_metrics()
+            return train_step(data)
+
+        return step
+
+    def eager_train_step(self, model: keras.Model, batch: tuple) -> dict[str, Any]:
+        return model.train_step(batch)
+
+    def tap_gradients(self, model: keras.Model, weights: list[keras.Variable]) -> GradientTap:
+        return VariableTap(model, weights)
 
 
-def placement(kind: str) -> AbstractContextManager:
-    return tf.device("CPU:0") if kind == "cpu" and tf.config.get_visible_devices("GPU") else nullcontext()
+BACKEND: Backend = TensorFlowBackend()
 
 
-@contextmanager
-def exact_float32() -> Iterator[None]:
-    enabled, level = tf.config.experimental.tensor_float_32_execution_enabled(), tf.get_logger().level
-    tf.config.experimental.enable_tensor_float_32_execution(False)
-    tf.get_logger().setLevel(logging.ERROR)  # An audit traces many functions on purpose.
-    try:
-        yield
-    finally:
-        tf.config.experimental.enable_tensor_float_32_execution(enabled)
-        tf.get_logger().setLevel(level)
-
-
-def standing_in() -> AbstractContextManager[set[str]]:
-    """No cautions: under XLA a CPU runs what a GPU does."""
-    return nullcontext(set())
-
-
-def take_peak_memory() -> int | None:
-    """The GPU's peak bytes since the last call."""
-    peak = tf.config.experimental.get_memory_info("GPU:0")["peak"]
-    tf.config.experimental.reset_memory_stats("GPU:0")
-    return peak
-
-
-def is_concrete(tensor: Any) -> bool:
-    return isinstance(tensor, tf.__internal__.EagerTensor)
-
-
-def as_tensor(value: Any) -> Any:
-    return tf.convert_to_tensor(value)
-
-
-def lacks_kernel(error: BaseException) -> bool:
-    """Whether this device merely has no kernel for a dtype that the operation accepts."""
-    return (
-        isinstance(error, tf.errors.OpError) and "kernel" in error.message.lower() and "regist" in error.message.lower()
-    )
-
-
-def differentiate(function: Callable[[list], tuple], primals: list) -> tuple[Any, list]:
-    """For a `function` that returns a scalar and a by-product: the by-product, and the scalar's gradients."""
-    with tf.GradientTape(watch_accessed_variables=False) as tape:
-        tape.watch(primals)
-        scalar, extra = function(primals)
-    return extra, tape.gradient(scalar, primals, unconnected_gradients=tf.UnconnectedGradients.ZERO)
-
-
-def dense(gradient: Any) -> Any:
-    """Adds up repeated rows of a sparse gradient, without allocating the rows it leaves out."""
-    if not isinstance(gradient, tf.IndexedSlices):
-        return gradient
-    _, rows = tf.unique(gradient.indices)
-    return tf.math.unsorted_segment_sum(tf.cast(gradient.values, tf.float32), rows, tf.size(rows))
-
-
-class GradientTap:
-    """Measures gradients where they reach the optimizer, inside the compiled step."""
-
+class VariableTap:
     def __init__(self, model: keras.Model, weights: list[keras.Variable]) -> None:
         self._slots = {id(weight): slot for slot, weight in enumerate(weights)}
         # The norms, then the loss scale and the count of skipped updates: one variable is one transfer.
@@ -115,12 +169,12 @@ class GradientTap:
         return StepGradients(values[:-2], float(values[-2]), self._skipped - before)
 
     def attach(self) -> None:
-        """Call after each `make_train_function`."""
+        """The record is a variable, so it needs no way out of the step."""
 
     def close(self) -> None:
         self._hooks.close()
 
-    def _observed(self, apply: Callable[..., Any]) -> Callable[..., Any]:
+    def _observed(self, apply: Function) -> Function:
         optimizer = apply.__self__  # type: ignore[attr-defined]
 
         @tf.autograph.experimental.do_not_convert
@@ -128,7 +182,7 @@ class GradientTap:
             weights = optimizer_weights(optimizer) if trainable_variables is None else trainable_variables
             if given := by_slot(grads, weights, self._slots):
                 self.updates.add(tuple(given))
-                norms, scale, skipped = measure_gradients(optimizer, [dense(g) for g in given.values()])
+                norms, scale, skipped = measure_gradients(optimizer, [_dense(g) for g in given.values()])
                 slots = [[slot] for slot in (*given, len(self._slots), len(self._slots) + 1)]
                 values = tf.concat([norms, [scale, self._record[-1] + skipped]], axis=0)
                 self._record.assign(tf.tensor_scatter_nd_update(self._record, slots, values))
@@ -137,88 +191,12 @@ class GradientTap:
         return observed
 
 
-def fresh_logs(model: keras.Model, train_step: Callable[..., Any]) -> Callable[..., Any]:
-    """A training step that logs its own loss instead of the running mean."""
-
-    @tf.autograph.experimental.do_not_convert
-    def step(data: Any) -> Any:
-        model.reset_metrics()
-        return train_step(data)
-
-    return step
-
-
-def feed(model: keras.Model, batches: keras.utils.PyDataset) -> Any:
-    """What to give `fit` and `evaluate` as their data."""
-    return DirectFeed(batches, tf.convert_to_tensor) if takes_direct_feed(model) else batches
-
-
-def eager_train_step(model: keras.Model, batch: tuple) -> dict[str, Any]:
-    return model.train_step(batch)
-
-
-def unfused(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compiles `function` to round after every operation, as XLA does not, yet add up in float32, as a GPU does."""
-
-    @tf.function(autograph=False, reduce_retracing=True)
-    def traced(*args: Any) -> Any:
-        with _op_callback(_widen):
-            return function(*args)
-
-    return traced
-
-
-def mapped(function: Callable[..., list], execution: str) -> Callable[..., list]:
-    """`function` on each row of some NumPy arrays in turn, in one of `EXECUTIONS`. The results are stacked."""
-    traced = tf.function(function, autograph=False)
-
-    def eager(*columns: Any) -> list:
-        rows = [function(*row) for row in zip(*columns, strict=True)]
-        return [tf.stack(results) for results in zip(*rows, strict=True)]
-
-    # Calling a compiled function from Python takes longer than a small layer does, so the loop is compiled too.
-    @tf.function(autograph=False, jit_compile=execution == "xla")
-    def loop(*columns: Any) -> list:
-        once = traced.get_concrete_function(*(tf.TensorSpec(column.shape[1:], column.dtype) for column in columns))
-        dtypes = [result.dtype for result in once.structured_outputs]
-        return tf.map_fn(lambda row: once(*row), columns, parallel_iterations=1, fn_output_signature=dtypes)
-
-    return lambda *arrays: (eager if execution == "eager" else loop)(*map(tf.constant, arrays))
-
-
-def allow_float64() -> AbstractContextManager:
-    return nullcontext()
-
-
-def compiled(function: Callable[[], Any]) -> Any:
-    """The result of `function` under XLA, which has kernels that the eager device lacks."""
-    return tf.function(function, autograph=False, jit_compile=True)()
-
-
-def recheck(function: Callable[[], Any]) -> Any:
-    """The result of `function` without the CPU's half-precision accumulators."""
-    return unfused(function)()
-
-
-def operations(function: Callable[[], Any], most: int) -> list[Operation]:
-    """The first primitives that `function` runs."""
-    seen: list[Operation] = []
-
-    def note(kind: str, inputs: tuple, attrs: tuple, outputs: tuple, op_name: Any = None, graph: Any = None) -> None:
-        if graph is None and len(seen) < most:
-            frames = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None))
-            seen.append(
-                Operation(kind.removesuffix("V2").lower(), _numbers(inputs), _numbers(outputs), user_line(frames))
-            )
-
-    with _op_callback(note):
-        function()
-    return seen
-
-
-def _numbers(tensors: tuple) -> list[np.ndarray]:
-    flat = tf.nest.flatten(tensors)
-    return [t.numpy() for t in flat if is_concrete(t) and (t.dtype.is_floating or t.dtype.is_integer)]
+def _dense(gradient: Any) -> Any:
+    """Adds up repeated rows of a sparse gradient, without allocating the rows it leaves out."""
+    if not isinstance(gradient, tf.IndexedSlices):
+        return gradient
+    _, rows = tf.unique(gradient.indices)
+    return tf.math.unsorted_segment_sum(tf.cast(gradient.values, tf.float32), rows, tf.size(rows))
 
 
 def _widen(kind: str, inputs: tuple, attrs: tuple, outputs: tuple, op_name: Any = None, graph: Any = None) -> Any:
@@ -234,7 +212,7 @@ def _widen(kind: str, inputs: tuple, attrs: tuple, outputs: tuple, op_name: Any 
 
 
 @contextmanager
-def _op_callback(callback: Callable[..., Any]) -> Iterator[None]:
+def _op_callback(callback: Function) -> Iterator[None]:
     op_callbacks.add_op_callback(callback)
     try:
         yield

@@ -8,8 +8,9 @@ import numpy as np
 from keras import ops
 
 from mpexp import backend
-from mpexp.closeness import relative_error, widen
-from mpexp.formats import FORMATS
+from mpexp.numerics.closeness import relative_error, widen
+from mpexp.numerics.formats import format_of
+from mpexp.settings import Execution
 
 SIDE, CHANNELS = 64, 8
 TERMS = SIDE**2
@@ -40,10 +41,10 @@ SUMS: dict[str, Callable[[Any, Any], Any]] = {
 @cache
 def accumulation_errors(dtype: str, device: backend.Device) -> dict[str, dict[str, float | None]]:
     """In roundoffs, by operation and mode, over `TERMS` positive terms. None where the device cannot run it."""
-    format_, framework = FORMATS[dtype], backend.active()
+    format_, framework = format_of(dtype), backend.active()
     x = np.random.default_rng(0).uniform(0.5, 1.5, (TERMS, CHANNELS)).astype(dtype)
 
-    def error(add_up: Callable[[Any, Any], Any], mode: str) -> float | None:
+    def error(add_up: Callable[[Any, Any], Any], mode: Execution) -> float | None:
         try:
             (total,) = framework.mapped(lambda *row: [add_up(*row)], mode)(x[None], np.ones_like(x[None]))
         except Exception:
@@ -51,5 +52,5 @@ def accumulation_errors(dtype: str, device: backend.Device) -> dict[str, dict[st
             return None
         return relative_error(widen(x).sum(0), widen(total).ravel()) / format_.roundoff
 
-    with backend.running_on(device):
-        return {name: {mode: error(add_up, mode) for mode in framework.EXECUTIONS} for name, add_up in SUMS.items()}
+    with framework.running_on(device.kind):
+        return {name: {mode: error(add_up, mode) for mode in framework.executions} for name, add_up in SUMS.items()}

@@ -9,13 +9,15 @@ import keras
 import numpy as np
 from keras import ops
 
-from mpexp import backend, keras_internals
-from mpexp.building import pin_layer, preserved_random_state
+from mpexp import backend
 from mpexp.calibration.operators.operator import Arrays, Operator
 from mpexp.calibration.result import OUTPUT, gradient_name
 from mpexp.calibration.trials import chunk_size
-from mpexp.closeness import widen
 from mpexp.errors import ModelError
+from mpexp.keras_support import internals
+from mpexp.keras_support.building import pin_layer, preserved_random_state
+from mpexp.numerics.closeness import widen
+from mpexp.settings import Execution
 
 LARGEST_BATCH = 64
 
@@ -37,14 +39,14 @@ def build_layer(operator: Operator, policy: str, arguments: list[np.ndarray]) ->
 @contextmanager
 def _constructing(policy: str) -> Iterator[None]:
     def adopt(made: Any) -> None:
-        # A control must be as wide as it claims, even where the user's code asks for a narrower dtype by name.
+        # A layer that stands in for float32 or float64 must be that wide, even if its code names a narrower dtype.
         if isinstance(made, keras.Layer) and policy in ("float32", "float64"):
             pin_layer(made, policy)
 
     with (
-        keras_internals.audit_scope(),
-        keras_internals.construction_scope(policy, keras_internals.new_name_counters()),
-        keras_internals.on_construction(adopt),
+        internals.audit_scope(),
+        internals.construction_scope(policy, internals.new_name_counters()),
+        internals.on_construction(adopt),
         preserved_random_state(),
     ):
         random.seed(0)
@@ -54,7 +56,7 @@ def _constructing(policy: str) -> Iterator[None]:
 class CompiledLayer:
     """Weights go in as arguments, so a new trial needs neither a new layer nor a new trace."""
 
-    def __init__(self, operator: Operator, policy: str, execution: str, example: Arrays) -> None:
+    def __init__(self, operator: Operator, policy: str, execution: Execution, example: Arrays) -> None:
         self._operator = operator
         self._arguments = operator.arguments()
         self.layer, _ = build_layer(operator, policy, [example[name] for name in self._arguments])
@@ -70,12 +72,12 @@ class CompiledLayer:
         }
         trainable = [name for name, weight in self._weights.items() if weight.trainable]
         self._varied = [*real, *trainable] if operator.gradients else []
-        self._modes = list(backend.active().EXECUTIONS[:2]) if execution == "auto" else [execution]
+        self._modes = list(backend.active().executions[:2]) if execution == Execution.AUTO else [execution]
         self._function: Any = None
         self._batch = min(chunk_size(operator), LARGEST_BATCH)
 
     @property
-    def execution(self) -> str:
+    def execution(self) -> Execution:
         """Settled by the first call: `auto` is XLA if the layer compiles."""
         return self._modes[0]
 
@@ -86,7 +88,9 @@ class CompiledLayer:
         for start in range(0, len(incoming), self._batch):
             rows = np.arange(start, start + self._batch)
             # Another batch size would compile again, so the last trial fills a short batch.
-            rows = rows[rows < len(incoming)] if self.execution == "eager" else np.minimum(rows, len(incoming) - 1)
+            rows = (
+                rows[rows < len(incoming)] if self.execution == Execution.EAGER else np.minimum(rows, len(incoming) - 1)
+            )
             parts.append(self._run([column[rows] for column in columns]))
         names = [OUTPUT, *map(gradient_name, self._varied)]
         results = (np.concatenate(column)[: len(incoming)] for column in zip(*parts, strict=True))

@@ -5,10 +5,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from mpexp.calibration.mismatch import Mismatch
-from mpexp.calibration.tolerance import ACCEPTED_FLAKE_RATE, Tolerance, flake_rate_bound
-from mpexp.jsonfile import plain
-from mpexp.report import SCHEMA_VERSION, Finding
+from mpexp.calibration.tolerance import ACCEPTED_FLAKE_RATE, Mismatch, Tolerance, flake_rate_bound
+from mpexp.report import SCHEMA_VERSION, Finding, plain
+from mpexp.settings import Execution
 
 OUTPUT = "output"
 LISTED_SEEDS = 20
@@ -120,7 +119,7 @@ class Calibration:
     """Those that validate. `setting_trials` others set the tolerance."""
     device: str
     backend: str
-    execution: str | None = None
+    execution: Execution | None = None
     setting_trials: int = 0
     quantities: dict[str, Quantity] = field(default_factory=dict)
     validation: Validation | None = None

@@ -1,17 +1,58 @@
-"""Seeded trials of an operator in one format: the inputs, and what the reference makes of them."""
+"""The seeded trials that a calibration runs: their seeds, their inputs, and what the reference makes of them."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from mpexp.calibration.operators.operator import Arrays, Operator, Pullback
 from mpexp.calibration.result import OUTPUT, gradient_name
-from mpexp.errors import DataError
-from mpexp.formats import FORMATS, Format
+from mpexp.calibration.tolerance import Tolerance
+from mpexp.errors import DataError, MpexpError
+from mpexp.numerics.formats import Format, format_of
+from mpexp.settings import Execution, chosen_execution, require_integer
 
+FEWEST_SETTING = 50
+MOST_TRIALS = 10**7
 CHUNK_ELEMENTS = 2**16
 """Trials go through NumPy together, as many as keep its temporaries in cache."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    trials: int = 3000
+    seed: int = 0
+    rtol: float | None = None
+    atol: float | None = None
+    etol: float | None = None
+    replay: int | None = None
+    """The seed of one trial, to run in place of those that validate."""
+    execution: Execution = Execution.AUTO
+
+    def __post_init__(self) -> None:
+        require_integer("trials", self.trials, 1, MOST_TRIALS)
+        require_integer("seed", self.seed, 0, 2**32 - 1)
+        object.__setattr__(self, "execution", chosen_execution("execution", self.execution))
+        if self.replay is not None:
+            require_integer("replay", self.replay, 0, 2**64 - 1)
+        if self.given() is None and self.etol is not None:
+            raise MpexpError(
+                f"etol={self.etol!r} is the share of elements that may be outside rtol and atol. Give those."
+            )
+
+    def given(self) -> Tolerance | None:
+        if self.rtol is None and self.atol is None:
+            return None
+        return Tolerance(self.rtol or 0.0, self.atol or 0.0, self.etol or 0.0)
+
+    # Each seed owns 2**32 trial seeds: the lower half validates and the upper half sets, so no two share a trial.
+    def validating_seeds(self) -> Sequence[int]:
+        return range(self.seed << 32, (self.seed << 32) + self.trials) if self.replay is None else [self.replay]
+
+    def setting_seeds(self) -> Sequence[int]:
+        first = (self.seed << 32) + 2**31
+        return range(first, first + max(self.trials // 3, FEWEST_SETTING))
 
 
 def chunk_size(operator: Operator) -> int:
@@ -25,7 +66,7 @@ def chunks(operator: Operator, seeds: Sequence[int]) -> Iterator[Sequence[int]]:
     return (seeds[start : start + size] for start in range(0, len(seeds), size))
 
 
-class Trials:
+class TrialBatch:
     """Every array's first axis is the trials. A trial depends on its seed alone, whichever others it runs with."""
 
     def __init__(self, operator: Operator, format_: Format, seeds: Sequence[int]) -> None:
@@ -48,7 +89,7 @@ class Trials:
                 f"{name} was drawn with values up to {np.abs(values).max():.3g}, and {self._format.name} ends at "
                 f"{self._format.largest:.5g}. Narrow operator.inputs.{name}, or use another policy."
             )
-        format_ = self._format if self._operator.round_inputs else FORMATS["float32"]
+        format_ = self._format if self._operator.round_inputs else format_of("float32")
         rounded = format_.round(values)
         if not rounded.all():
             # A draw must not round onto the kink at zero, where frameworks may give abs and ReLU different slopes.

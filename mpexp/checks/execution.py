@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from mpexp.checks.check import require_limits
-from mpexp.checks.losses import LossCurve, loss_yardstick
+from mpexp.checks.check import Needs, margin_in, require_limits
+from mpexp.checks.losses import loss_yardstick
 from mpexp.evidence import Evidence
 from mpexp.report import Finding, Status
 from mpexp.settings import require_integer
@@ -16,12 +16,16 @@ class ExecutionModes:
 
     limit: float = 16.0
     """Roundoffs."""
-    margin: float = LossCurve.margin
+    margin: float | None = None
     steps: int = 0
 
     def __post_init__(self) -> None:
-        require_limits("execution_modes", limit=self.limit, margin=self.margin)
+        require_limits("execution_modes", self)
         require_integer("checks.execution_modes.steps", self.steps, 0)
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(modes=True, mode_steps=self.steps)
 
     def __call__(self, evidence: Evidence) -> list[Finding]:
         modes, run = evidence.modes, evidence.candidate
@@ -46,7 +50,7 @@ class ExecutionModes:
         roundoffs = gaps[mode] / evidence.format.roundoff
         if roundoffs <= self.limit:
             return [Finding("execution_modes", "pass", f"These agree: {', '.join(modes)}.", roundoffs, self.limit)]
-        status: Status = "fail" if gaps[mode] > self.margin and not excused else "warn"
+        status: Status = "fail" if gaps[mode] > margin_in(evidence, self.margin) and not excused else "warn"
         message = f"In {mode} mode the loss on one batch is {losses[mode]:.4g}, against {usual:.4g} otherwise."
         return [Finding("execution_modes", status, message, roundoffs, self.limit)]
 
@@ -66,11 +70,3 @@ class DeviceKernels:
             "The layer is not at fault. On a CPU, compile with jit_compile=True."
         )
         return [Finding("device_kernels", "warn", message, error, None, where)]
-
-
-def report_crash(evidence: Evidence) -> list[Finding]:
-    """Always applied, so that no choice of checks can pass a model that does not run."""
-    if (crash := evidence.crash) is None:
-        return []
-    message = f"The model runs in float32, but under {evidence.policy.name} it crashes {crash.phase}. {crash.error}"
-    return [Finding("crash", "fail", message, where=crash.where)]

@@ -1,48 +1,48 @@
-"""Each stage's own error, from its replays."""
+"""Whether the layers compute in the policy's dtype, and what that costs each of them."""
 
-import math
 from dataclasses import dataclass
 
-from mpexp.checks.check import not_compared, require_limits
-from mpexp.evidence import Evidence, Replay, Split
-from mpexp.report import Finding
+from mpexp.checks.check import Needs, not_compared, require_limits
+from mpexp.checks.grades import LayerLimits
+from mpexp.evidence import Evidence
+from mpexp.report import Finding, Status
 
 
 @dataclass(frozen=True)
-class Grade:
-    """One error that is beyond rounding."""
+class Dtypes:
+    def __call__(self, evidence: Evidence) -> list[Finding]:
+        if not evidence.dtypes:
+            return not_compared("dtypes", evidence)
+        dtype = evidence.policy.compute_dtype
+        running, total = count_in_precision(evidence)
+        if not running:
+            message = (
+                f"No layer ran in {dtype}, so nothing was audited. A loaded model keeps its saved policy, and dtype= "
+                "overrides the global one: create the layers in the builder, or use model.source=file.keras."
+            )
+            return [Finding("dtypes", "fail", message, 0, 1)]
+        return [Finding("dtypes", "pass", f"{running} of {total} layers compute in {dtype}.", running, 1)]
 
-    replay: Replay
-    aspect: str
-    """`output`, `gradient` or `state`."""
-    value: float
-    limit: float
-    own: bool
-    """False where the stage only magnifies the rounding of its inputs and weights."""
-    fails: bool
-    """Whether it is harm in itself. Otherwise the stage is a suspect, and training decides."""
 
-    @property
-    def message(self) -> str:
-        subject = {"output": "The output", "gradient": "The gradient", "state": "The state update"}[self.aspect]
-        if self.value == math.inf:
-            return f"{subject} is not finite {self.replay.probe}, although it is in float32."
-        return f"{subject} is {self.value:,.0f} roundoffs from float32 {self.replay.probe} (limit {self.limit:,.0f})."
+def count_in_precision(evidence: Evidence) -> tuple[int, int]:
+    """How many innermost layers compute in the policy's dtype, and how many there are."""
+    dtype = evidence.policy.compute_dtype
+    layers = [layer for layer in evidence.dtypes if layer.leaf]
+    # A layer that was never seen, such as a cell inside a compiled loop, counts by its policy if any other ran.
+    ran = any(layer.compute == dtype and layer.output is not None for layer in evidence.dtypes)
+    return sum(ran and layer.compute == dtype for layer in layers), len(layers)
 
 
 @dataclass(frozen=True)
-class LayerError:
-    limit: float = 16.0
-    """Roundoffs beyond which a stage is a suspect."""
-    fail_limit: float = 32.0
-    """Roundoffs beyond which a stage's own output error fails."""
-    floor_factor: float = 4.0
-    """An error is a stage's own once it is this many times what rounding its inputs and weights explains."""
-    gross: float = 0.5
-    """A relative error that fails whatever its origin."""
+class LayerError(LayerLimits):
+    """Each stage's own error, from its replays."""
 
     def __post_init__(self) -> None:
-        require_limits("layer_error", **vars(self))
+        require_limits("layer_error", self)
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(layer_limits=self)
 
     def __call__(self, evidence: Evidence) -> list[Finding]:
         if not evidence.measurements:
@@ -53,54 +53,9 @@ class LayerError:
             )
             others = len({grade.replay.where for grade in grades}) - 1
             message = worst.message + f" Other stages beyond rounding: {others}." * bool(others)
-            status = "fail" if worst.fails else "warn"
-            return [Finding("layer_error", status, message, worst.value, worst.limit, worst.replay.where)]  # type: ignore[arg-type]
+            status: Status = "fail" if worst.fails else "warn"
+            return [Finding("layer_error", status, message, worst.value, worst.limit, worst.replay.where)]
         counted = [r for r in evidence.measurements if r.role in ("input", "layer", "loss") and not r.negligible]
         largest = max(counted or evidence.measurements, key=lambda replay: replay.output_error)
         message = " ".join([f"All {len(evidence.replays)} replayed stages are within rounding.", *evidence.notes[:3]])
         return [Finding("layer_error", "pass", message, largest.output_error, self.limit, largest.where)]
-
-    def failures(self, evidence: Evidence) -> list[Grade]:
-        return [grade for grade in self.grades(evidence) if grade.fails]
-
-    def grades(self, evidence: Evidence) -> list[Grade]:
-        """In the order of the probes, and within one in the order the stages finish."""
-        roundoff = evidence.format.roundoff
-        graders = (self._output, self._gradient, self._state)
-        found = (next(filter(None, (g(r, roundoff) for g in graders)), None) for r in evidence.measurements)
-        return [grade for grade in found if grade]
-
-    def _output(self, replay: Replay, roundoff: float) -> Grade | None:
-        if replay.negligible:
-            return None
-        error = replay.output_error
-        weighted = error if replay.weighted_error is None else replay.weighted_error
-        # An error is harm only if it is large both as a whole and where the loss depends on it.
-        felt = min(error, weighted)
-        if self._is_own(replay.output_split, self.limit):
-            fails = min(felt, replay.output_split.own) > self.fail_limit  # type: ignore[union-attr]
-            if max(error, weighted) > self.limit:
-                return Grade(replay, "output", error, self.limit, True, fails and replay.decisive)
-        # A block magnifies its layers' rounding as any deep network does, so only its own error counts.
-        if felt == math.inf or (replay.role not in ("block", "model") and max(error, weighted) > self.limit):
-            fails = felt * roundoff > self.gross and replay.decisive
-            return Grade(replay, "output", error if error > self.limit else weighted, self.limit, False, fails)
-        return None
-
-    def _gradient(self, replay: Replay, roundoff: float) -> Grade | None:
-        # Rounding moves about one value in 1/roundoff across a kink such as ReLU's, which changes its whole gradient.
-        limit = math.sqrt(self.limit / roundoff)
-        error, split = replay.gradient_error, replay.gradient_split
-        own = self._is_own(split, limit)
-        if error is None or not (own or error == math.inf) or error <= limit:
-            return None
-        return Grade(replay, "gradient", error, limit, own, error * roundoff > self.gross)
-
-    def _state(self, replay: Replay, roundoff: float) -> Grade | None:
-        error = replay.state_error
-        if error is None or error <= self.limit:
-            return None
-        return Grade(replay, "state", error, self.limit, True, error == math.inf)
-
-    def _is_own(self, split: Split | None, limit: float) -> bool:
-        return split is not None and split.own > max(limit, self.floor_factor * split.floor)

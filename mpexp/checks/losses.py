@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mpexp.checks.check import not_compared, require_limits
+from mpexp.checks.check import Needs, not_compared, require_limits
 from mpexp.evidence import Evidence, Run, Trials
-from mpexp.formats import FORMATS
+from mpexp.numerics.formats import format_of
 from mpexp.report import Finding, Status
+from mpexp.settings import LOSS_MARGIN, Execution
 
 SIGNIFICANCE = 0.05
 MOST_REPEATS = 6
@@ -24,9 +25,9 @@ LOSSES = {
 
 
 @dataclass(frozen=True)
-class Comparison:
+class LossGap:
     loss: str
-    execution: str
+    execution: Execution
     candidate: float
     baseline: float
     excess: float
@@ -39,9 +40,9 @@ class Comparison:
         return self.excess > margin and self.significant
 
 
-def compare(trials: Trials, baseline: Run) -> list[Comparison]:
+def compare(trials: Trials, baseline: Run) -> list[LossGap]:
     """With repeats, the candidate's first training is left out: it was picked for looking bad."""
-    comparisons = []
+    gaps = []
     for loss, (against, _) in LOSSES.items():
         if loss not in trials.candidate[0] or (loss != "final_loss" and not baseline.inference_settled):
             continue
@@ -56,40 +57,44 @@ def compare(trials: Trials, baseline: Run) -> list[Comparison]:
         repeats = len(trials.candidate) - 1
         significant = not repeats or typical == math.inf or _ranks_higher(own, reference)
         excess = (typical - expected) / loss_yardstick(expected, baseline) if math.isfinite(expected) else 0.0
-        comparisons.append(Comparison(loss, trials.execution, typical, expected, excess, repeats, significant))
-    return comparisons
+        gaps.append(LossGap(loss, trials.execution, typical, expected, excess, repeats, significant))
+    return gaps
 
 
 def needs_repeats(trials: Trials, baseline: Run, margin: float) -> bool:
-    over = [comparison for comparison in compare(trials, baseline) if comparison.excess > margin]
+    over = [gap for gap in compare(trials, baseline) if gap.excess > margin]
     if len(trials.candidate) == 1:
-        return bool(over) and all(math.isfinite(comparison.excess) for comparison in over)
-    return bool(over) and len(trials.candidate) <= MOST_REPEATS and not any(c.significant for c in over)
+        return bool(over) and all(math.isfinite(gap.excess) for gap in over)
+    return bool(over) and len(trials.candidate) <= MOST_REPEATS and not any(gap.significant for gap in over)
 
 
-def worst_comparison(evidence: Evidence, margin: float) -> Comparison | None:
-    comparisons = [comparison for trials in evidence.trials for comparison in compare(trials, evidence.baseline)]
-    return max(comparisons, key=lambda comparison: (comparison.harms(margin), comparison.excess), default=None)
+def worst_gap(evidence: Evidence, margin: float) -> LossGap | None:
+    gaps = [gap for trials in evidence.trials for gap in compare(trials, evidence.baseline)]
+    return max(gaps, key=lambda gap: (gap.harms(margin), gap.excess), default=None)
 
 
 def training_harmed(evidence: Evidence, margin: float) -> bool:
-    worst = worst_comparison(evidence, margin)
+    worst = worst_gap(evidence, margin)
     return worst is not None and worst.harms(margin)
 
 
 @dataclass(frozen=True)
 class LossCurve:
-    margin: float = 0.25
+    margin: float = LOSS_MARGIN
 
     def __post_init__(self) -> None:
-        require_limits("loss_curve", margin=self.margin)
+        require_limits("loss_curve", self)
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(repeats=True, loss_margin=self.margin)
 
     def __call__(self, evidence: Evidence) -> list[Finding]:
-        if (worst := worst_comparison(evidence, self.margin)) is None:
+        if (worst := worst_gap(evidence, self.margin)) is None:
             return not_compared("loss_curve", evidence)
         status: Status = "fail" if worst.harms(self.margin) else "warn" if worst.excess > self.margin else "pass"
         message = f"{LOSSES[worst.loss][1]} is {worst.candidate:.4g}, against {worst.baseline:.4g} in float32"
-        message += ", when XLA does not fuse the operations" * (worst.execution == "unfused")
+        message += ", when XLA does not fuse the operations" * (worst.execution == Execution.UNFUSED)
         message += f" (medians of {worst.repeats} repeats)." if worst.repeats else "."
         if status == "warn":
             message += " The runs vary too much to tell this from noise: sweep over seeds."
@@ -122,7 +127,7 @@ class BaselineLearns:
     least_drop: float = 0.05
 
     def __post_init__(self) -> None:
-        require_limits("baseline_learns", least_drop=self.least_drop)
+        require_limits("baseline_learns", self)
 
     def __call__(self, evidence: Evidence) -> list[Finding]:
         run = evidence.baseline
@@ -144,7 +149,7 @@ def loss_yardstick(loss: float, baseline: Run) -> float:
     start = float(np.median(baseline.losses[: baseline.steps_per_epoch]))
     # A loss that can be negative has no natural zero, so a quarter of its fall stands in for its size.
     size = max(abs(loss), (start - loss) / 4) if baseline.losses.min() < 0 else abs(loss)
-    return size + FORMATS["bfloat16"].roundoff * abs(start) or 1.0
+    return size + format_of("bfloat16").roundoff * abs(start) or 1.0
 
 
 def _ranks_higher(own: np.ndarray, reference: np.ndarray) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 
 from mpexp.checks.check import not_compared, require_limits
 from mpexp.evidence import Evidence, Run
-from mpexp.formats import HALF
+from mpexp.numerics.formats import HALF
 from mpexp.report import Finding, Status
 
 
@@ -56,7 +56,7 @@ class LiveKernels:
     strict: bool = False
 
     def __post_init__(self) -> None:
-        require_limits("live_kernels", least_norm=self.least_norm)
+        require_limits("live_kernels", self)
 
     def __call__(self, evidence: Evidence) -> list[Finding]:
         if evidence.candidate is None:
@@ -93,7 +93,7 @@ class LossRatio:
     strict: bool = False
 
     def __post_init__(self) -> None:
-        require_limits("loss_ratio", factor=self.factor)
+        require_limits("loss_ratio", self)
 
     def __call__(self, evidence: Evidence) -> list[Finding]:
         if evidence.candidate is None or evidence.is_reference:

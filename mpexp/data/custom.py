@@ -2,7 +2,7 @@
 
 from mpexp.data.dataset import Dataset
 from mpexp.errors import DataError
-from mpexp.sources import load_function
+from mpexp.parts.sources import load_function
 
 
 def custom(*, source: str) -> Dataset:

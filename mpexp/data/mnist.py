@@ -4,9 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from mpexp.data.dataset import Dataset
-from mpexp.data.npz import array_names, read_arrays
-from mpexp.data.validation import check_arrays
+from mpexp.data.arrays import array_names, read_arrays
+from mpexp.data.dataset import Dataset, check_arrays
 from mpexp.errors import DataError
 from mpexp.settings import require_integer
 

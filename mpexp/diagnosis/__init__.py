@@ -1,1 +1,1 @@
-"""Replays each stage alone, names the culprit, and searches for the smallest repair."""
+"""From findings to culprits, their explanations and a repair."""

@@ -1,35 +1,37 @@
-"""Names the innermost, earliest stage whose own error explains a failed audit."""
+"""Names what explains a failed audit: the innermost, earliest stage with an error of its own, or the update."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from mpexp.checks import LayerError
-from mpexp.checks.layers import Grade
+import numpy as np
+
+from mpexp.checks.grades import Grade, LayerLimits
+from mpexp.checks.updates import gradient_ratio
 from mpexp.diagnosis.explanations import explain
-from mpexp.diagnosis.update_blame import LOSS_SCALING, blame_collapse, blame_update
 from mpexp.evidence import Crash, Evidence, Replay
-from mpexp.formats import HALF
+from mpexp.numerics.formats import HALF
 from mpexp.report import Culprit, Finding
+from mpexp.settings import Execution
 
-DTYPE_MISMATCH = "dtype mismatch"
+DTYPE_MISMATCH, LOSS_SCALING, STALLED = "dtype mismatch", "loss scaling", "stalled updates"
 
 
-def find_culprits(evidence: Evidence, findings: Sequence[Finding], layer_error: LayerError) -> list[Culprit]:
+def find_culprits(evidence: Evidence, findings: Sequence[Finding], limits: LayerLimits) -> list[Culprit]:
     """Most likely first. Empty for a passed audit, and where no stage is at fault."""
     failed = {finding.check: finding for finding in findings if finding.status == "fail"}
     if evidence.crash:
         return [_of_crash(evidence.crash, evidence)]
     if not failed or evidence.is_reference or "dtypes" in failed:
         return []
-    grades = [grade for grade in layer_error.grades(evidence) if grade.replay.decisive]
+    grades = [grade for grade in limits.grades(evidence) if grade.replay.decisive]
     if set(failed) != {"head_dtype"}:
-        failures, of_update = [grade for grade in grades if grade.fails], blame_update(evidence, failed)
+        failures, of_update = [grade for grade in grades if grade.fails], _of_update(evidence, failed)
         # Without a fitting loss scale, gradients fade inside sound layers too.
         faded = all(grade.aspect == "gradient" and grade.value < math.inf for grade in failures)
         if of_update and (not failures or (faded and of_update.cause == LOSS_SCALING)):
             return [of_update]
-        if culprits := _of_stages(failures or _most_suspect(grades, evidence), grades, evidence, layer_error):
+        if culprits := _of_stages(failures or _most_suspect(grades, evidence), grades, evidence, limits):
             return culprits
     return _of_last_resort(evidence, failed)
 
@@ -52,7 +54,7 @@ def _of_crash(crash: Crash, evidence: Evidence) -> Culprit:
     return Culprit(crash.where, DTYPE_MISMATCH if about_types else "crash", message, crash.source)
 
 
-def _of_stages(chosen: list[Grade], grades: list[Grade], evidence: Evidence, check: LayerError) -> list[Culprit]:
+def _of_stages(chosen: list[Grade], grades: list[Grade], evidence: Evidence, limits: LayerLimits) -> list[Culprit]:
     culprits: dict[str, Culprit] = {}
     overflowed = False
     for grade in chosen:
@@ -61,7 +63,7 @@ def _of_stages(chosen: list[Grade], grades: list[Grade], evidence: Evidence, che
         # A value that overflowed is too large for the next layers too. That is the same fault.
         if not (overflowed and (given_too_much or grade.replay.largest > evidence.format.largest)):
             culprit = explain(grade, evidence)
-            if (origin := _origin(grade, evidence, check)) != culprit.where:
+            if (origin := _origin(grade, evidence, limits)) != culprit.where:
                 message = f"Its rounding to {evidence.format.name} shows in {culprit.where}. {culprit.message}"
                 culprit = replace(culprit, where=origin, message=message)
             culprits.setdefault(culprit.where, culprit)
@@ -85,7 +87,7 @@ def _innermost(grade: Grade, grades: list[Grade]) -> Grade:
     return _innermost(inside[0], [other for other in grades if other is not grade]) if inside else grade
 
 
-def _origin(grade: Grade, evidence: Evidence, check: LayerError) -> str:
+def _origin(grade: Grade, evidence: Evidence, limits: LayerLimits) -> str:
     """The stage itself, unless it merely magnifies a rounding that happened before it and that it cannot undo."""
     replay = grade.replay
     if grade.own or replay.role == "input":
@@ -96,7 +98,7 @@ def _origin(grade: Grade, evidence: Evidence, check: LayerError) -> str:
     if replay.sources == ("input",):
         if _model_casts(stages):
             return "input"
-    elif raw and (raw.weighted_error or 0) > check.limit:
+    elif raw and (raw.weighted_error or 0) > limits.limit:
         return "input"
     if replay.role == "loss" or compute.get(replay.where) == "float32":
         blocks = [where for where in reversed(compute) if replay.where.startswith(f"{where}/")]
@@ -124,7 +126,7 @@ def _of_last_resort(evidence: Evidence, failed: dict[str, Finding]) -> list[Culp
     """No stage is beyond rounding, so say what comes closest."""
     if set(failed) == {"head_dtype"}:
         return [Culprit(failed["head_dtype"].where or "loss", "lost resolution", failed["head_dtype"].message)]
-    if "skipped_steps" in failed and (culprit := blame_collapse(evidence)):
+    if "skipped_steps" in failed and (culprit := _of_collapse(evidence)):
         return [culprit]
     run, unexplained = evidence.candidate, "No layer is at fault when replayed alone."
     if run is not None and not run.finite:
@@ -133,7 +135,7 @@ def _of_last_resort(evidence: Evidence, failed: dict[str, Finding]) -> list[Culp
     if set(failed) == {"execution_modes"} or not evidence.measurements:
         return []
     kernel = max(evidence.measurements, key=lambda replay: replay.kernel_error or 0)
-    if kernel.kernel_error and run is not None and run.execution != "xla":
+    if kernel.kernel_error and run is not None and run.execution != Execution.XLA:
         message = f"Outside XLA this device adds up in half precision, {kernel.kernel_error:,.0f} roundoffs off here."
         return [Culprit(kernel.where, "lost resolution", message)]
     layers = [replay for replay in evidence.measurements if replay.role != "model" and not replay.negligible]
@@ -144,3 +146,60 @@ def _of_last_resort(evidence: Evidence, failed: dict[str, Finding]) -> list[Culp
     return [
         Culprit(worst.where, "lost resolution", f"{unexplained} This has the largest error, {error:.3g} roundoffs.")
     ]
+
+
+def _of_update(evidence: Evidence, failed: dict[str, Finding]) -> Culprit | None:
+    """Faults of the optimizer and of the code around it."""
+    run, dtype = evidence.candidate, evidence.format.name
+    if run is None:
+        return None
+    if evidence.broken_weight:
+        message = (
+            f"With finite gradients, an update made {evidence.broken_weight} non-finite. The optimizer computes in the "
+            f"weight's dtype, and in {dtype} squared gradients and a small epsilon round to zero."
+        )
+        in_one_layer = (
+            evidence.policy.variable_dtype == "float32" and evidence.weight_dtypes[evidence.broken_weight] != "float32"
+        )
+        return Culprit(evidence.broken_weight.rpartition("/")[0] if in_one_layer else "optimizer", "underflow", message)
+    underflow = failed.get("gradient_underflow")
+    if underflow and not run.dynamic_scale:
+        reason = " No dynamic loss scale lifts it: compile adds one only if the model's own policy is mixed_float16."
+        return Culprit("optimizer", LOSS_SCALING, f"At {underflow.where}, {underflow.message}{reason}")
+    if "gradient_scale" in failed and (found := gradient_ratio(evidence)) and found[1] > 1 and found[0]:
+        message = f"{failed['gradient_scale'].message} {_scaling_mistake(*found)}"
+        return Culprit("optimizer", LOSS_SCALING, message, evidence.step_source)
+    overflow = next((replay for replay in evidence.measurements if replay.overflow_scale), None)
+    if overflow and not run.dynamic_scale and not np.isfinite(run.gradient_norms).all():
+        message = (
+            f"At the fixed loss scale of {overflow.overflow_scale:g} the gradient overflows {dtype} "
+            f"in {overflow.where}, and nothing skips that update."
+        )
+        return Culprit("optimizer", LOSS_SCALING, message)
+    if stalled := failed.get("stalled_updates"):
+        where = stalled.where if evidence.policy.variable_dtype == "float32" and stalled.where else "optimizer"
+        return Culprit(where, STALLED, f"In {stalled.where}, {stalled.message}")
+    if underflow and underflow.where:
+        return Culprit(underflow.where, "underflow", underflow.message)
+    return None
+
+
+def _scaling_mistake(ratio: float, scale: float) -> str:
+    if abs(math.log2(ratio * scale)) < 1:
+        return "The training step never calls optimizer.scale_loss, yet the optimizer divides by the scale."
+    if ratio < 1:
+        return "The training step clips, normalises or unscales the gradients, and then the optimizer unscales them."
+    return "The loss is scaled twice, or the gradients reach the optimizer without being unscaled."
+
+
+def _of_collapse(evidence: Evidence) -> Culprit | None:
+    """The stage whose backward pass overflows at the lowest scale: a layer before its block, then the first to run."""
+    overflows = [replay for replay in reversed(evidence.measurements) if replay.overflow_scale]
+    if not overflows:
+        return None
+    worst = min(overflows, key=lambda replay: (replay.overflow_scale, replay.role in ("block", "model")))
+    message = (
+        f"Its gradient overflows {evidence.format.name} {worst.probe} with the loss scale as low as "
+        f"{worst.overflow_scale:g}, so the scaler keeps skipping steps."
+    )
+    return Culprit(worst.where, "overflow", message)

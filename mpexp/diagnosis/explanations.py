@@ -2,9 +2,9 @@
 
 import math
 
-from mpexp.checks.layers import Grade
+from mpexp.checks.grades import Grade
 from mpexp.evidence import Evidence, Mechanism, Replay
-from mpexp.formats import Format
+from mpexp.numerics.formats import Format
 from mpexp.report import Culprit
 
 

@@ -1,11 +1,10 @@
-"""Searches for the fewest pins, or the one change of policy, with which the audit passes."""
+"""Finds the fewest pins, or the one change of policy, with which the audit passes, and says it in plain Keras."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from mpexp.checks.dtypes import count_in_precision
-from mpexp.diagnosis.advice import advise_pins, advise_policy, advise_without_pins, pins_override
-from mpexp.diagnosis.update_blame import LOSS_SCALING
+from mpexp.checks.layers import count_in_precision
+from mpexp.diagnosis.blame import DTYPE_MISMATCH, LOSS_SCALING
 from mpexp.evidence import Evidence
 from mpexp.report import Culprit, Finding, Repair
 from mpexp.settings import Policy
@@ -14,7 +13,9 @@ MOST_ROUNDS = 16
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Diagnosis:
+    """What was seen under one policy, what the checks made of it, and what is to blame."""
+
     evidence: Evidence
     findings: tuple[Finding, ...]
     culprits: tuple[Culprit, ...]
@@ -33,7 +34,7 @@ class Outcome:
         return {finding.check for finding in self.findings if finding.status == "fail"}
 
 
-def find_repair(failed: Outcome, attempt: Callable[[Policy], Outcome]) -> Repair | None:
+def find_repair(failed: Diagnosis, attempt: Callable[[Policy], Diagnosis]) -> Repair | None:
     """`attempt` audits a policy, and may stop at the first fault."""
     if not failed.culprits:
         return None
@@ -41,28 +42,28 @@ def find_repair(failed: Outcome, attempt: Callable[[Policy], Outcome]) -> Repair
     if failed.culprits[0].where == "optimizer":
         return _change_policy(failed, attempt)
     pins: list[str] = []
-    outcome, proven = failed, set()
+    diagnosis, proven = failed, set()
     for _ in range(MOST_ROUNDS):
-        if not (more := _next_pins(outcome, [*policy.keep_float32, *pins], failed.evidence)):
+        if not (more := _next_pins(diagnosis, [*policy.keep_float32, *pins], failed.evidence)):
             break
-        if outcome is failed and len(more) > 1:
+        if diagnosis is failed and len(more) > 1:
             proven = set(more)  # Each of these fails when replayed alone, so none can be dropped.
         pins = [pin for pin in pins if not _covered(pin, more)] + more
-        outcome = attempt(_pinned(policy, pins))
-        if outcome.harmless:
+        diagnosis = attempt(_pinned(policy, pins))
+        if diagnosis.harmless:
             for pin in [pin for pin in pins[:-1] if pin not in proven]:
                 fewer = [other for other in pins if other != pin]
                 if (without := attempt(_pinned(policy, fewer))).harmless:
-                    pins, outcome = fewer, without
-            if count_in_precision(outcome.evidence)[0]:
-                kept = outcome.evidence.policy.keep_float32
-                advice = advise_pins(pins, outcome.evidence)
-                return Repair(kept, True, _half_share(outcome), pins_override(kept), advice)
+                    pins, diagnosis = fewer, without
+            if count_in_precision(diagnosis.evidence)[0]:
+                kept = diagnosis.evidence.policy.keep_float32
+                advice = _advise_pins(pins, diagnosis.evidence)
+                return Repair(kept, True, _half_share(diagnosis), _pins_override(kept), advice)
             break
-    return Repair((), False, advice=advise_without_pins(failed.culprits[0]))
+    return Repair((), False, advice=_advise_without_pins(failed.culprits[0]))
 
 
-def _change_policy(failed: Outcome, attempt: Callable[[Policy], Outcome]) -> Repair:
+def _change_policy(failed: Diagnosis, attempt: Callable[[Policy], Diagnosis]) -> Repair:
     policy, run, culprit = failed.evidence.policy, failed.evidence.candidate, failed.culprits[0]
     options = []
     if culprit.cause == LOSS_SCALING and run is not None and not run.dynamic_scale:
@@ -70,21 +71,21 @@ def _change_policy(failed: Outcome, attempt: Callable[[Policy], Outcome]) -> Rep
     if policy.variable_dtype != "float32":
         options.append((replace(policy, name=f"mixed_{policy.name}"), f"policy=mixed_{policy.name}"))
     for changed, override in options:
-        if (outcome := attempt(changed)).passed:
-            return Repair(policy.keep_float32, True, _half_share(outcome), override, advise_policy(policy, changed))
+        if (diagnosis := attempt(changed)).passed:
+            return Repair(policy.keep_float32, True, _half_share(diagnosis), override, _advise_policy(policy, changed))
     if options and not culprit.source:
         changed, override = options[0]
         rest = f"That alone does not pass the audit. To see what remains, rerun with: {override}"
-        return Repair((), False, advice=(*advise_policy(policy, changed), rest))
-    return Repair((), False, advice=advise_without_pins(culprit))
+        return Repair((), False, advice=(*_advise_policy(policy, changed), rest))
+    return Repair((), False, advice=_advise_without_pins(culprit))
 
 
-def _next_pins(outcome: Outcome, pins: list[str], first: Evidence) -> list[str]:
+def _next_pins(diagnosis: Diagnosis, pins: list[str], first: Evidence) -> list[str]:
     """The culprits. Once those are pinned, the nearest stage that can still round the first one's values."""
-    if not outcome.culprits or outcome.culprits[0].where == "optimizer":
+    if not diagnosis.culprits or diagnosis.culprits[0].where == "optimizer":
         return []
-    known = outcome.evidence if outcome.evidence.replays else first
-    layers = {layer.where: layer for layer in outcome.evidence.dtypes}
+    known = diagnosis.evidence if diagnosis.evidence.replays else first
+    layers = {layer.where: layer for layer in diagnosis.evidence.dtypes}
 
     def is_open(where: str) -> bool:
         if where in pins or _covered(where, pins):
@@ -94,9 +95,9 @@ def _next_pins(outcome: Outcome, pins: list[str], first: Evidence) -> list[str]:
         # A crash while building leaves no dtypes, so its path has to be trusted.
         return layers[where].compute != "float32" if where in layers else where in known.paths
 
-    if fresh := [culprit.where for culprit in outcome.culprits if is_open(culprit.where)]:
+    if fresh := [culprit.where for culprit in diagnosis.culprits if is_open(culprit.where)]:
         return [where for where in fresh if not _covered(where, fresh)]
-    where = outcome.culprits[0].where
+    where = diagnosis.culprits[0].where
     return [option for option in _neighbours(where, known) if is_open(option)][:1]
 
 
@@ -123,6 +124,55 @@ def _pinned(policy: Policy, pins: list[str]) -> Policy:
     return replace(policy, keep_float32=(*policy.keep_float32, *pins))
 
 
-def _half_share(outcome: Outcome) -> float:
-    running, total = count_in_precision(outcome.evidence)
+def _half_share(diagnosis: Diagnosis) -> float:
+    running, total = count_in_precision(diagnosis.evidence)
     return running / total
+
+
+def _pins_override(pins: Sequence[str]) -> str:
+    """Quoted for Hydra, not yet for a shell."""
+    quoted = (pin.replace("'", "\\'") for pin in pins)
+    return "policy.keep_float32=[" + ",".join(f"'{pin}'" for pin in quoted) + "]"
+
+
+def _advise_pins(pins: Sequence[str], evidence: Evidence) -> tuple[str, ...]:
+    layers = {layer.where: layer for layer in evidence.dtypes}
+    lines = []
+    for pin in pins:
+        if pin in layers:
+            layer = layers[pin]
+            line = f'{pin}: {layer.kind}(..., name={pin.rpartition("/")[2]!r}, dtype="float32")'
+            lines.append(line + ("" if layer.leaf else ", and the same dtype for every layer inside it"))
+        elif pin == "loss":
+            lines.append('loss: create the loss with dtype="float32"')
+        else:
+            lines.append(
+                'input: create the layers that read it with dtype="float32", '
+                "and a subclassed model with super().__init__(autocast=False)"
+            )
+    return tuple(lines)
+
+
+def _advise_policy(before: Policy, after: Policy) -> tuple[str, ...]:
+    if before.name != after.name:
+        return (f'Keep the weights in float32: keras.config.set_dtype_policy("{after.name}")',)
+    return ("Scale the loss dynamically: model.compile(keras.optimizers.LossScaleOptimizer(optimizer), ...)",)
+
+
+def _advise_without_pins(culprit: Culprit) -> tuple[str, ...]:
+    if culprit.cause == LOSS_SCALING:
+        place = f" ({culprit.source})" if culprit.source else ""
+        return (
+            f"In train_step{place}, differentiate self.optimizer.scale_loss(loss), once, and pass those gradients to "
+            "self.optimizer unchanged. To clip them, set clipnorm or global_clipnorm on the optimizer.",
+        )
+    change = (
+        'compute in float32: ops.cast(x, "float32") before the step that fails, and ops.cast(y, self.compute_dtype) '
+        "once the values are back in range."
+    )
+    if culprit.cause == DTYPE_MISMATCH:
+        change = "give both operands one dtype: ops.cast(constant, x.dtype)."
+    return (
+        "No set of pins short of the whole model passes the audit.",
+        f"Change {culprit.source or culprit.where} to {change}",
+    )

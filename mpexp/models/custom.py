@@ -7,7 +7,7 @@ import keras
 from mpexp.data.dataset import Dataset
 from mpexp.errors import ModelError
 from mpexp.models.saved import load_retyped
-from mpexp.sources import load_function, load_module
+from mpexp.parts.sources import load_function, load_module
 
 
 def custom(

@@ -3,8 +3,7 @@
 import keras
 import numpy as np
 
-from mpexp.data.dataset import Dataset
-from mpexp.data.validation import check_labels
+from mpexp.data.dataset import Dataset, check_labels
 from mpexp.errors import DataError
 
 MAX_CLASSES = 100_000

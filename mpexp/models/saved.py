@@ -10,7 +10,7 @@ from typing import Any
 import keras
 
 from mpexp.errors import ModelError
-from mpexp.formats import HALF
+from mpexp.numerics.formats import HALF
 from mpexp.settings import POLICIES
 
 

@@ -11,11 +11,11 @@ import jinja2
 from markupsafe import Markup
 
 from mpexp.evidence import LayerDtypes
-from mpexp.formats import FORMATS
+from mpexp.numerics.formats import format_of
 from mpexp.reports import canvas, layer_charts, training_charts, wording
 from mpexp.reports.messages import printable
 from mpexp.settings import Policy
-from mpexp.sweeps.outcome import SEVERITY, Outcome, Stage
+from mpexp.sweeps.outcome import SEVERITY, Outcome, StageFigures
 from mpexp.sweeps.summary import CPU_TIMINGS, Summary
 
 MOST_DRAWN = 8
@@ -33,7 +33,7 @@ class Drawings:
     scale: Markup | None
     errors: list[Markup]
     ranges: list[Markup]
-    stages: list[Stage]
+    stages: list[StageFigures]
     dtypes: Sequence[LayerDtypes]
 
 
@@ -73,26 +73,28 @@ def _draw(outcomes: Sequence[Outcome]) -> Drawings:
             loss=training_charts.loss_chart(curves, policy.name) if curves else None,
             scale=training_charts.scale_chart(curves) if curves else None,
             errors=layer_charts.error_charts(stages, limit, flagged) if stages else [],
-            ranges=layer_charts.range_charts(stages, FORMATS[policy.compute_dtype]),
+            ranges=layer_charts.range_charts(stages, format_of(policy.compute_dtype)),
             stages=stages,
             dtypes=next((outcome.dtypes for outcome in outcomes if outcome.dtypes), ()),
         )
 
 
-def _worst_stages(outcomes: Sequence[Outcome]) -> list[Stage]:
+def _worst_stages(outcomes: Sequence[Outcome]) -> list[StageFigures]:
     """Each stage's worst error and widest range over the seeds."""
 
-    def most(name: str, same: list[Stage]) -> Any:
+    def most(name: str, same: list[StageFigures]) -> Any:
         values = [value for stage in same if (value := getattr(stage, name)) is not None]
         return max(values, key=lambda value: math.inf if math.isnan(value) else value, default=None)
 
-    by_place: dict[str, list[Stage]] = {}
+    by_place: dict[str, list[StageFigures]] = {}
     for outcome in outcomes:
         for stage in outcome.stages:
             by_place.setdefault(stage.where, []).append(stage)
     names = (*layer_charts.ERRORS, "largest", "underflow_share")
     return [
-        Stage(where, smallest=min(stage.smallest for stage in same), **{name: most(name, same) for name in names})
+        StageFigures(
+            where, smallest=min(stage.smallest for stage in same), **{name: most(name, same) for name in names}
+        )
         for where, same in by_place.items()
     ]
 

@@ -9,9 +9,9 @@ import numpy as np
 from markupsafe import Markup
 from matplotlib.axes import Axes
 
-from mpexp.formats import Format
+from mpexp.numerics.formats import Format
 from mpexp.reports import canvas
-from mpexp.sweeps.outcome import Stage
+from mpexp.sweeps.outcome import StageFigures
 
 MOST_NAMED = 36
 WORST_NAMED = 12
@@ -28,7 +28,7 @@ class Panel:
     """Axes with layers along one side and values along the other: in rows if named, else from left to right."""
 
     axes: Axes
-    stages: Sequence[Stage]
+    stages: Sequence[StageFigures]
     named: bool
 
     def points(self, values: np.ndarray, marker: str, colour: str, label: str, hollow: bool = False) -> None:
@@ -67,7 +67,7 @@ class Panel:
         return canvas.svg(self.axes)
 
 
-def _panels(stages: Sequence[Stage], badness: Callable[[Stage], Any]) -> list[Panel]:
+def _panels(stages: Sequence[StageFigures], badness: Callable[[StageFigures], Any]) -> list[Panel]:
     if len(stages) <= MOST_NAMED:
         return [Panel(canvas.rows([stage.where for stage in stages]), stages, named=True)]
     worst = sorted(stages, key=badness, reverse=True)[:WORST_NAMED]
@@ -75,7 +75,7 @@ def _panels(stages: Sequence[Stage], badness: Callable[[Stage], Any]) -> list[Pa
     return [overview, Panel(canvas.rows([stage.where for stage in worst]), worst, named=True)]
 
 
-def error_charts(stages: Sequence[Stage], limit: float | None, flagged: Collection[str]) -> list[Markup]:
+def error_charts(stages: Sequence[StageFigures], limit: float | None, flagged: Collection[str]) -> list[Markup]:
     """An error over the limit is drawn hollow unless the audit `flagged` that stage."""
     finite = [error for stage in stages for name in ERRORS if math.isfinite(error := getattr(stage, name) or 0)]
     top = 3 * min(max(*finite, limit or 0, 10), MOST_ERROR)
@@ -97,12 +97,12 @@ def error_charts(stages: Sequence[Stage], limit: float | None, flagged: Collecti
     return charts
 
 
-def range_charts(stages: Sequence[Stage], form: Format) -> list[Markup]:
-    def strain(stage: Stage) -> float:
+def range_charts(stages: Sequence[StageFigures], form: Format) -> list[Markup]:
+    def strain(stage: StageFigures) -> float:
         """Above 1 where values leave the format's normal range."""
         return max(stage.largest / form.largest, form.smallest_normal / stage.smallest)
 
-    def colour(stage: Stage) -> str:
+    def colour(stage: StageFigures) -> str:
         if stage.largest > form.largest or stage.smallest < form.smallest_subnormal:
             return canvas.ALARM
         return canvas.SECOND if stage.smallest < form.smallest_normal else canvas.CANDIDATE

@@ -5,8 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from mpexp.calibration.findings import percent
-from mpexp.jsonfile import plain
-from mpexp.report import SCHEMA_VERSION
+from mpexp.report import SCHEMA_VERSION, plain
 from mpexp.sweeps.groups import Group, group
 from mpexp.sweeps.outcome import Outcome, worst
 

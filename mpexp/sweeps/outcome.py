@@ -11,6 +11,7 @@ import numpy as np
 
 from mpexp.evidence import Evidence, LayerDtypes
 from mpexp.report import SCHEMA_VERSION, Culprit, Finding, Repair, Report
+from mpexp.settings import Execution
 
 CURVE_POINTS = 100
 EXIT_STATUS = {"pass": 0, "inconclusive": 0, "fail": 3, "error": 1}
@@ -38,7 +39,7 @@ class Curves:
 
 
 @dataclass(frozen=True)
-class Stage:
+class StageFigures:
     """The part of a `Replay` that is drawn."""
 
     where: str
@@ -70,13 +71,13 @@ class Outcome:
     """The job's number in its sweep."""
     finished: float = field(default_factory=time.time)
     curves: Curves | None = None
-    stages: tuple[Stage, ...] = ()
+    stages: tuple[StageFigures, ...] = ()
     dtypes: tuple[LayerDtypes, ...] = ()
     calibration: dict[str, Any] | None = None
     """The content of a calibration's own file."""
 
     def with_evidence(self, evidence: Evidence) -> "Outcome":
-        stages = tuple(_record(Stage, vars(replay)) for replay in evidence.replays)
+        stages = tuple(_record(StageFigures, vars(replay)) for replay in evidence.replays)
         return replace(self, curves=_curves(evidence), stages=stages, dtypes=evidence.dtypes)
 
     def to_json(self) -> str:
@@ -146,9 +147,9 @@ def _record(kind: type[Record], content: dict[str, Any], **changes: Any) -> Reco
     return kind(**{name: value for name, value in {**content, **changes}.items() if name in names})
 
 
-def _stage(where: str, **numbers: Any) -> Stage:
+def _stage(where: str, **numbers: Any) -> StageFigures:
     values: dict[str, Any] = {name: None if value is None else float(value) for name, value in numbers.items()}
-    return Stage(where, **values)
+    return StageFigures(where, **values)
 
 
 def _report(content: dict[str, Any]) -> Report:
@@ -158,6 +159,7 @@ def _report(content: dict[str, Any]) -> Report:
     return _record(
         Report,
         tuples(content),
+        execution=content["execution"] and Execution(content["execution"]),
         metrics={
             side: {name: math.nan if value is None else value for name, value in values.items()}
             for side, values in content["metrics"].items()

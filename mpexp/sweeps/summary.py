@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mpexp.jsonfile import plain
-from mpexp.report import SCHEMA_VERSION, Report
+from mpexp.report import SCHEMA_VERSION, Report, plain
 from mpexp.sweeps.groups import Group, group
 from mpexp.sweeps.outcome import EXIT_STATUS, Outcome, worst
 from mpexp.sweeps.statistics import MOST_SEEDS, Estimate, estimate, log_ratios

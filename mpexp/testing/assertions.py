@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from mpexp.calibration.mismatch import find_mismatch
-from mpexp.calibration.tolerance import Tolerance
-from mpexp.closeness import widen
+from mpexp.calibration.tolerance import Tolerance, find_mismatch
 from mpexp.errors import MpexpError
+from mpexp.numerics.closeness import widen
 from mpexp.testing.gradients import to_numpy
 
 

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from mpexp.calibration.operators import OPERATORS
-from mpexp.calibration.plan import Plan
 from mpexp.calibration.result import Calibration
+from mpexp.calibration.trials import Plan
 from mpexp.errors import MpexpError
-from mpexp.progress import Silent
-from mpexp.settings import Policy, require_choice
+from mpexp.settings import Policy, chosen_execution, require_choice
+from mpexp.training.progress import Silent
 
 
 def calibrate(
@@ -33,7 +33,8 @@ def calibrate(
     With `rtol` or `atol`, it also judges that tolerance. `reference` takes the layer's inputs and then its weights, as
     float64 arrays, and `mutants` are wrong versions of it. `options` are the operator's, such as `shape` and `inputs`.
     """
-    plan, precision = Plan(trials, seed, rtol, atol, etol, replay, execution), Policy(policy)
+    plan = Plan(trials, seed, rtol, atol, etol, replay, chosen_execution("execution", execution))
+    precision = Policy(policy)
     sources: dict[str, Any]
     if isinstance(operator, str):
         require_choice("operator", operator, tuple(name for name in OPERATORS if name != "custom"))

@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from mpexp.errors import MpexpError
-from mpexp.formats import FORMATS
+from mpexp.numerics.formats import FLOATS
 from mpexp.settings import require_choice, require_integer
 
 FRAMEWORKS = ("numpy", "tensorflow", "jax", "torch")
@@ -25,7 +25,7 @@ def mock_gradients(
     In TensorFlow the first is an `IndexedSlices`, like the gradient of an embedding.
     """
     require_choice("kind", kind, ("random", "ones", "zeros"))
-    require_choice("dtype", dtype, tuple(FORMATS))
+    require_choice("dtype", dtype, FLOATS)
     require_integer("seed", seed, 0)
     rng = np.random.default_rng(seed)
     if kind == "random":
@@ -65,7 +65,7 @@ def to_numpy(tensor: Any) -> np.ndarray:
             raise MpexpError("An IndexedSlices without a dense_shape has no dense form. Give it one.")
         values = np.asarray(tensor.values)
         # Rows added one by one in half precision would lose the small ones.
-        dense = np.zeros(np.asarray(tensor.dense_shape), np.float64 if values.dtype.name in FORMATS else values.dtype)
+        dense = np.zeros(np.asarray(tensor.dense_shape), np.float64 if values.dtype.name in FLOATS else values.dtype)
         np.add.at(dense, np.asarray(tensor.indices), values.astype(dense.dtype))
         return dense.astype(values.dtype)
     if torch and isinstance(tensor, torch.Tensor):

@@ -1,4 +1,7 @@
-"""The local SQLite store: safe creation, following a project folder that has moved, and fast writes."""
+"""The local SQLite store, and all that mpexp does to it past MLflow's client. Its tests fail when MLflow changes.
+
+The client cannot create a store safely or follow a moved folder, and it writes per-step values seven times slower.
+"""
 
 import math
 import sqlite3

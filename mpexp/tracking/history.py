@@ -66,10 +66,9 @@ def read_outcomes(store: Store, task: str, sweeps: Sequence[str] = ()) -> tuple[
 
 
 def _download(run: Any, name: str, folder: str | Path, store: Store) -> Path:
-    from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+    from mlflow.artifacts import download_artifacts
 
-    repository = get_artifact_repository(run.info.artifact_uri, tracking_uri=store.uri)
-    return Path(repository.download_artifacts(name, str(folder)))
+    return Path(download_artifacts(f"{run.info.artifact_uri}/{name}", dst_path=str(folder), tracking_uri=store.uri))
 
 
 def _outcome(run: Any, store: Store) -> Outcome:

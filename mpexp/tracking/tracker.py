@@ -1,13 +1,22 @@
 """Buffered writes to MLflow. A store that fails delays or loses the logging, and never stops the job."""
 
+import getpass
+import hashlib
+import platform
+import re
+import shlex
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from mpexp import __version__
 from mpexp.tracking import address
 from mpexp.tracking.database import Point, insert_history
-from mpexp.tracking.keys import safe_key
 from mpexp.tracking.store import Store, reason
 
 FLUSH_SECONDS = 5.0
@@ -15,6 +24,8 @@ RETRY_SECONDS = 30.0
 BATCH = 1000
 """The most metric values that MLflow takes at once."""
 LONGEST_VALUE = 5000
+LONGEST = 250
+UNSAFE = re.compile(r"[^/\w.\- ]")
 
 
 class TrackedRun:
@@ -166,3 +177,37 @@ def _now() -> int:
 
 def _text(value: Any) -> str:
     return address.redacted(str(value)).encode(errors="backslashreplace").decode()[:LONGEST_VALUE]
+
+
+@lru_cache(maxsize=16384)
+def safe_key(name: str) -> str:
+    """`name` if MLflow takes it, else a readable likeness that ends in its hash, so that no two names collide."""
+    parts = UNSAFE.sub("_", name).split("/")
+    # A key must also be a normalised relative path.
+    key = "/".join(part if part.strip(".") else "_" for part in parts)
+    if key.startswith(".."):
+        key = f"_{key}"
+    if key == name and len(key) <= LONGEST:
+        return key
+    digest = hashlib.sha256(name.encode(errors="backslashreplace")).hexdigest()[:12]
+    if len(key) > LONGEST - 13:
+        key = f"{key[:140]}---{key[-90:]}"
+    return f"{key}-{digest}"
+
+
+def provenance() -> dict[str, str]:
+    """The tags that say who ran what. `MlflowClient` adds none by itself."""
+    tags = {
+        "mlflow.source.name": "mpexp",
+        "mlflow.source.type": "LOCAL",
+        "command": shlex.join(["mpexp", *sys.argv[1:]]),
+        "version.mpexp": __version__,
+        "version.python": platform.python_version(),
+    }
+    # A container's user may have no name, and the folder need not be a repository.
+    with suppress(KeyError, OSError):
+        tags["mlflow.user"] = getpass.getuser()
+    with suppress(OSError, subprocess.SubprocessError):
+        head = subprocess.run(["git", "rev-parse", "HEAD"], capture_output=True, text=True, check=True, timeout=5)
+        tags["mlflow.source.git.commit"] = head.stdout.strip()
+    return tags

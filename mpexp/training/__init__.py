@@ -1,1 +1,1 @@
-"""Trains a model through its own `fit`, and records what happened."""
+"""Trains the reference and its candidates from the same weights, on the same batches, with the same draws."""

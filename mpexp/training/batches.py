@@ -7,7 +7,7 @@ import keras
 import numpy as np
 from keras import tree
 
-from mpexp.data.validation import check_arrays, check_finite
+from mpexp.data.dataset import check_arrays, check_finite
 from mpexp.errors import DataError
 
 Batch = tuple

@@ -7,8 +7,8 @@ from typing import Any
 import keras
 from keras import ops
 
-from mpexp.formats import FORMATS, HALF
-from mpexp.keras_internals import random_functions, replaced
+from mpexp.keras_support.internals import random_functions, replaced
+from mpexp.numerics.formats import HALF, format_of
 
 
 @contextmanager
@@ -42,7 +42,7 @@ def _uniform(draw: Callable[..., Any]) -> Callable[..., Any]:
         if not (half := _half(dtype)):
             return draw(shape, minval, maxval, dtype, seed)
         # A real half-precision draw lies on this coarse grid, so it is often exactly 0 and never 1. Keep that hazard.
-        spacing = 2 * FORMATS[half].roundoff
+        spacing = 2 * format_of(half).roundoff
         unit = ops.cast(ops.floor(draw(shape, 0.0, 1.0, "float32", seed) / spacing) * spacing, half)
         return unit * ops.cast(maxval - minval, half) + ops.cast(minval, half)
 

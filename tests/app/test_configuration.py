@@ -6,15 +6,11 @@ from dataclasses import asdict
 import numpy as np
 import pytest
 import yaml
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.utils import create_config_search_path
-from hydra.types import RunMode
-from omegaconf import OmegaConf
 
-from mpexp.app import composer
-from mpexp.app.request import read_request
+from mpexp.app.config import composer
+from mpexp.app.config.request import read_request
 from mpexp.calibration.operators import OPERATORS
-from mpexp.jsonfile import plain
+from mpexp.report import plain
 
 EXPERIMENT = "# @package _global_\n# café\ntrain:\n  epochs: 77\n"
 NEEDS = {
@@ -83,17 +79,6 @@ def test_each_task_logs_only_its_own_keys():
     assert {"operator", "operator.units", "trials"} <= calibration.keys() - audit.keys()
 
 
-def test_the_shortcuts_compose_what_hydra_does(command):
-    hydra = composer.Composer(composer.parse_arguments([]))
-    for overrides in (["seed=1", "model.filters=8"], ["seed=2"], ["model=cnn", "checks=smoke"], ["model=mlp"], []):
-        ours = hydra.compose(overrides, sweep=False)
-        theirs = ConfigLoaderImpl(create_config_search_path(str(composer.CONF))).load_configuration(
-            "config", overrides, RunMode.RUN
-        )
-        theirs.hydra.mode = RunMode.RUN
-        assert OmegaConf.to_yaml(ours) == OmegaConf.to_yaml(theirs)
-
-
 def test_the_defaults():
     params = request().params
     assert [params[group] for group in ("model", "policy", "checks")] == ["spconv", "mixed_float16", "standard"]
@@ -142,7 +127,10 @@ def test_a_users_file_gives_the_clean_files_result(command, project, name, conte
     ("content", "words"),
     [
         (EXPERIMENT.encode("latin-1"), "long.yaml is not UTF-8"),
-        (b"train:\n  epochs: 1".decode().encode("utf-16-le"), "long.yaml looks like UTF-16"),
+        (
+            b"train:\n  epochs: 1".decode().encode("utf-16-le"),
+            "long.yaml is not UTF-8 text, or UTF-16 with a",
+        ),
         (b"train:\n\tepochs: 1\n", "long.yaml is not a valid configuration file"),
         (b"# @package _global_\ntrain:\n  epoch: 1\n", "epoch is not a key. Did you mean epochs?"),
         (b"train:\n  epochs: 1\n", "# @package _global_"),

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from mpexp.app import composer
-from mpexp.app.fingerprint import files_digest
-from mpexp.app.plan import plan_sweep
+from mpexp.app.config import composer
+from mpexp.app.config.fingerprint import files_digest
+from mpexp.app.launch.plan import plan_sweep
 from mpexp.tracking import history
 from mpexp.tracking.store import open_store
 from tests.app.project import CUSTOM, GRID, SMALL, roles

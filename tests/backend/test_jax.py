@@ -20,7 +20,7 @@ def test_a_cpu_multiplies_in_float16_and_adds_in_float32_only_inside_an_audit():
     def product():
         return jax.jit(lambda a, b: jax.numpy.matmul(a, b.T, precision="F16_F16_F32"))(left, right)
 
-    with backend.running_on(backend.select_device("cpu")) as cautions:
+    with backend.active().running_on(backend.select_device("cpu").kind) as cautions:
         result = product()
     rounded = [side.astype("float16").astype("float64") for side in (left, right)]
     np.testing.assert_allclose(result, rounded[0] @ rounded[1].T, rtol=1e-6)

@@ -78,7 +78,7 @@ def test_an_overflow_fails_and_gets_no_tolerance():
 @pytest.mark.parametrize(
     ("name", "options", "words"),
     [
-        ("grue", {}, "Choose from: batch_norm"),
+        ("grue", {}, "Choose from: abs, add"),
         ("gru", {"unit": 3}, "unit is not an option of gru"),
         ("gru", {"shape": [2, 3]}, r"Give \[batch, steps, features\]"),
         ("gru", {"inputs": {"y": ("normal", 0, 1)}}, "operator.inputs.y is not an input"),

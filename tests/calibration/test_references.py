@@ -8,9 +8,9 @@ from scipy import ndimage, signal
 
 from mpexp.calibration.differences import sampled_gradients
 from mpexp.calibration.operators import OPERATORS
-from mpexp.calibration.trials import Trials
-from mpexp.closeness import relative_error
-from mpexp.formats import FORMATS
+from mpexp.calibration.trials import TrialBatch
+from mpexp.numerics.closeness import relative_error
+from mpexp.numerics.formats import format_of
 
 VARIANTS = [
     *((name, {}) for name in OPERATORS if name != "custom"),
@@ -29,7 +29,7 @@ every_variant = pytest.mark.parametrize(("name", "options"), VARIANTS, ids=str)
 
 
 def trials_of(name, options, seeds=(0, 1)):
-    return Trials(OPERATORS[name](**options), FORMATS["float32"], seeds)
+    return TrialBatch(OPERATORS[name](**options), format_of("float32"), seeds)
 
 
 @every_variant

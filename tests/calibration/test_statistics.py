@@ -6,11 +6,11 @@ from scipy.stats import binomtest
 
 from mpexp import MpexpError
 from mpexp.calibration import findings
-from mpexp.calibration.plan import Plan
-from mpexp.calibration.recommendation import recommend
+from mpexp.calibration.findings import recommend
 from mpexp.calibration.result import Validation
 from mpexp.calibration.tolerance import Tolerance, flake_rate_bound
-from mpexp.formats import FORMATS
+from mpexp.calibration.trials import Plan
+from mpexp.numerics.formats import format_of
 
 
 @pytest.mark.parametrize(("failures", "trials"), [(0, 1), (0, 3000), (11, 3000), (5, 5)])
@@ -52,10 +52,10 @@ def test_a_bad_plan_is_refused_by_its_key(options):
     ],
 )
 def test_only_an_explained_and_modest_error_gets_a_tolerance(dtype, errors, sensitivities, condition):
-    quantity = recommend([10, 11, 12], np.array(errors, float), np.array(sensitivities, float), 0.5, FORMATS[dtype])
+    quantity = recommend([10, 11, 12], np.array(errors, float), np.array(sensitivities, float), 0.5, format_of(dtype))
     assert quantity.condition == condition
     if condition == "calibrated":
-        needed = 2 * max(errors) * FORMATS[dtype].roundoff
+        needed = 2 * max(errors) * format_of(dtype).roundoff
         assert needed <= quantity.tolerance.rtol <= 1.1 * needed
         assert needed / 2 <= quantity.tolerance.atol <= 1.1 * needed / 2
     else:
@@ -64,7 +64,7 @@ def test_only_an_explained_and_modest_error_gets_a_tolerance(dtype, errors, sens
 
 def test_a_longer_tail_gets_a_wider_margin():
     def roundoffs(errors):
-        return recommend([0, 1, 2], np.array(errors), np.full(3, 6.0), 1.0, FORMATS["float32"]).tolerance.rtol * 2**24
+        return recommend([0, 1, 2], np.array(errors), np.full(3, 6.0), 1.0, format_of("float32")).tolerance.rtol * 2**24
 
     margins = [roundoffs([0.0, median, 6.0]) / 6 for median in (6, 2, 0)]
     assert margins == pytest.approx([2, 3, 4], rel=0.1)

@@ -267,14 +267,19 @@ def test_pinning_everything_is_not_a_repair():
 
 
 @tensorflow_only
-def test_a_cpu_kernel_that_adds_up_in_half_precision_is_not_the_layers_fault():
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_cpu_kernel_that_adds_up_in_half_precision_is_not_the_layers_fault(dtype):
     def build():
-        tile = layers.Lambda(lambda x: ops.tile(ops.sigmoid(x)[:, None], (1, 2048, 1)))
-        return stack(tile, layers.AveragePooling1D(2048, name="pool"), layers.Flatten())
+        tile = layers.Lambda(lambda x: ops.tile(ops.sigmoid(x)[:, None], (1, 4096, 1)))
+        return stack(tile, layers.AveragePooling1D(4096, name="pool"), layers.Flatten())
 
-    report = mpexp.audit(build, data(64), "mixed_bfloat16", epochs=2, device="cpu")
+    # A CPU with instructions for the format adds up in float32, and then there is nothing to warn of.
+    with keras.device("cpu"):
+        mean = ops.average_pool(ops.full((32, 4096, 8), 0.7, dtype), 4096)
+    in_half = abs(float(ops.max(mean)) - 0.7) > 0.05
+    report = mpexp.audit(build, data(64), f"mixed_{dtype}", epochs=2, device="cpu")
     assert report.passed, report
-    assert statuses(report)["device_kernels"] == "warn"
+    assert statuses(report)["device_kernels"] == ("warn" if in_half else "pass")
 
 
 @tensorflow_only

@@ -5,9 +5,9 @@ from keras import layers
 
 import mpexp
 from mpexp.errors import ModelError
+from mpexp.keras_support.paths import layer_paths
 from mpexp.models.custom import custom
-from mpexp.paths import layer_paths
-from mpexp.sources import load_module
+from mpexp.parts.sources import load_module
 from tests.small import compiled, data, stack
 
 LAYERS = """

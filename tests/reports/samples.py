@@ -6,7 +6,7 @@ import numpy as np
 
 from mpexp.evidence import LayerDtypes
 from mpexp.report import Culprit, Finding, Repair
-from mpexp.sweeps.outcome import Stage
+from mpexp.sweeps.outcome import StageFigures
 from tests.sweeps.samples import outcome
 
 NAMES = [
@@ -24,10 +24,12 @@ def failed_at(names, seed=0):
     """A failed audit in which every name is a layer, and the first ten are culprits."""
     rng = np.random.default_rng(seed)
     stages = [
-        Stage(name, rng.lognormal(-0.5, 0.5), rng.lognormal(0, 0.6), None, rng.lognormal(2, 2), rng.lognormal(-7, 2), 0)
+        StageFigures(
+            name, rng.lognormal(-0.5, 0.5), rng.lognormal(0, 0.6), None, rng.lognormal(2, 2), rng.lognormal(-7, 2), 0
+        )
         for name in names
     ]
-    stages[len(stages) // 2] = Stage(names[len(names) // 2], math.inf, math.nan, 900.0, 3e5, 1e-9, 0.2)
+    stages[len(stages) // 2] = StageFigures(names[len(names) // 2], math.inf, math.nan, 900.0, 3e5, 1e-9, 0.2)
     report = {
         "findings": tuple(Finding("layer_error", "fail", f"See {name}", 99.0, 16.0, name) for name in names[:10]),
         "culprits": tuple(Culprit(name, "overflow", f"Blame {name}", f"{name}.py:1") for name in names[:10]),

@@ -6,7 +6,7 @@ import pytest
 
 from mpexp.report import Culprit
 from mpexp.reports.html import MOST_DRAWN, report_html, summary_html
-from mpexp.sweeps.outcome import Stage
+from mpexp.sweeps.outcome import StageFigures
 from mpexp.sweeps.summary import summarise
 from tests.reports.browser import chromium
 from tests.reports.samples import NAMES, deep, failed_at
@@ -65,7 +65,7 @@ def test_300_layers_fit_in_short_charts_that_name_the_worst(show):
 
 
 def test_an_error_over_the_limit_in_a_passed_audit_is_explained():
-    stages = (Stage("relu", 0.5, 90.0, None, 1, 1, 0),)
+    stages = (StageFigures("relu", 0.5, 90.0, None, 1, 1, 0),)
     assert "hollow mark" in report_html(outcome(stages=stages))
     assert "hollow mark" not in report_html(replace(failed_at(["relu"]), stages=stages))
 
@@ -96,7 +96,7 @@ def test_a_sweeps_page_has_bands_and_every_kind_of_verdict(show):
 
 @pytest.mark.parametrize("value", [math.nan, math.inf, 0.0, -1.0])
 def test_a_run_without_one_ordinary_number_still_gets_its_page(value):
-    one = outcome(ratio=value, stages=(Stage("a", value, value, value, value, value, value),))
+    one = outcome(ratio=value, stages=(StageFigures("a", value, value, value, value, value, value),))
     flat = [value] * len(one.curves.steps)
     one = replace(one, curves=replace(one.curves, candidate=flat, loss_scale=flat))
     assert report_html(one).count("<svg") >= 2

@@ -9,7 +9,7 @@ import pytest
 from mpexp.evidence import Evidence, LayerDtypes
 from mpexp.report import Culprit, Repair
 from mpexp.settings import Policy
-from mpexp.sweeps.outcome import CURVE_POINTS, Outcome, Stage
+from mpexp.sweeps.outcome import CURVE_POINTS, Outcome, StageFigures
 from tests.sweeps.samples import outcome
 
 
@@ -25,7 +25,7 @@ def curves(baseline, candidate):
 def test_an_outcome_survives_json():
     original = outcome(
         report={"culprits": (Culprit("a", "overflow", "Big.", "net.py:3"),), "repair": Repair(("a",), True, 0.5)},
-        stages=(Stage("a 🙂", math.inf, None, 0.5, 7e4, 1e-9, 0.1),),
+        stages=(StageFigures("a 🙂", math.inf, None, 0.5, 7e4, 1e-9, 0.1),),
         dtypes=(LayerDtypes("a", "Dense", "float16", None, None),),
     )
     assert Outcome.from_json(original.to_json()) == original
@@ -56,5 +56,5 @@ def test_a_candidate_that_stopped_early_is_padded(candidate, missing):
 
 
 def test_a_stages_error_is_its_worst_and_nan_is_worst_of_all():
-    stage = Stage("a", 1.0, 5.0, None, 1, 1, 0)
+    stage = StageFigures("a", 1.0, 5.0, None, 1, 1, 0)
     assert (stage.error, replace(stage, state_error=math.nan).error) == (5, math.inf)

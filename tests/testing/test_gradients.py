@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from mpexp import MpexpError, backend
-from mpexp.backend.observed import measure_gradients
-from mpexp.closeness import widen
-from mpexp.diagnosis.measures import lost_share, worst_error
-from mpexp.formats import FORMATS
+from mpexp.backend.gradients import measure_gradients
 from mpexp.monitor import step_metrics
+from mpexp.numerics.closeness import widen
+from mpexp.numerics.formats import format_of
+from mpexp.replay.measures import lost_share, worst_error
 from mpexp.testing import assert_close, from_numpy, mock_gradients, to_numpy
 
 ACTIVE = keras.backend.backend()
@@ -75,7 +75,7 @@ def observe(gradients, optimizer):
     weights = [model.add_weight(to_numpy(gradient).shape, "zeros") for gradient in gradients]
     model.optimizer = optimizer
     optimizer.build(weights)
-    tap = backend.active().GradientTap(model, weights)
+    tap = backend.active().tap_gradients(model, weights)
     optimizer.apply(gradients, weights)
     tap.close()
     step = tap.read()
@@ -115,7 +115,7 @@ def test_scaled_half_precision_gradients_neither_overflow_the_norm_nor_count_as_
 
 def test_the_replays_figures():
     exact, half = (list(map(widen, mock_gradients(dtype=dtype))) for dtype in ("float64", "float16"))
-    assert 0.1 < worst_error(exact, half, [0.0] * 6) / FORMATS["float16"].roundoff < 1
+    assert 0.1 < worst_error(exact, half, [0.0] * 6) / format_of("float16").roundoff < 1
     # Under 2**-25 a value rounds to zero. Of a normal's magnitude, 1 - exp(-1/2) lies within one deviation.
-    assert lost_share(exact[0], 2.0**-25, FORMATS["float16"]) == pytest.approx(1 - np.exp(-0.5), abs=0.04)
-    assert lost_share(widen(mock_gradients(kind="zeros")[0]), 1.0, FORMATS["float16"]) == 0
+    assert lost_share(exact[0], 2.0**-25, format_of("float16")) == pytest.approx(1 - np.exp(-0.5), abs=0.04)
+    assert lost_share(widen(mock_gradients(kind="zeros")[0]), 1.0, format_of("float16")) == 0

@@ -2,7 +2,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from mlflow.utils.validation import _validate_metric_name
 
-from mpexp.tracking.keys import safe_key
+from mpexp.tracking.tracker import safe_key
 
 
 @settings(max_examples=500, derandomize=True, deadline=None, database=None)

@@ -1,4 +1,6 @@
 import shutil
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -119,3 +121,13 @@ def test_history_follows_pages_selects_sweeps_and_explains_what_it_leaves_out(tm
     assert len(history.read_outcomes(store, "audit", ["ab", "de"])[0]) == 5
     with pytest.raises(MpexpError, match="no job of a sweep"):
         history.read_outcomes(store, "audit", ["' OR"])
+
+
+def test_mlflows_tables_have_the_columns_that_database_py_writes(tmp_path):
+    empty_store(tmp_path)
+    with closing(sqlite3.connect(tmp_path / "mlflow.db")) as connection:
+        tables = [name for (name,) in connection.execute("SELECT name FROM sqlite_master WHERE type = 'table'")]
+        columns = {name: {row[1] for row in connection.execute(f"PRAGMA table_info('{name}')")} for name in tables}
+    assert columns["metrics"] == {"key", "value", "timestamp", "step", "run_uuid", "is_nan"}
+    assert {"experiment_id", "artifact_location"} <= columns["experiments"]
+    assert {"experiment_id", "artifact_uri"} <= columns["runs"]

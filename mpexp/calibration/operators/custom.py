@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from mpexp.calibration.differences import is_rough, sampled_gradients
-from mpexp.calibration.distributions import sample
-from mpexp.calibration.operators.operator import STANDARD, Arrays, Operator, Pullback, Shapes, require_shape
-from mpexp.closeness import relative_error, widen
+from mpexp.calibration.operators.operator import STANDARD, Arrays, Operator, Pullback, Shapes, require_shape, sample
 from mpexp.errors import ModelError, MpexpError
-from mpexp.sources import load_function
+from mpexp.numerics.closeness import relative_error, widen
+from mpexp.parts.sources import load_function
+from mpexp.settings import Execution
 
 OUTPUT_MUTANTS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "one_percent_high": lambda output: 1.01 * output,
@@ -90,7 +90,7 @@ class Custom(Operator):
     @cached_property
     def _weights(self) -> dict[str, tuple[np.ndarray, bool]]:
         """Each one's initial value and whether it is trained, by its path inside the layer."""
-        from mpexp.paths import variable_paths
+        from mpexp.keras_support.paths import variable_paths
 
         layer = self._built[0]
         names = {id(weight): path.removeprefix(f"{layer.name}/") for path, weight in variable_paths(layer).items()}
@@ -177,7 +177,7 @@ class Custom(Operator):
     def _twin(self) -> Any:
         from mpexp.calibration.compiled import CompiledLayer
 
-        return CompiledLayer(self, "float64", "auto", self.draw(np.random.default_rng(0)))
+        return CompiledLayer(self, "float64", Execution.AUTO, self.draw(np.random.default_rng(0)))
 
     def _by_layer(self, arrays: Arrays) -> tuple[np.ndarray, Pullback]:
         from mpexp import backend

@@ -1,14 +1,15 @@
 """What an operator provides. None imports Keras until it makes its layer, so its options are checked at once."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any, ClassVar
 
 import numpy as np
 
 from mpexp.calibration.differences import Arrays
-from mpexp.calibration.distributions import Distribution, require_distribution, sample
 from mpexp.errors import MpexpError
 from mpexp.settings import require_integer
 
@@ -18,6 +19,14 @@ Pullback = Callable[[np.ndarray], Arrays]
 
 STANDARD = ("normal", 0, 1)
 SMALL = ("uniform", -0.25, 0.25)
+Distribution = Sequence[Any]
+"""What an input is drawn from, written `[name, first, second]`."""
+FORMS = {
+    "normal": "[normal, mean, deviation]",
+    "uniform": "[uniform, low, high]",
+    "loguniform": "[loguniform, low, high] with low above 0",
+    "integers": "[integers, low, high] without high itself",
+}
 
 
 @dataclass(kw_only=True)
@@ -109,3 +118,29 @@ def sigmoid(x: np.ndarray) -> np.ndarray:
 
 def hard_sigmoid(x: np.ndarray) -> np.ndarray:
     return np.clip(0.2 * x + 0.5, 0, 1)
+
+
+def require_distribution(key: str, distribution: Any) -> None:
+    if not (isinstance(distribution, list | tuple) and len(distribution) == 3 and _is_valid(*distribution)):
+        raise MpexpError(f"{key}={distribution!r} is not valid. Give one of: {'; '.join(FORMS.values())}.")
+
+
+def _is_valid(name: Any, first: Any, second: Any) -> bool:
+    if not all(isinstance(value, Real) and math.isfinite(value) for value in (first, second)):
+        return False
+    rules = {
+        "normal": second >= 0,
+        "uniform": first <= second,
+        "loguniform": 0 < first <= second,
+        "integers": first < second and first % 1 == second % 1 == 0,
+    }
+    return rules.get(str(name), False)
+
+
+def sample(distribution: Distribution, shape: Sequence[int], rng: np.random.Generator) -> np.ndarray:
+    name, first, second = distribution
+    if name == "integers":
+        return rng.integers(first, second, shape, np.int32)
+    if name == "loguniform":
+        return np.exp(rng.uniform(math.log(first), math.log(second), shape))
+    return getattr(rng, name)(first, second, shape)

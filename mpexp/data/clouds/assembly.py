@@ -47,8 +47,7 @@ def assemble(
         )
 
     # Keras takes seconds to import, so it loads only once the data is known to be usable.
-    from mpexp.data.clouds.scoring import score_points
-    from mpexp.data.clouds.sequencer import Sequencer, rows_needed
+    from mpexp.data.clouds.sequencer import Sequencer, rows_needed, score_points
 
     shuffled = [training[index] for index in np.random.default_rng(seed).permutation(len(training))]
     train_groups, validation_groups = _deal(shuffled, batch_size), _deal(held_out, batch_size)

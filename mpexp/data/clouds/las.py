@@ -6,8 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from mpexp.data.clouds.assembly import assemble
-from mpexp.data.clouds.classes import class_numbers, relabel
-from mpexp.data.clouds.cloud import UNITS, Cloud, Grid
+from mpexp.data.clouds.cloud import UNITS, Cloud, Grid, class_numbers, relabel
 from mpexp.data.clouds.files import find_files
 from mpexp.data.clouds.lasfile import Tile, read_header, read_points
 from mpexp.data.dataset import Dataset

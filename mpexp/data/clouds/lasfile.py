@@ -5,19 +5,25 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import laspy
 import lazrs
 import numpy as np
+import pyproj
+from laspy.vlrs.known import GeoKeyDirectoryVlr, WktCoordinateSystemVlr
 
 from mpexp.data.clouds.cloud import UNITS, Cloud
-from mpexp.data.clouds.integrity import require_body, require_records
-from mpexp.data.clouds.units import metres_per_unit
 from mpexp.errors import DataError
 
 CHUNK_POINTS = 500_000
 PARSING_ERRORS = (laspy.LaspyException, lazrs.LazrsError, ValueError, EOFError, OverflowError, struct.error)
+RECORD_HEADER_BYTES, EXTENDED_RECORD_HEADER_BYTES = 54, 60
+# GeoTIFF keys, whose values are EPSG codes.
+_MODEL_TYPE, _PROJECTED_SYSTEM, _HORIZONTAL_UNIT, _VERTICAL_SYSTEM, _VERTICAL_UNIT = 1024, 3072, 3076, 4096, 4099
+_GEOGRAPHIC, _GEOCENTRIC = 2, 3
+_UNIT_CODES = {9001: UNITS["metre"], 9002: UNITS["foot"], 9003: UNITS["us_survey_foot"]}
+_WAY_OUT = "Reproject it to a projected system, as with `pdal translate`, or set dataset.unit if the header is wrong."
 
 
 @dataclass(frozen=True)
@@ -86,9 +92,9 @@ def _codes(values: np.ndarray, path: Path, label: str) -> np.ndarray:
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
     try:
-        require_records(path)
+        _require_records(path)
         with laspy.open(path, read_evlrs=False) as reader:
-            require_body(path, reader.header)
+            _require_body(path, reader.header)
             reader.read_evlrs()
             yield reader
     except OSError as error:
@@ -98,3 +104,103 @@ def _opened(path: Path) -> Iterator[Any]:
         if not isinstance(error, PARSING_ERRORS) and type(error).__name__ != "PanicException":
             raise
         raise DataError(f"{path} is truncated or damaged ({error}). Fetch it again.") from None
+
+
+def _require_records(path: Path) -> None:
+    """laspy and lazrs trust a header: a wrong count makes them loop or abort, and a cut-off record passes silently."""
+    with path.open("rb") as file:
+        signature = file.read(4)
+        if signature and not b"LASF".startswith(signature):
+            raise DataError(f"{path} is not a LAS or LAZ file: it does not start with 'LASF'. Check dataset.path.")
+        points_start, records = _read(file, 96, "<II")
+    _require_size(path, points_start)
+    if records * RECORD_HEADER_BYTES > points_start:
+        raise DataError(f"{path} is damaged: its header cannot hold the {records:,} records it lists. Fetch it again.")
+
+
+def _require_body(path: Path, header: Any) -> None:
+    """Checks the room for the points, and the extended records after them, which may hold the unit."""
+    with path.open("rb") as file:
+        if not header.are_points_compressed:
+            _require_size(path, header.offset_to_point_data + header.point_count * header.point_format.size)
+        # A writer that could not seek leaves no offset to the chunk table here.
+        elif header.point_count and (table := _read(file, header.offset_to_point_data, "<q")[0]) > 0:
+            version, chunks = _read(file, table, "<II")
+            if version != 0 or chunks > header.point_count + 1:
+                raise DataError(f"{path} is damaged: its table of compressed chunks is unreadable. Fetch it again.")
+        end = header.start_of_first_evlr
+        for _ in range(header.number_of_evlrs):
+            end += EXTENDED_RECORD_HEADER_BYTES + _read(file, end + 20, "<Q")[0]
+            _require_size(path, end)
+
+
+def _read(file: BinaryIO, offset: int, layout: str) -> tuple[int, ...]:
+    length = struct.calcsize(layout)
+    _require_size(Path(file.name), offset + length)
+    file.seek(offset)
+    return struct.unpack(layout, file.read(length))
+
+
+def _require_size(path: Path, needed: int) -> None:
+    if (size := path.stat().st_size) < needed:
+        raise DataError(f"{path} is truncated: it has {size:,} bytes of at least {needed:,}. Fetch it again.")
+
+
+def metres_per_unit(header: Any, name: str) -> np.ndarray:
+    """Factors for x, y and z. With no stated unit, x and y are metres and z follows them."""
+    records = [*header.vlrs, *(header.evlrs or [])]
+    keys = {key.id: key.value_offset for r in records if isinstance(r, GeoKeyDirectoryVlr) for key in r.geo_keys}
+    texts = [r.string for r in records if isinstance(r, WktCoordinateSystemVlr) and r.string.strip("'\" \0")]
+    described = _parse(texts[0]) if texts else None
+    if texts and described is None and not keys:
+        raise DataError(
+            f"{name} has a coordinate system that cannot be read, so its unit is unknown. "
+            f"Set dataset.unit to one of: {', '.join(UNITS)}."
+        )
+    system = described or _parse(keys.get(_PROJECTED_SYSTEM))
+    if system is not None:
+        degrees, geocentric = system.is_geographic, system.is_geocentric
+    else:
+        degrees = keys.get(_MODEL_TYPE) == _GEOGRAPHIC or _looks_like_degrees(header)
+        geocentric = keys.get(_MODEL_TYPE) == _GEOCENTRIC
+    if degrees:
+        raise DataError(f"{name} has coordinates in degrees, and cells need one length unit on every axis. {_WAY_OUT}")
+    if geocentric:
+        raise DataError(f"{name} has geocentric coordinates, whose z does not point up. {_WAY_OUT}")
+
+    # Surveys in feet often name the metric version of their projection, so a unit key outranks the system's code.
+    horizontal = (
+        _factor(described, vertical=False)
+        or _UNIT_CODES.get(keys.get(_HORIZONTAL_UNIT, 0))
+        or _factor(system, vertical=False)
+        or 1.0
+    )
+    vertical = (
+        _factor(described, vertical=True)
+        or _UNIT_CODES.get(keys.get(_VERTICAL_UNIT, 0))
+        or _factor(_parse(keys.get(_VERTICAL_SYSTEM)), vertical=True)
+        or horizontal
+    )
+    return np.array([horizontal, horizontal, vertical])
+
+
+def _parse(description: str | int | None) -> pyproj.CRS | None:
+    """A system from well-known text or an EPSG code. None if there is none, or it is unknown."""
+    try:
+        if isinstance(description, str):
+            return pyproj.CRS.from_wkt(description)
+        return pyproj.CRS.from_epsg(description) if description else None
+    except pyproj.exceptions.CRSError:
+        return None
+
+
+def _factor(system: pyproj.CRS | None, vertical: bool) -> float | None:
+    axes = [] if system is None else system.axis_info
+    return next((axis.unit_conversion_factor for axis in axes if (axis.direction == "up") == vertical), None)
+
+
+def _looks_like_degrees(header: Any) -> bool:
+    """Longitudes and latitudes: in range, finely quantised, and 20 times narrower than the cloud is tall."""
+    extent = header.maxs - header.mins
+    in_range = (np.abs([header.mins[:2], header.maxs[:2]]) <= (360, 90)).all()
+    return bool(in_range and header.scales[:2].max() <= 1e-5 and 0 < 20 * extent[:2].max() < extent[2])

@@ -1,6 +1,7 @@
 """Stacks patches into batches of one fixed shape, so that a training step compiles once."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import keras
 import numpy as np
@@ -67,3 +68,23 @@ def _stack(parts: list[np.ndarray], rows: int) -> np.ndarray:
     stacked = np.zeros((rows, *parts[0].shape[1:]), parts[0].dtype)
     np.concatenate(parts, out=stacked[: sum(map(len, parts))])
     return stacked
+
+
+def score_points(model: Any, batches: Sequencer, classes: int) -> dict[str, float]:
+    """Accuracy over labelled points, and mean intersection over union of the classes that occur among them."""
+    # The last column takes non-finite predictions, which `argmax` would count as votes for a class.
+    confusion = np.zeros((classes, classes + 1), np.int64)
+    for index, patches in enumerate(batches.groups):
+        scores = np.asarray(model.predict_on_batch(batches[index][0]), np.float32)
+        predicted = np.where(np.isfinite(scores).all(axis=1), scores.argmax(axis=1), classes)
+        offset = 0
+        for patch in patches:
+            known = patch.point_labels != IGNORED
+            np.add.at(confusion, (patch.point_labels[known], predicted[offset + patch.point_cells[known]]), 1)
+            offset += len(patch.cells)
+    hits, actual = confusion.diagonal(), confusion.sum(axis=1)
+    union = actual + confusion[:, :classes].sum(axis=0) - hits
+    return {
+        "val_accuracy": float(hits.sum() / actual.sum()),
+        "val_mean_iou": float(np.mean(hits[actual > 0] / union[actual > 0])),
+    }

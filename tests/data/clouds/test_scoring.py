@@ -5,8 +5,7 @@ import pytest
 
 from mpexp.data.clouds.cloud import IGNORED, Cloud, Grid
 from mpexp.data.clouds.preprocessor import preprocess
-from mpexp.data.clouds.scoring import score_points
-from mpexp.data.clouds.sequencer import Sequencer
+from mpexp.data.clouds.sequencer import Sequencer, score_points
 
 
 def score(predictions):

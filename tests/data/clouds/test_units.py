@@ -4,8 +4,7 @@ import pyproj
 import pytest
 from laspy.vlrs.known import GeoKeyDirectoryVlr, GeoKeyEntryStruct, WktCoordinateSystemVlr
 
-from mpexp.data.clouds.lasfile import read_header, read_points
-from mpexp.data.clouds.units import metres_per_unit
+from mpexp.data.clouds.lasfile import metres_per_unit, read_header, read_points
 from mpexp.errors import DataError
 
 US_FOOT = 1200 / 3937

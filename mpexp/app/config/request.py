@@ -1,0 +1,155 @@
+"""One job's configuration: checked in full, flattened for comparing and logging, and named. It imports no framework."""
+
+import dataclasses
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from mpexp.app.config.mistakes import choose_from, explained, refuse_all
+from mpexp.app.config.schema.root import Config
+from mpexp.app.config.targets import bind, make_checks
+from mpexp.checks import Check
+from mpexp.errors import MpexpError
+from mpexp.parts import catalogue
+
+NOT_SETTINGS = ("task", "seed", "repair", "tracking", "margin", "strict", "compare")
+"""Keys that do not change what a job measures, and the seed, which samples it."""
+BASELINE_KEYS = ("model", "dataset", "optimizer", "train", "device", "backend")
+"""With the seed, all that a float32 training depends on."""
+CALIBRATION_KEYS = ("operator", "trials", "rtol", "atol", "etol", "replay")
+TRAINING_KEYS = ("model", "dataset", "optimizer", "checks", "repair", "margin", "strict", "compare")
+TRAINING_VALUES = ("train.epochs", "train.batch_size", "policy.loss_scale", "policy.keep_float32")
+STORED_DEFAULTS = {
+    (f"checks.{name}.margin", "null"): "0.25" for name in ("gradient_underflow", "stalled_updates", "execution_modes")
+}
+"""Defaults that stored sweeps spell in another way."""
+
+
+@dataclass(frozen=True)
+class Request:
+    config: Config
+    checks: tuple[Check, ...]
+    composed: DictConfig
+    resolved: dict[str, Any]
+    """The configuration as plain containers."""
+    params: dict[str, str]
+    """The same by dotted key, with each group's choice under the group's name."""
+    settings: dict[str, str]
+    """The params that the seeds of one comparison share."""
+
+    def section(self, *names: str) -> dict[str, str]:
+        return {key: value for key, value in self.params.items() if key.partition(".")[0] in names}
+
+    def call(self, group: str, *arguments: Any) -> Any:
+        """Calls the group's `_target_` with its options. Nested targets are built anew each time."""
+        return bind(group, self.composed[group])(*arguments)
+
+
+def read_request(composed: DictConfig, choices: Mapping[str, Any]) -> Request:
+    """Raises one `MpexpError` that lists the problems of every section."""
+    keys = [str(key) for key in composed if key != "hydra"]
+    problems: list[str] = []
+    resolved: dict[str, Any] = {}
+    typed: dict[str, Any] = {}
+    for key in keys:
+        try:
+            with explained():
+                resolved[key], typed[key] = _section(composed, key)
+        except MpexpError as error:
+            problems.append(str(error))
+    refuse_all(problems)
+    _require_known("", keys, Config)
+    config = Config(**typed)
+    for group in ("operator",) if config.task == "calibrate" else ("model", "dataset", "optimizer"):
+        if not isinstance(resolved[group], dict) or "_target_" not in resolved[group]:
+            raise MpexpError(f"{group} has no _target_. Choose an option with {group}=NAME; mpexp --help lists them.")
+    if config.task != "compare" and find_spec(config.backend) is None:
+        raise MpexpError(f"backend={config.backend} is not installed. Install mpexp[{config.backend}].")
+    chosen = {group: str(option) for group, option in choices.items() if option and group in (*keys, "experiment")}
+    params = {**dict(_flatten(resolved)), **chosen, "policy": config.policy.name}
+    unused = (*TRAINING_KEYS, *TRAINING_VALUES) if config.task == "calibrate" else CALIBRATION_KEYS
+    params = {
+        key: value for key, value in params.items() if not {key, key.partition(".")[0]} & {*unused, "policy.name"}
+    }
+    # A value that follows the seed, as in dataset.seed=${seed}, is the same setting for every seed.
+    written = dict(_flatten(OmegaConf.to_container(OmegaConf.masked_copy(composed, keys))))
+    settings = {
+        key: written[key] if "${seed}" in written.get(key, "") else value
+        for key, value in params.items()
+        if key.partition(".")[0] not in NOT_SETTINGS
+    }
+    return Request(config, make_checks(composed.checks), composed, resolved, params, _as_stored(settings, resolved))
+
+
+def _section(composed: DictConfig, key: str) -> tuple[Any, Any]:
+    node = composed[key]
+    if not OmegaConf.is_config(node):
+        return node, node
+    content = OmegaConf.to_container(node, resolve=True, throw_on_missing=True)
+    if isinstance(content, dict) and dataclasses.is_dataclass(schema := OmegaConf.get_type(node)):
+        _require_known(f"{key}.", list(map(str, content)), schema)
+    typed = OmegaConf.to_object(node)
+    for name, value in getattr(typed, "__dict__", {}).items():
+        # Hydra converts no value of a key that takes a number or a `_target_`, so its schema does.
+        if isinstance(value, float) and isinstance(content, dict) and isinstance(content.get(name), int | str):
+            node[name] = content[name] = value
+    return content, typed
+
+
+def _as_stored(settings: dict[str, str], resolved: dict[str, Any]) -> dict[str, str]:
+    """Without what is left at its default and was not in the first release, so that a seed joins a stored sweep."""
+    files = catalogue.options("checks")
+    added = [name for name in catalogue.further_checks() if resolved["checks"].get(name) == files[name][name]]
+    return {
+        key: STORED_DEFAULTS.get((key, value), value)
+        for key, value in settings.items()
+        if not key.startswith(tuple(f"checks.{name}." for name in added))
+    }
+
+
+def _require_known(prefix: str, keys: list[str], schema: Any) -> None:
+    """A `+` adds any key and a `~` removes any, whatever the schema says."""
+    fields = dataclasses.fields(schema)
+    known = [field.name for field in fields]
+    for key in keys:
+        if key not in known:
+            raise MpexpError(f"{prefix}{key} is not a key. {choose_from(key, known)}")
+    for field in fields:
+        if field.name not in keys and field.default is dataclasses.MISSING:
+            raise MpexpError(f"{prefix}{field.name} has no value, and cannot be left out.")
+
+
+def _flatten(value: Any, prefix: str = "") -> Iterator[tuple[str, str]]:
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from _flatten(item, f"{prefix}.{key}" if prefix else str(key))
+    elif isinstance(value, str):
+        yield prefix, value
+    else:
+        yield prefix, json.dumps(value, separators=(",", ":"), ensure_ascii=False, default=str)
+
+
+def variant(overrides: list[str], swept: tuple[str, ...]) -> list[str]:
+    named = ("policy", "seed", "model", "operator")
+    return [one.lstrip("+") for one in overrides if (key := key_of(one)) in swept and key not in named]
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def run_name(request: Request, policy: str, overrides: list[str]) -> str:
+    group = "operator" if request.config.task == "calibrate" else "model"
+    subject = request.params.get(group, "")
+    if subject == "custom" and (source := request.params.get(f"{group}.source")):
+        subject = Path(source).name
+    return " ".join([subject, policy, *overrides, f"seed={request.config.seed}"])
+
+
+def run_params(params: dict[str, str]) -> dict[str, str]:
+    return {key: value for key, value in params.items() if not key.endswith("._target_")}

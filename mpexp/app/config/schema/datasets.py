@@ -1,0 +1,150 @@
+"""Options of the built-in datasets and of `dataset=custom`."""
+
+from dataclasses import dataclass
+
+from mpexp.app.config.schema.rules import require_file, require_function, require_number
+from mpexp.data.clouds.cloud import UNITS, Grid, class_numbers
+from mpexp.data.clouds.files import find_files
+from mpexp.settings import require_choice, require_integer
+
+
+@dataclass
+class Synthetic:
+    _target_: str
+    seed: int
+    rows: int
+    classes: int
+
+    def __post_init__(self) -> None:
+        require_integer("dataset.seed", self.seed, 0)
+        require_integer("dataset.classes", self.classes, 2)
+        require_integer("dataset.rows", self.rows, self.classes)
+
+
+@dataclass
+class Vectors(Synthetic):
+    features: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_integer("dataset.features", self.features, 1)
+
+
+@dataclass
+class Images(Synthetic):
+    size: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_integer("dataset.size", self.size, 1)
+
+
+@dataclass
+class Sequences(Vectors):
+    length: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_integer("dataset.length", self.length, 1)
+
+
+@dataclass
+class Mnist:
+    _target_: str
+    path: str | None
+    rows: int | None
+    augment: bool
+
+    def __post_init__(self) -> None:
+        if self.path is not None:
+            require_file("dataset.path", self.path)
+        if self.rows is not None:
+            require_integer("dataset.rows", self.rows, 1)
+
+
+@dataclass
+class Arrays:
+    _target_: str
+    path: str
+    validation_share: float
+    max_bytes: int
+
+    def __post_init__(self) -> None:
+        require_file("dataset.path", self.path)
+        require_number("dataset.validation_share", self.validation_share, below=1)
+        require_integer("dataset.max_bytes", self.max_bytes, 1)
+
+
+@dataclass
+class CustomDataset:
+    _target_: str
+    source: str
+
+    def __post_init__(self) -> None:
+        require_function("dataset.source", self.source)
+
+
+@dataclass
+class Clouds:
+    _target_: str
+    seed: int
+    batch_size: int
+    cell_size: float
+    patch_cells: int
+    depths: int
+    window: int
+
+    def __post_init__(self) -> None:
+        require_integer("dataset.seed", self.seed, 0)
+        Grid(self.cell_size, self.patch_cells, self.depths, self.window)
+
+
+@dataclass
+class Scenes(Clouds):
+    count: int
+    validation_count: int
+    size: float
+    density: float
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_integer("dataset.count", self.count, 1)
+        require_integer("dataset.validation_count", self.validation_count, 1)
+        require_number("dataset.size", self.size, 16)
+        require_number("dataset.density", self.density, 0.1)
+
+
+@dataclass
+class Las(Clouds):
+    path: str
+    classes: dict[str, list[int]] | None
+    ignore: list[int]
+    noise: list[int]
+    label: str
+    unit: str
+    holdout: float
+    headings: int
+    max_points: int
+    max_extent: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_choice("dataset.unit", self.unit, ("auto", *UNITS))
+        require_number("dataset.holdout", self.holdout, below=1, zero=False)
+        for key in ("headings", "max_points", "max_extent"):
+            require_integer(f"dataset.{key}", getattr(self, key), 1)
+        if self.classes is not None:
+            class_numbers(self.classes)
+        find_files(self.path)
+
+
+SCHEMAS: dict[str, type] = {
+    "vectors": Vectors,
+    "images": Images,
+    "sequences": Sequences,
+    "mnist": Mnist,
+    "arrays": Arrays,
+    "scenes": Scenes,
+    "las": Las,
+    "custom_dataset": CustomDataset,
+}

@@ -1,0 +1,70 @@
+"""Builds what a `_target_` names, with Hydra's `instantiate`."""
+
+import inspect
+from functools import partial
+from typing import Any
+
+from hydra.errors import InstantiationException
+from hydra.utils import instantiate
+from omegaconf import DictConfig
+
+from mpexp.app.config.mistakes import choose_from, refuse_all
+from mpexp.checks import Check
+from mpexp.checks.check import make_check
+from mpexp.errors import MpexpError
+
+
+def bind(key: str, node: DictConfig) -> partial:
+    """The target with its options, in which nested targets are built. Calling it raises what the target raises."""
+    try:
+        # `package.module:function`, as `model.source` writes it, is taken too.
+        return instantiate(node, _target_=str(node._target_).replace(":", "."), _partial_=True, _convert_="all")
+    except InstantiationException as error:
+        # Hydra's own message leaves out why an import failed.
+        cause = error.__cause__
+        place = str(error).partition("full_key: ")[2] or key
+        raise MpexpError(
+            f"{place} cannot be built from its _target_. {' '.join(str(cause or error).split())}"
+        ) from cause
+
+
+def make_checks(configured: Any) -> tuple[Check, ...]:
+    if not isinstance(configured, DictConfig) or not any(configured.values()):
+        raise MpexpError("No check is configured, so nothing could fail. Use checks=standard or checks=smoke.")
+    checks, problems = [], []
+    for name, node in configured.items():
+        try:
+            if node is not None:
+                checks.append(_check(f"checks.{name!s}", node))
+        except MpexpError as error:
+            problems.append(str(error))
+    refuse_all(problems)
+    return tuple(checks)
+
+
+def _check(key: str, node: Any) -> Check:
+    if not isinstance(node, DictConfig) or "_target_" not in node:
+        raise MpexpError(
+            f"{key} is not a check: it has no _target_. A check's file holds its keys under its name. "
+            f"To drop a check, write '~{key}'."
+        )
+    target = bind(key, node)
+    parameters = inspect.signature(target.func).parameters
+    for option, value in target.keywords.items():
+        if option not in parameters:
+            raise MpexpError(f"{key}.{option} is not a key. {choose_from(option, parameters)}")
+        _require_like(f"{key}.{option}", value, parameters[option].default)
+    try:
+        return make_check(target)
+    except (TypeError, ValueError, MpexpError) as error:
+        advice = " A function that is itself the check names its first argument evidence." * (type(error) is TypeError)
+        raise MpexpError(f"{key}: {error}{advice}") from None
+
+
+def _require_like(key: str, value: Any, default: Any) -> None:
+    """Checks have no schema, so a limit is held to the type of its default. A NaN limit could never be exceeded."""
+    if isinstance(default, bool):
+        if not isinstance(value, bool):
+            raise MpexpError(f"{key}={value!r} is not valid. Give true or false.")
+    elif isinstance(default, int | float) and (type(value) not in (int, float) or not value >= 0):
+        raise MpexpError(f"{key}={value!r} is not valid. Give a number, at least 0.")

@@ -1,0 +1,111 @@
+"""One command: a single job, or with `--multirun` a parent run, its jobs in two waves, and their summary."""
+
+import uuid
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig
+
+from mpexp.app.config.composer import Composer
+from mpexp.app.config.request import read_request, run_params
+from mpexp.app.config.schema.root import Config
+from mpexp.app.launch import endings, framework
+from mpexp.app.launch.jobs import clear_results, run_job, unrun
+from mpexp.app.launch.plan import SweepPlan, plan_sweep
+from mpexp.app.tasks import JOB_TASKS
+from mpexp.app.tasks.compare import compare
+from mpexp.app.tasks.job import Launch
+from mpexp.errors import MpexpError
+from mpexp.reports import messages, terminal
+from mpexp.sweeps.outcome import EXIT_STATUS, Outcome
+from mpexp.tracking import history
+from mpexp.tracking.store import Store, open_store
+from mpexp.tracking.tracker import TrackedRun, Tracker, provenance
+
+
+def run_single(composer: Composer, composed: DictConfig) -> int:
+    composer.refuse_shadowed(composed)
+    config = read_request(composed, composed.hydra.runtime.choices).config
+    folder = Path(composed.hydra.run.dir).absolute()
+    clear_results(folder, "summary" if config.task == "compare" else JOB_TASKS[config.task].result)
+    store = _open_store(config)
+    if config.task == "compare":
+        return composer.run(composed, partial(compare, store))
+    report = composer.run(composed, partial(run_job, Launch(store, provenance()))).report
+    if report.verdict != "error":
+        messages.say_where(folder, "report.html", store.how_to_view())
+    return EXIT_STATUS[report.verdict]
+
+
+def run_sweep(composer: Composer, sweep: DictConfig) -> int:
+    plan = plan_sweep(composer, sweep)
+    config = plan.jobs[0].request.config
+    folder = Path(sweep.hydra.sweep.dir).absolute()
+    clear_results(folder, "summary")
+    store = _open_store(config)
+    tags = provenance()
+    tracker = Tracker(store, tags)
+    status, parent = "KILLED", None
+    try:
+        parent = _start_parent(tracker, plan)
+        if parent.id:
+            tags = {**tags, history.PARENT: parent.id}
+        launch = Launch(store, tags, parent.id or uuid.uuid4().hex, tuple(plan.swept), bool(plan.second))
+        messages.say(f"Sweep {launch.sweep_id}: {len(plan.jobs)} jobs")
+        waves = [[job.overrides for job in wave] for wave in (plan.first, plan.second)]
+        outcomes = _collect(store, launch, plan, composer.launch(sweep, waves, partial(run_job, launch)))
+        status = "FAILED"
+        exit_status = JOB_TASKS[config.task].summarise(outcomes, config, folder, parent)
+        # The summary lets one run of a repeated seed stand for the others. The status does not.
+        if any(outcome.report.verdict == "error" for outcome in outcomes):
+            exit_status = EXIT_STATUS["error"]
+        else:
+            status = "FINISHED"
+    finally:
+        if parent and parent.id:
+            history.end_children(store, parent.id, "KILLED")
+        if unlogged := tracker.close(status):
+            messages.warn(f"{unlogged}\nThe result files are in {folder}.")
+        if status == "KILLED" and parent and parent.id and config.task == "audit":
+            messages.say(f"To summarise the jobs that finished: mpexp task=compare 'compare.sweeps=[\"{parent.id}\"]'")
+    messages.say_where(folder, "summary.html", store.how_to_view())
+    return exit_status
+
+
+def _open_store(config: Config) -> Store:
+    with framework.loading_for_good("mlflow"):
+        store = open_store(config.tracking.uri, config.tracking.experiment, create=config.task != "compare")
+    for note in store.notes:
+        messages.warn(note)
+    return store
+
+
+def _start_parent(tracker: Tracker, plan: SweepPlan) -> TrackedRun:
+    first, *others = (job.request.params for job in plan.jobs)
+    shared = {key: value for key, value in first.items() if all(other.get(key) == value for other in others)}
+    swept = {f"swept.{key}": ",".join(values) for key, values in plan.swept.items()}
+    subject = shared.get("operator") or shared.get("model")
+    name = " ".join(filter(None, ["sweep", subject, " x ".join(plan.swept), f"({len(plan.jobs)} jobs)"]))
+    return tracker.start(name, {**run_params(shared), **swept}, {history.ROLE: "sweep"})
+
+
+def _collect(store: Store, launch: Launch, plan: SweepPlan, results: list[Any]) -> list[Outcome]:
+    """An outcome for every planned job: the store's, else the launcher's, else an error. None is ever dropped."""
+    try:
+        stored, _ = history.read_outcomes(store, plan.jobs[0].request.config.task, [launch.sweep_id or ""])
+    except MpexpError as error:
+        messages.warn(f"{error} The summary uses what the jobs returned.")
+        stored = []
+    by_number = {outcome.number: outcome for outcome in stored}
+    outcomes = []
+    for number, (job, result) in enumerate(zip(plan.jobs, results, strict=True)):
+        if number in by_number:
+            outcomes.append(by_number[number])
+        elif isinstance(result, Outcome):
+            outcomes.append(result)
+        else:
+            outcomes.append(replace(unrun(job.request, job.name, endings.describe_lost(result)), number=number))
+            terminal.print_job(job.name, outcomes[-1].report)
+    return outcomes

@@ -1,0 +1,93 @@
+"""How a job ends early: a signal as one exception that lets its runs be closed, and an error in words."""
+
+import errno
+import os
+import signal
+import threading
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from types import FrameType
+
+from mpexp.errors import MpexpError
+
+_received: list[int] = []
+FRAMEWORKS = ("mpexp", "keras", "tensorflow", "jax", "hydra", "omegaconf", "optree", "numpy", "laspy")
+DISK_TROUBLE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOTDIR)
+
+
+class Interrupted(KeyboardInterrupt):
+    """Its argument is the signal's number."""
+
+
+def exit_status(interrupt: KeyboardInterrupt) -> int:
+    return 128 + (interrupt.args[0] if isinstance(interrupt, Interrupted) else signal.SIGINT)
+
+
+def raise_if_interrupted() -> None:
+    """A signal that lands in a finaliser, or in code that catches everything, is swallowed. This raises it again."""
+    if _received:
+        raise Interrupted(_received[0])
+
+
+def _interrupt(number: int, frame: FrameType | None) -> None:
+    _received.append(number)
+    # Schedulers and `timeout` repeat SIGTERM, which must not cut the last flush short. A second Ctrl-C may.
+    if len(_received) == 1 or number == signal.SIGINT:
+        raise Interrupted(number)
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = {number: signal.signal(number, _interrupt) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+        if _interrupt not in before.values():
+            _received.clear()
+
+
+def describe(error: BaseException) -> str:
+    if isinstance(error, MpexpError):
+        return "\n".join([str(error), *_user_frames(error.__cause__)])
+    if isinstance(error, OSError) and error.errno in DISK_TROUBLE:
+        place = error.filename or "A file"
+        return (
+            f"{place} cannot be written or read: {error.strerror}. Check the free space and the permissions, or "
+            "send the results elsewhere with hydra.run.dir (hydra.sweep.dir in a sweep)."
+        )
+    if frames := _user_frames(error):
+        return "\n".join([f"{type(error).__name__}: {error}", *frames])
+    return f"{type(error).__name__}: {error}\n{''.join(traceback.format_exception(error)).rstrip()}"
+
+
+def _user_frames(error: BaseException | None) -> list[str]:
+    if error is None:
+        return []
+    specs = filter(None, map(find_spec, FRAMEWORKS))
+    theirs = tuple(f"{Path(spec.origin).parent}{os.sep}" for spec in specs if spec.origin)
+    standard = str(Path(traceback.__file__).parent)
+
+    def is_users(file: str) -> bool:
+        in_standard_library = file.startswith(standard) and "site-packages" not in file
+        generated = file.startswith("<") or "__autograph_generated" in file
+        return not (file.startswith(theirs) or in_standard_library or generated)
+
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)]
+    if not frames:
+        return _user_frames(error.__cause__)
+    return ["In your code:", "".join(traceback.format_list(frames[-20:])).rstrip()]
+
+
+def describe_lost(error: BaseException) -> str:
+    """For a job that left no outcome. The traceback is the launcher's, and says nothing."""
+    if isinstance(error, MpexpError | OSError):
+        return describe(error)
+    return f"The launcher lost this job. {type(error).__name__}: {str(error).strip()[:1000]}"

@@ -1,0 +1,130 @@
+"""`task=audit`: the configured model and data through the audit engine, and its result files."""
+
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from mpexp.app.config.fingerprint import digest
+from mpexp.app.config.request import BASELINE_KEYS, key_of, run_name, run_params
+from mpexp.app.config.schema.root import Config
+from mpexp.app.tasks.compare import publish_summary
+from mpexp.app.tasks.job import Job, Task
+from mpexp.evidence import Run
+from mpexp.report import Report
+from mpexp.reports import terminal
+from mpexp.reports.junit import report_junit
+from mpexp.reports.markdown import report_markdown
+from mpexp.settings import Training
+from mpexp.sweeps.outcome import Outcome
+from mpexp.sweeps.summary import summarise
+from mpexp.tracking import history
+from mpexp.tracking.tracker import TrackedRun
+from mpexp.training.reuse import load_run, save_run
+
+
+def _audit(job: Job) -> Report:
+    from mpexp.auditing.procedure import run_audit
+    from mpexp.training.paired import PairedTrainer
+
+    request, config = job.request, job.request.config
+    job.stage_runs["candidate"] = job.run
+    job.begin("loading data", None)
+    dataset = request.call("dataset")
+    # Only mpexp's own models are known to be the same computation whatever the seed.
+    built_in = request.params["model._target_"].startswith("mpexp.") and "model.source" not in request.params
+    configuration = digest(request.section(*BASELINE_KEYS), job.conditions)
+    trainer = PairedTrainer(
+        lambda: request.call("model", dataset, request.call("optimizer")),
+        dataset,
+        Training(config.seed, config.train.epochs, config.train.batch_size, config.train.mode()),
+        job.device,
+        partial(job.launch.compiled.runners, configuration) if built_in else None,
+    )
+    baseline_id = None
+
+    def obtain_baseline(train: Callable[[], Run]) -> Run:
+        nonlocal baseline_id
+        baseline, baseline_id = _baseline(job, train)
+        job.run.set_tags({"baseline_run_id": baseline_id})
+        return baseline
+
+    report = run_audit(trainer, config.policy.policy(), request.checks, config.repair, job, obtain_baseline)
+    job.run.log_metrics(report.metrics.get("candidate", {}))
+    if report.evidence:
+        job.save("dtypes.json", [asdict(layer) for layer in report.evidence.dtypes])
+    return replace(report, baseline_run_id=baseline_id)
+
+
+def _baseline(job: Job, train: Callable[[], Run]) -> tuple[Run, str | None]:
+    """The float32 run and its id: another job's if one has finished exactly this, else trained here."""
+    request = job.request
+    key = digest(job.launch.sweep_id, request.section(*BASELINE_KEYS, "seed"), job.conditions, job.environment)
+    is_float32 = request.config.policy.name == "float32"
+    if job.launch.shares_baselines:
+        with tempfile.TemporaryDirectory() as folder:
+            if found := history.fetch_baseline(job.launch.store, key, Path(folder)):
+                baseline = load_run(found[1])
+                if is_float32:
+                    _log_steps(job.run, baseline)
+                return baseline, found[0]
+    run = job.stage_runs["baseline"] = job.run if is_float32 else _start_baseline_run(job)
+    baseline = train()
+    if job.launch.shares_baselines:
+        save_run(baseline, job.folder / history.BASELINE_FILE)
+        run.attach(job.folder / history.BASELINE_FILE)
+        run.set_tags({history.BASELINE_KEY: key})
+    if not is_float32:
+        run.log_metrics(baseline.metrics)
+        run.set_tags({"execution": baseline.execution, "candidate_run_id": job.run.id})
+        run.end("FINISHED")
+        job.tracker.flush()
+    return baseline, run.id
+
+
+def _log_steps(run: TrackedRun, training: Run) -> None:
+    """For a float32 job that trains nothing, because it differs from another only in, say, its checks."""
+    from mpexp.backend.protocol import StepGradients
+    from mpexp.monitor import step_metrics
+
+    skipped = np.cumsum(training.skipped)
+    for step, loss in enumerate(training.losses):
+        gradients = StepGradients(training.gradient_norms[step], training.loss_scales[step], training.skipped[step])
+        run.log_metrics({"loss": loss, **step_metrics(gradients, training.weight_names, skipped[step])}, step)
+
+
+def _start_baseline_run(job: Job) -> TrackedRun:
+    request = job.request
+    overrides = [one for one in job.variant if key_of(one).partition(".")[0] in BASELINE_KEYS]
+    params = run_params(request.section(*BASELINE_KEYS, "seed", "experiment"))
+    tags = {history.ROLE: "baseline", **job.environment}
+    run = job.tracker.start(run_name(request, "float32", overrides), {**params, "policy": "float32"}, tags)
+    run.attach(job.folder / "config.yaml")
+    return run
+
+
+def _publish(job: Job, outcome: Outcome) -> Outcome:
+    evidence, report = outcome.report.evidence, replace(outcome.report, evidence=None)
+    if evidence:
+        outcome = replace(outcome, report=report).with_evidence(evidence)
+    job.announce(outcome, partial(terminal.print_report, report))
+    job.save("report.json", report.to_dict())
+    job.save(history.OUTCOME_FILE, outcome.to_json())
+    job.save("report.md", report_markdown(report))
+    job.save("junit.xml", report_junit(report))
+    # Drawing takes longer than a small audit, and the sweep's own page covers the jobs that passed.
+    if evidence and not (job.launch.sweep_id is not None and report.passed):
+        from mpexp.reports.html import report_html
+
+        job.save("report.html", report_html(outcome))
+    return outcome
+
+
+def _summarise(outcomes: Sequence[Outcome], config: Config, folder: Path, run: TrackedRun) -> int:
+    return publish_summary(summarise(outcomes, config.margin, run_id=run.id), config.strict, folder, run)
+
+
+TASK = Task("report", _audit, _publish, _summarise)

@@ -1,0 +1,131 @@
+"""What a task is, what it is given, and how it saves its results."""
+
+import json
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from mpexp.app.config.request import Request
+from mpexp.app.config.schema.root import Config
+from mpexp.calibration.result import Calibration
+from mpexp.report import Report, plain
+from mpexp.reports import messages, terminal
+from mpexp.reports.messages import ProgressBar
+from mpexp.sweeps.outcome import Outcome
+from mpexp.tracking.store import Store
+from mpexp.tracking.tracker import TrackedRun, Tracker
+from mpexp.training.reuse import CompiledModels
+
+if TYPE_CHECKING:
+    from mpexp.backend import Device
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What the command hands to each of its jobs, on whichever machine they run."""
+
+    store: Store
+    tags: dict[str, str]
+    sweep_id: str | None = None
+    swept: tuple[str, ...] = ()
+    """The keys that take several values."""
+    shares_baselines: bool = False
+    process: int = field(default_factory=os.getpid)
+    compiled: CompiledModels = field(default_factory=CompiledModels)
+
+
+@dataclass
+class Job:
+    """It is also the `Observer` of its engine."""
+
+    request: Request
+    launch: Launch
+    variant: list[str]
+    """The swept overrides, other than the policy and the seed."""
+    folder: Path
+    tracker: Tracker
+    run: TrackedRun
+    progress: ProgressBar
+    stop_if_interrupted: Callable[[], None]
+    device: "Device" = field(init=False)
+    """Selected before the task is called."""
+    conditions: dict[str, str] = field(default_factory=dict)
+    environment: dict[str, str] = field(default_factory=dict)
+    """The device and the library versions, as tags."""
+    calibration: Calibration | None = None
+    """What `task=calibrate` measured."""
+    stage_runs: dict[str, TrackedRun] = field(default_factory=dict)
+    """The run that gets the steps of each stage."""
+    _logging_to: TrackedRun | None = None
+
+    def save(self, name: str, content: bytes | str | dict | list) -> None:
+        save(self.folder / name, content, self.run)
+
+    def begin(self, stage: str, steps: int | None) -> None:
+        self.stop_if_interrupted()
+        self._logging_to = self.stage_runs.get(stage)
+        self.progress.begin(stage, steps)
+        self.tracker.tick()
+
+    def step(self, index: int, metrics: dict[str, float]) -> None:
+        self.stop_if_interrupted()
+        if self._logging_to:
+            self._logging_to.log_metrics(metrics, index)
+        self.progress.advance(f"loss {metrics['loss']:.4g}" if "loss" in metrics else "")
+        self.tracker.tick()
+
+    def announce(self, outcome: Outcome, print_in_full: Callable[[], None]) -> None:
+        """Prints and tags the verdict. Call it before writing, so that a full disk does not cost the verdict."""
+        report = outcome.report
+        if self.launch.sweep_id is not None:
+            terminal.print_job(outcome.name, report)
+        elif report.error:
+            messages.complain(report.error)
+        else:
+            print_in_full()
+        failed = sorted({finding.check for finding in report.findings if finding.status == "fail"})
+        self.run.set_tags(
+            {
+                "verdict": report.verdict,
+                "execution": report.execution,
+                "failed_checks": ", ".join(failed) or None,
+                "culprit": report.culprits[0].where if report.culprits else None,
+                "error": report.error,
+            }
+        )
+
+
+@dataclass(frozen=True)
+class Task:
+    result: str
+    """The name of its result files, without their suffixes."""
+    run: Callable[[Job], Report]
+    """Called once Keras has started. Raises `MpexpError` if the job cannot run."""
+    publish: Callable[[Job, Outcome], Outcome]
+    """Announces and saves the outcome, also of a job that could not run. Returns it as stored."""
+    summarise: Callable[[Sequence[Outcome], Config, Path, TrackedRun], int]
+    """Publishes a sweep's summary. Returns its exit status."""
+
+
+def save(file: Path, content: bytes | str | dict | list, run: TrackedRun) -> None:
+    """Writes bytes, text or strict JSON, so that the file is either whole or absent, and logs it."""
+    if isinstance(content, dict | list):
+        content = json.dumps(plain(content), indent=2, allow_nan=False) + "\n"
+    partial = file.with_name(f".{file.name}.{os.getpid()}.partial")
+    try:
+        partial.write_bytes(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
+        partial.replace(file)
+    finally:
+        partial.unlink(missing_ok=True)
+    run.attach(file)
+
+
+def save_summary(content: dict[str, Any], pages: dict[str, str], folder: Path, run: TrackedRun) -> None:
+    """`content` is that of summary.json."""
+    verdicts = {f"verdict.{name}": own["verdict"] for name, own in content["policies"].items()}
+    run.set_tags({"verdict": content["verdict"], **verdicts})
+    save(folder / "summary.json", content, run)
+    for name, page in pages.items():
+        save(folder / name, page, run)

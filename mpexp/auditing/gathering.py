@@ -1,0 +1,167 @@
+"""Gathers the evidence on one policy, going deeper only where a check needs it and something looks suspect."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from mpexp import backend
+from mpexp.checks import Needs
+from mpexp.checks.grades import LayerLimits
+from mpexp.checks.losses import needs_repeats, training_harmed
+from mpexp.errors import ModelError
+from mpexp.evidence import Evidence, Run, Trials
+from mpexp.keras_support import internals
+from mpexp.keras_support.building import Construction
+from mpexp.replay.capture import Capture, with_dtypes
+from mpexp.replay.crashes import line_of, locate_crash, summarise
+from mpexp.replay.snapshots import Snapshot, choose_snapshots, snapshots_between, with_replays
+from mpexp.settings import Execution, Policy
+from mpexp.training.paired import PairedTrainer, jittered
+from mpexp.training.progress import Observer, Silent
+from mpexp.training.runner import Runner
+
+REPEATS = 3
+"""Jittered trainings that each side gains while the comparison of losses is undecided."""
+
+
+def gather(
+    trainer: PairedTrainer, baseline: Run, policy: Policy, needs: Needs, observer: Observer, screen: Sequence[Snapshot]
+) -> tuple[Evidence, list[Snapshot]]:
+    """The evidence, and the snapshots that were replayed for it. A policy that fails at `screen` is not trained."""
+    evidence = Evidence(policy, baseline, None, loss_margin=needs.loss_margin)
+    if evidence.is_reference:
+        return _with_first_pass(replace(evidence, candidate=baseline), trainer, trainer.reference), []
+    reference, construction = trainer.reference, Construction(policy)
+    evidence = replace(evidence, paths=tuple(reference.layers), step_source=line_of(type(reference.model).train_step))
+
+    def crashed(error: Exception, phase: str) -> tuple[Evidence, list[Snapshot]]:
+        crash = locate_crash(error, phase, trainer.path_finder(construction), reference.model.name)
+        return replace(evidence, crash=crash), []
+
+    try:
+        candidate = trainer.candidate(construction)
+    except Exception as error:
+        return crashed(error, "while building")
+
+    # Scan the first weights.
+    try:
+        evidence = _with_first_pass(evidence, trainer, candidate)
+        screened = with_replays(evidence, trainer, candidate, screen)
+    except Exception as error:
+        _require_replayable(trainer)
+        return crashed(error, "in the forward pass")
+    if needs.layer_limits.failures(screened):
+        return screened, []
+
+    # Train.
+    try:
+        observer.begin("candidate", len(trainer.schedule))
+        run = trainer.train(candidate, baseline.initial_state, baseline.execution, observer)
+    except Exception as error:
+        return crashed(error, "in the training step")
+
+    # Replay the first weights, the step that went wrong and the trained weights.
+    observer.begin("replay", None)
+    snapshots, broken = choose_snapshots(trainer, candidate, baseline, run)
+    trials = Trials(run.execution, (baseline.metrics,), (run.metrics,))
+    evidence = replace(evidence, candidate=run, broken_weight=broken, trials=(trials,))
+    evidence = with_replays(evidence, trainer, candidate, snapshots)
+    if needs.layer_limits.failures(evidence) or not run.finite:
+        return evidence, snapshots
+
+    # No harm is plain yet, so gather what costs more.
+    if needs.repeats:
+        evidence, more = _with_repeats(evidence, trainer, candidate, run, needs.layer_limits, observer)
+        evidence, snapshots = with_replays(evidence, trainer, candidate, more), snapshots + more
+    if needs.modes and internals.has_loss(candidate.model):
+        evidence = replace(evidence, modes=_loss_by_mode(trainer, candidate, run, needs.mode_steps))
+    return evidence, snapshots
+
+
+def _with_first_pass(evidence: Evidence, trainer: PairedTrainer, runner: Runner) -> Evidence:
+    runner.load(evidence.baseline.initial_state)
+    return with_dtypes(evidence, Capture(runner, trainer.schedule[0], True))
+
+
+def _require_replayable(trainer: PairedTrainer) -> None:
+    """A crash that float32 shares is not the policy's."""
+    try:
+        Capture(trainer.reference, trainer.schedule[0], True)
+    except Exception as error:
+        raise ModelError(
+            "The model trains, but cannot be replayed even in float32. Its layers must run eagerly and keep their "
+            f"state in Keras variables. {summarise(error)}"
+        ) from error
+
+
+def _with_repeats(
+    evidence: Evidence, trainer: PairedTrainer, candidate: Runner, run: Run, limits: LayerLimits, observer: Observer
+) -> tuple[Evidence, list[Snapshot]]:
+    """Trains again, until a worse loss is told from noise and no fusion can be hiding a suspect's harm.
+
+    Also returns the snapshots at which to look for a harm that the replays so far do not explain.
+    """
+    trials, worst = _settle(evidence, trainer, candidate, run, observer)
+    evidence = replace(evidence, trials=(trials,))
+    suspects = [grade for grade in limits.grades(evidence) if grade.replay.decisive]
+    if run.execution == Execution.XLA and suspects and not training_harmed(evidence, evidence.loss_margin):
+        # XLA keeps extra precision inside a fusion, which can hide the harm that a suspect layer does elsewhere.
+        observer.begin("noise floor", None)
+        unfused = trainer.train(candidate, run.initial_state, Execution.UNFUSED)
+        more, worst = _settle(evidence, trainer, candidate, unfused, observer)
+        evidence = replace(evidence, trials=(trials, more))
+    if not worst.finite:
+        snapshots, broken = choose_snapshots(trainer, candidate, evidence.baseline, worst)
+        return replace(evidence, broken_weight=broken), snapshots[1:]
+    if not suspects and training_harmed(evidence, evidence.loss_margin):
+        return evidence, snapshots_between(trainer, candidate, worst)
+    return evidence, []
+
+
+def _settle(
+    evidence: Evidence, trainer: PairedTrainer, candidate: Runner, run: Run, observer: Observer
+) -> tuple[Trials, Run]:
+    """Repeats both trainings from weights jittered by one roundoff. Also returns the candidate's worst."""
+    baseline, roundoff = evidence.baseline, evidence.format.roundoff
+    trials, worst = Trials(run.execution, (baseline.metrics,), (run.metrics,)), run
+    # Starting at the settled scale spares the routine first skips, which only delay a short run.
+    scale = max(float(run.loss_scales.min()), 1.0)
+    while needs_repeats(trials, baseline, evidence.loss_margin):
+        observer.begin("noise floor", None)
+        done = len(trials.candidate) - 1
+        for index in range(done, done + REPEATS):
+            reference = trainer.repeat_baseline(baseline, roundoff, index)
+            repeat = trainer.train(candidate, jittered(baseline, roundoff, index), run.execution, loss_scale=scale)
+            worst = max(worst, repeat, key=lambda one: (not one.finite, one.metrics["final_loss"]))
+            trials = Trials(run.execution, (*trials.baseline, reference), (*trials.candidate, repeat.metrics))
+    return trials, worst
+
+
+def _loss_by_mode(trainer: PairedTrainer, candidate: Runner, run: Run, steps: int) -> dict[Execution, float | str]:
+    """The trained candidate's loss on one batch, after `steps` more steps in that mode; or the error it raised."""
+
+    def loss_of(runner: Runner, mode: Execution) -> float | str:
+        try:
+            if steps:
+                return float(
+                    runner.train(trainer.schedule.first(steps + 1), run.final_state, mode, Silent()).losses[-1]
+                )
+            runner.load(run.final_state)
+            if mode == Execution.EAGER:
+                return Capture(runner, trainer.schedule[0], False).loss
+            return runner.evaluate([trainer.schedule[0]], mode).logs["loss"]
+        except Exception as error:
+            return summarise(error)
+
+    losses = {}
+    for mode in backend.active().executions:
+        if mode != Execution.XLA or run.execution == Execution.XLA or candidate.supports_xla:
+            loss = loss_of(candidate, mode)
+            # A mode in which float32 fails too says nothing about the precision.
+            if _works(loss) or _works(loss_of(trainer.reference, mode)):
+                losses[mode] = loss
+    return losses
+
+
+def _works(loss: float | str) -> bool:
+    return isinstance(loss, float) and math.isfinite(loss)

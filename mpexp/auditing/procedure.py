@@ -1,0 +1,130 @@
+"""One audit, from a builder and data to a report."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import keras
+import numpy as np
+
+from mpexp import backend
+from mpexp.auditing.gathering import gather
+from mpexp.checks.check import Check, apply_checks, needs_of
+from mpexp.diagnosis.blame import find_culprits, merge_repeats
+from mpexp.diagnosis.repair import Diagnosis, find_repair
+from mpexp.errors import ModelError, MpexpError
+from mpexp.evidence import Evidence, Run
+from mpexp.keras_support import internals
+from mpexp.keras_support.building import check_pins, preserved_random_state
+from mpexp.replay.crashes import summarise
+from mpexp.report import Finding, Report
+from mpexp.settings import Policy
+from mpexp.training.draws import paired_draws
+from mpexp.training.paired import PairedTrainer
+from mpexp.training.progress import Observer, Silent
+
+
+def run_audit(
+    trainer: PairedTrainer,
+    policy: Policy,
+    checks: Sequence[Check],
+    repair: bool,
+    observer: Observer,
+    obtain_baseline: Callable[[Callable[[], Run]], Run] = lambda train: train(),
+) -> Report:
+    """`obtain_baseline` is given the function that trains it, and may return another job's instead."""
+    device, needs = trainer.device, needs_of(checks)
+
+    def train_baseline() -> Run:
+        with _float32_errors():
+            observer.begin("baseline", len(trainer.schedule))
+            return trainer.train_baseline(observer)
+
+    def diagnose(evidence: Evidence) -> Diagnosis:
+        findings = apply_checks(checks, evidence)
+        return Diagnosis(evidence, findings, tuple(find_culprits(evidence, findings, needs.layer_limits)))
+
+    def attempt(changed: Policy) -> Diagnosis:
+        # The snapshots hold this policy's loss scales, which say nothing about a policy that scales otherwise.
+        scales_alike = (changed.name, changed.loss_scale) == (policy.name, policy.loss_scale)
+        return diagnose(gather(trainer, baseline, changed, needs, Silent(), snapshots if scales_alike else ())[0])
+
+    with _isolated(device) as stand_ins:
+        with _float32_errors():
+            check_pins(policy, trainer.reference.model)
+        baseline = obtain_baseline(train_baseline)
+        report = Report(
+            "error", policy.name, trainer.training.seed, device.name, keras.backend.backend(), baseline.execution
+        )
+        if not baseline.finite and policy.name != "float32":
+            return replace(report, metrics={"baseline": baseline.metrics}, error=_not_finite(baseline))
+        evidence, snapshots = gather(trainer, baseline, policy, needs, observer, screen=())
+        diagnosis = diagnose(evidence)
+        if repair and not diagnosis.passed:
+            observer.begin("repair", None)
+            report = replace(report, repair=find_repair(diagnosis, attempt))
+    return _conclude(report, diagnosis, [*device.warnings, *sorted(stand_ins), device.slow_path(policy.compute_dtype)])
+
+
+def _not_finite(baseline: Run) -> str:
+    return (
+        f"The loss is not finite in float32 either, from step {np.argmin(np.isfinite(baseline.losses))}, so the "
+        "precision is not the cause. Lower the learning rate, or check the data and the loss."
+    )
+
+
+def _conclude(report: Report, diagnosis: Diagnosis, cautions: list[str | None]) -> Report:
+    runs = {"baseline": diagnosis.evidence.baseline, "candidate": diagnosis.evidence.candidate}
+    report = replace(
+        report,
+        metrics={side: run.metrics if run else {} for side, run in runs.items()},
+        findings=(*diagnosis.findings, *(Finding("device", "warn", caution) for caution in cautions if caution)),
+        culprits=merge_repeats(diagnosis.culprits),
+        evidence=diagnosis.evidence,
+    )
+    if all(finding.status == "skip" for finding in diagnosis.findings):
+        return replace(report, error="None of the chosen checks had anything to compare. Use checks=standard.")
+    return replace(report, verdict="pass" if diagnosis.passed else "fail")
+
+
+@contextmanager
+def _isolated(device: backend.Device) -> Iterator[set[str]]:
+    """Everything global that an audit sets, put back afterwards. Gives the backend's cautions."""
+    with (
+        preserved_random_state(),
+        backend.active().preserved_seed(),
+        internals.audit_scope(),
+        backend.active().running_on(device.kind) as cautions,
+        paired_draws(),
+        np.errstate(all="ignore"),
+        _each_warning_once(),
+    ):
+        yield cautions
+
+
+@contextmanager
+def _each_warning_once() -> Iterator[None]:
+    """An audit calls every layer many times over."""
+    show, shown = warnings.showwarning, set()
+
+    def show_new(message: Warning | str, *place: Any, **options: Any) -> None:
+        # Keras warns of "unbuilt state" just before the crash that the report explains.
+        if str(message) not in shown and "looks like it has unbuilt state" not in str(message):
+            shown.add(str(message))
+            show(message, *place, **options)
+
+    with warnings.catch_warnings():
+        warnings.showwarning = show_new
+        yield
+
+
+@contextmanager
+def _float32_errors() -> Iterator[None]:
+    try:
+        yield
+    except MpexpError:
+        raise
+    except Exception as error:
+        raise ModelError(f"The model does not run even in float32. {summarise(error)}") from error

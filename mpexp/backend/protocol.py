@@ -1,0 +1,110 @@
+"""What a framework must provide. tests/backend/test_contract.py holds each backend to it."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import keras
+import numpy as np
+
+from mpexp.settings import Execution
+
+Function = Callable[..., Any]
+Gpu = tuple[str, tuple[int, int] | None]
+"""Its name and compute capability."""
+
+
+@dataclass(frozen=True)
+class StepGradients:
+    norms: np.ndarray
+    """(weights,), unscaled. Zero for a weight that got no gradient."""
+    loss_scale: float
+    skipped: int
+    """The updates that the loss scaler dropped since the last reading."""
+
+
+@dataclass(frozen=True)
+class Operation:
+    """One primitive that ran inside a layer."""
+
+    name: str
+    """In lower case, without underscores."""
+    inputs: list[np.ndarray]
+    outputs: list[np.ndarray]
+    source: str | None
+
+
+class GradientTap(Protocol):
+    """Measures gradients where they reach the optimizer, inside the compiled step."""
+
+    updates: set[tuple[int, ...]]
+    """The indices of the weights in each call of an optimizer."""
+
+    def attach(self) -> None:
+        """Call after each `make_train_function`."""
+
+    def read(self) -> StepGradients: ...
+
+    def close(self) -> None: ...
+
+
+class Backend(Protocol):
+    version: str
+    executions: tuple[Execution, ...]
+    """The modes that it has, in the order of preference."""
+    gpu_fix: str
+    """What to do about a GPU that it cannot see."""
+    accumulates_in_half: bool
+    """Whether some eager kernels add up in half precision, where XLA and `unfused` do not."""
+
+    def first_gpu(self) -> Gpu | None: ...
+
+    def running_on(self, kind: str) -> AbstractContextManager[set[str]]:
+        """Places work on the `cpu` or `gpu`, with TensorFloat-32 off so that float32 means float32.
+
+        Gives the cautions, as they arise, about work that the device can only do with mpexp's help.
+        """
+
+    def preserved_seed(self) -> AbstractContextManager[None]:
+        """Undoes what `keras.utils.set_random_seed` does to the framework itself."""
+
+    def take_peak_memory(self) -> int | None:
+        """The GPU's peak bytes since the last call, if the framework can tell."""
+
+    def allow_float64(self) -> AbstractContextManager[None]: ...
+
+    def is_concrete(self, tensor: Any) -> bool:
+        """False while a function is being traced."""
+
+    def as_tensor(self, value: Any) -> Any:
+        """A variable's value or a sparse gradient, as a plain tensor."""
+
+    def differentiate(self, function: Callable[[list], tuple], primals: list) -> tuple[Any, list]:
+        """For a `function` that returns a scalar and a by-product: the by-product, and the scalar's gradients."""
+
+    def operations(self, function: Callable[[], Any], most: int) -> list[Operation]:
+        """The first primitives that `function` runs."""
+
+    def lacks_kernel(self, error: BaseException) -> bool:
+        """Whether the eager device merely has no kernel for a dtype that XLA takes."""
+
+    def compiled(self, function: Function) -> Function:
+        """`function` under XLA."""
+
+    def unfused(self, function: Function) -> Function:
+        """Compiles `function` to round after every operation, as XLA does not, yet add up in float32, as a GPU does."""
+
+    def mapped(self, function: Callable[..., list], execution: Execution) -> Callable[..., list]:
+        """`function` on each row of some NumPy arrays in turn. The results are stacked."""
+
+    def feed(self, model: keras.Model, batches: keras.utils.PyDataset) -> Any:
+        """What to give `fit` and `evaluate` as their data."""
+
+    def fresh_logs(self, model: keras.Model, train_step: Function) -> Function:
+        """A training step that logs its own loss instead of the running mean."""
+
+    def eager_train_step(self, model: keras.Model, batch: tuple) -> dict[str, Any]:
+        """The logs of one step. It may change the model's variables."""
+
+    def tap_gradients(self, model: keras.Model, weights: list[keras.Variable]) -> GradientTap: ...

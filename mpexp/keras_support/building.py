@@ -1,0 +1,168 @@
+"""Builds a model under a policy, with some layers pinned to float32."""
+
+import difflib
+import functools
+import random
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
+from typing import Any
+
+import keras
+import numpy as np
+
+from mpexp.errors import ModelError, MpexpError
+from mpexp.keras_support import internals
+from mpexp.keras_support.paths import layer_paths
+from mpexp.numerics.formats import HALF
+from mpexp.settings import FLOAT32, Policy
+
+Builder = Callable[[], keras.Model]
+Identity = tuple[str, str, int]
+"""Class, name and how many such came before: what tells a layer's twin in another build."""
+
+
+def build_model(
+    build: Builder, policy: str = "mixed_float16", keep_float32: Sequence[str] = (), loss_scale: str | float = "auto"
+) -> keras.Model:
+    """Calls `build` under `policy`, keeping the named layers and their sublayers in float32.
+
+    A pin is a layer's path, a glob, `"input"` or `"loss"`. The global policy is left as it was, yet policy and pins
+    also hold for sublayers that are only created at the first call. With pins, `build` is called twice.
+    """
+    return Construction(Policy(policy, loss_scale, keep_float32)).run(build)  # type: ignore[arg-type]
+
+
+class Construction:
+    """One build of a model, which goes on whenever a layer creates sublayers at its first call."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+        self.model: keras.Model | None = None
+        self.identities: dict[int, Identity] = {}
+        """Of everything made by this build, by `id`."""
+        self._made: list[Any] = []
+        self._counts: Counter[tuple[str, str]] = Counter()
+        self._names = internals.new_name_counters()
+        self._pinned: set[Identity] = set()
+        self._watching = False
+
+    def run(self, build: Builder) -> keras.Model:
+        require_builder(build)
+        if self.policy.keep_float32:
+            # A layer fixes its dtype when it is made, before it has a path. So find the paths on a rehearsal.
+            rehearsal = Construction(FLOAT32)
+            with preserved_random_state():
+                rehearsed = rehearsal.run(build)
+            known = rehearsal.identities
+            self._pinned = {known[id(layer)] for layer in self._pinned_layers(rehearsed) if id(layer) in known}
+        with self._scope(self.policy.name):
+            model = build()
+        if not isinstance(model, keras.Model):
+            raise ModelError(f"The builder returned {type(model).__name__}, not a Keras model. Return the model.")
+        self.model = model
+        if "input" in self.policy.keep_float32:
+            model.autocast = False
+        if all(layer.built for layer in layer_paths(model).values()) and model.built:
+            check_pins(self.policy, model)
+        _set_loss_scale(model, self.policy.loss_scale)
+        return model
+
+    def _pinned_layers(self, model: keras.Model) -> list[keras.Layer]:
+        pins = self.policy.keep_float32
+        named = [layer for path, layer in layer_paths(model).items() if any(_matches(path, pin) for pin in pins)]
+        if "input" in pins:
+            named += internals.input_readers(model)
+        return [member for layer in named for member in (layer, *layer_paths(layer).values())]
+
+    @contextmanager
+    def _scope(self, policy: str) -> Iterator[None]:
+        with internals.construction_scope(policy, self._names):
+            if self._watching:
+                yield
+                return
+            self._watching = True
+            try:
+                with internals.on_construction(self._adopt):
+                    yield
+            finally:
+                self._watching = False
+
+    def _adopt(self, made: Any) -> None:
+        kind = (type(made).__name__, made.name)
+        identity = self.identities[id(made)] = (*kind, self._counts[kind])
+        self._counts[kind] += 1
+        self._made.append(made)
+        # The reference must be float32 even where the builder asks for half precision by name.
+        reference = self.policy.name == "float32"
+        if isinstance(made, keras.Loss) and (reference or "loss" in self.policy.keep_float32):
+            if made.dtype in HALF:
+                internals.set_loss_dtype(made, "float32")
+        elif isinstance(made, keras.Layer):
+            if reference or identity in self._pinned:
+                pin_layer(made)
+            internals.around_first_build(made, functools.partial(self._building, made, identity))
+
+    @contextmanager
+    def _building(self, layer: keras.Layer, identity: Identity) -> Iterator[None]:
+        pinned = identity in self._pinned or any(layer is other for other in self._pin_late_layers())
+        with self._scope("float32" if pinned else self.policy.name):
+            yield
+        self._pin_late_layers()
+
+    def _pin_late_layers(self) -> list[keras.Layer]:
+        layers = self._pinned_layers(self.model) if self.model is not None and self.policy.keep_float32 else []
+        for layer in layers:
+            pin_layer(layer)
+        return layers
+
+
+def require_builder(build: Builder) -> None:
+    if not callable(build) or isinstance(build, keras.Layer):
+        raise ModelError(f"Expected a function that builds a new model, but got a {type(build).__name__}.")
+
+
+def check_pins(policy: Policy, model: keras.Model) -> None:
+    paths = list(layer_paths(model))
+    for pin in policy.keep_float32:
+        if pin not in ("input", "loss") and not any(_matches(path, pin) for path in paths):
+            near = [path for path in paths if path.endswith(f"/{pin}")] or difflib.get_close_matches(pin, paths)
+            choices = ", ".join(near or [*paths[:20], "input", "loss"])
+            raise MpexpError(f"keep_float32 names {pin!r}, which matches no layer. Choose from: {choices}.")
+
+
+@contextmanager
+def preserved_random_state() -> Iterator[None]:
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+def _matches(path: str, pin: str) -> bool:
+    return path == pin or fnmatchcase(path, pin)
+
+
+def pin_layer(layer: keras.Layer, dtype: str = "float32") -> None:
+    """Widens a layer to float32 or float64, if it computes in anything narrower."""
+    narrower = HALF if dtype == "float32" else (*HALF, "float32")
+    # Not `layer.compute_dtype`, which a subclass may compute from attributes that it has yet to set.
+    if layer.dtype_policy.compute_dtype in narrower:
+        layer.dtype_policy = dtype
+
+
+def _set_loss_scale(model: keras.Model, loss_scale: str | float) -> None:
+    if loss_scale == "auto":
+        return
+    optimizer = getattr(model, "optimizer", None)
+    if optimizer is None:
+        raise ModelError(f"loss_scale={loss_scale} needs a model that is compiled with an optimizer. Use auto.")
+    scaled = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
+    if loss_scale == "dynamic":
+        model.optimizer = optimizer if scaled else keras.optimizers.LossScaleOptimizer(optimizer)
+    else:
+        model.optimizer = optimizer.inner_optimizer if scaled else optimizer
+        model.optimizer.loss_scale_factor = None if loss_scale == "none" else float(loss_scale)

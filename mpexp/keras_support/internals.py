@@ -1,0 +1,249 @@
+"""Everything that reaches past Keras's public interface. Its tests fail loudly when Keras changes."""
+
+import collections
+import copy
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import keras
+from keras.src import backend
+from keras.src.backend.common import global_state, masking, stateless_scope
+from keras.src.layers.layer import CallContext
+from keras.src.optimizers.base_optimizer import BaseOptimizer
+from keras.src.random.seed_generator import GLOBAL_SEED_GENERATOR
+from keras.src.trainers.data_adapters.data_adapter import DataAdapter
+from keras.src.utils.rng_utils import GLOBAL_RANDOM_SEED
+
+get_mask = masking.get_keras_mask
+set_mask = masking.set_keras_mask
+random_functions = backend.random
+"""The module whose `dropout`, `uniform` and `normal` every layer and `keras.random` end in."""
+
+_ABSENT = object()
+
+
+def sublayers(layer: keras.Layer) -> list[keras.Layer]:
+    """The direct children, without input placeholders."""
+    children = layer._flatten_layers(include_self=False, recursive=False)
+    return [child for child in children if not isinstance(child, keras.layers.InputLayer)]
+
+
+def own_variables(layer: keras.Layer) -> list[keras.Variable]:
+    """Weights and seed states, without those of sublayers."""
+    seeds = [generator.state for generator in layer._seed_generators]
+    return [*layer._trainable_variables, *layer._non_trainable_variables, *seeds]
+
+
+def graph_of(model: keras.Layer) -> keras.Function | None:
+    """The graph of a Functional or Sequential model. None for a layer with a `call` of its own."""
+    graph = model._functional if isinstance(model, keras.Sequential) else model
+    return graph if isinstance(graph, keras.Function) else None
+
+
+def input_readers(model: keras.Model) -> list[keras.Layer]:
+    """The layers that a Functional or Sequential model hands a floating-point input to."""
+    graph = graph_of(model)
+    if graph is None:
+        return sublayers(model)[:1] if isinstance(model, keras.Sequential) else []
+    inputs = {id(tensor) for tensor in graph.inputs if "float" in tensor.dtype}
+    nodes = [node for level in graph._nodes_by_depth.values() for node in level if not node.is_input]
+    readers = [node.operation for node in nodes if inputs & set(map(id, node.input_tensors))]
+    return [reader for reader in readers if isinstance(reader, keras.Layer)]
+
+
+def casts_inputs(layer: keras.Layer) -> bool:
+    return bool(layer.autocast and layer._convert_input_args and graph_of(layer) is None)
+
+
+def has_call(model: keras.Model) -> bool:
+    return type(model).call not in (keras.Model.call, keras.Layer.call)
+
+
+def has_loss(model: keras.Model) -> bool:
+    """False for a model whose outputs and loss exist only inside its `train_step`."""
+    declared = model._compile_loss is not None or type(model).compute_loss is not keras.Model.compute_loss
+    return has_call(model) and (declared or type(model).train_step is keras.Model.train_step)
+
+
+def can_evaluate(model: keras.Model) -> bool:
+    return has_loss(model) or type(model).test_step is not keras.Model.test_step
+
+
+def compute_loss(model: keras.Model, x: Any, y: Any, outputs: Any, sample_weight: Any, training: bool) -> Any:
+    return model._compute_loss(x, y, outputs, sample_weight, training=training)
+
+
+def added_losses(layer: keras.Layer) -> list[Any]:
+    """What the layer itself passed to `add_loss` in the last call, its activity penalty included."""
+    return layer._get_own_losses()
+
+
+def count_collected_losses() -> int:
+    """How often `add_loss` has been called in the current stateless scope."""
+    scope = stateless_scope.get_stateless_scope()
+    return len(scope.losses) if scope else 0
+
+
+def compiled_losses(model: keras.Model) -> list[tuple[tuple, keras.Loss]]:
+    """Each loss with the path to the output it scores, once the loss has been computed."""
+    entries = model._compile_loss and model._compile_loss._flat_losses
+    return [(entry.path, entry.loss) for entry in entries or []]
+
+
+def set_loss_dtype(loss: keras.Loss, dtype: str) -> None:
+    loss._dtype_policy, loss._dtype = keras.DTypePolicy(dtype), dtype
+
+
+def optimizer_weights(optimizer: keras.Optimizer) -> list[keras.Variable]:
+    return optimizer._trainable_variables
+
+
+class DirectFeed(DataAdapter):
+    """Hands each batch straight to TensorFlow's step. A `tf.data` pipeline takes longer than a small model does."""
+
+    def __init__(self, batches: keras.utils.PyDataset, convert: Callable[[Any], Any]) -> None:
+        self._batches, self._convert = batches, convert
+
+    @property
+    def num_batches(self) -> int:
+        return len(self._batches)
+
+    def get_tf_dataset(self) -> "DirectFeed":
+        return self
+
+    def __iter__(self) -> Iterator[Any]:
+        for index in range(self.num_batches):
+            yield keras.tree.map_structure(self._convert, self._batches[index], none_is_leaf=False)
+
+
+def takes_direct_feed(model: keras.Model) -> bool:
+    """A distribution strategy needs a real dataset, and so may a `fit` or `evaluate` of the user's."""
+    plain = type(model).fit is keras.Model.fit and type(model).evaluate is keras.Model.evaluate
+    return plain and model._distribute_strategy is None
+
+
+@contextmanager
+def replaced(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
+    """Replaces an attribute of a class, module or instance by `wrap(attribute)`."""
+    before = vars(owner).get(name, _ABSENT)
+    assign = setattr if isinstance(owner, type) else object.__setattr__
+    assign(owner, name, wrap(getattr(owner, name)))
+    try:
+        yield
+    finally:
+        if before is _ABSENT:
+            (delattr if isinstance(owner, type) else object.__delattr__)(owner, name)
+        else:
+            assign(owner, name, before)
+
+
+@contextmanager
+def on_construction(notify: Callable[[Any], None]) -> Iterator[None]:
+    """Calls `notify` on each new layer, loss and optimizer, before its subclass's `__init__` goes on."""
+
+    def wrap(initialise: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(initialise)
+        def wrapped(self: Any, *args: Any, **kwargs: Any) -> None:
+            initialise(self, *args, **kwargs)
+            notify(self)
+
+        # Keras derives a layer's config from this signature, and does not follow `__wrapped__`.
+        wrapped.__signature__ = inspect.signature(initialise)  # type: ignore[attr-defined]
+        return wrapped
+
+    with (
+        replaced(keras.Layer, "__init__", wrap),
+        replaced(keras.Loss, "__init__", wrap),
+        replaced(BaseOptimizer, "__init__", wrap),
+    ):
+        yield
+
+
+def around_first_build(layer: keras.Layer, scope: Callable[[], Any]) -> None:
+    """Enters the context `scope()` whenever the layer builds, which is the only time it can create sublayers."""
+
+    def scoped(name: str) -> None:
+        original, own = getattr(layer, name), name in vars(layer)
+
+        @functools.wraps(original)
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            if not layer.built:
+                with scope():
+                    return original(*args, **kwargs)
+            if own:
+                vars(layer)[name] = original
+            else:
+                vars(layer).pop(name, None)
+            return original(*args, **kwargs)
+
+        vars(layer)[name] = wrapped
+
+    scoped("build")
+    scoped("_maybe_build")
+
+
+@contextmanager
+def intercepting_calls(intercept: Callable[[keras.Layer, Callable[..., Any], tuple, dict], Any]) -> Iterator[None]:
+    """Routes each layer call through `intercept(layer, call, args, kwargs)`, before Keras casts the inputs."""
+
+    def wrap(call: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda layer, *args, **kwargs: intercept(layer, functools.partial(call, layer), args, kwargs)
+
+    with replaced(keras.Layer, "__call__", wrap):
+        yield
+
+
+def call_context() -> dict[str, Any]:
+    """What enclosing calls pass down outside the arguments, such as `training`."""
+    context = global_state.get_global_attribute("current_call_ctx")
+    return {name: value for name, value in vars(context).items() if name != "entry_layer"} if context else {}
+
+
+@contextmanager
+def inside_call(values: dict[str, Any]) -> Iterator[None]:
+    context = CallContext(entry_layer=None)
+    vars(context).update(values)
+    with _global_attributes(current_call_ctx=context):
+        yield
+
+
+def new_name_counters() -> dict[str, int]:
+    return collections.defaultdict(int)
+
+
+@contextmanager
+def construction_scope(policy: str, name_counters: dict[str, int]) -> Iterator[None]:
+    """Sets the global policy, and numbers unnamed layers as if nothing else had been built."""
+    with _global_attributes(dtype_policy=keras.DTypePolicy(policy), object_name_uids=name_counters):
+        yield
+
+
+@contextmanager
+def audit_scope() -> Iterator[None]:
+    """Keeps Keras's frames in tracebacks, since they tell which layer crashed, and restores its seeds and names."""
+    names = copy.copy(global_state.get_global_attribute("object_name_uids", new_name_counters()))
+    seeds = {GLOBAL_SEED_GENERATOR: None, GLOBAL_RANDOM_SEED: None}
+    with _global_attributes(traceback_filtering=False, object_name_uids=names, **seeds):
+        yield
+
+
+def use_for_unseeded_draws(generator: keras.random.SeedGenerator) -> None:
+    global_state.set_global_attribute(GLOBAL_SEED_GENERATOR, generator)
+
+
+@contextmanager
+def _global_attributes(**values: Any) -> Iterator[None]:
+    tracker = vars(global_state.GLOBAL_STATE_TRACKER)
+    before = {name: tracker[name] for name in values if name in tracker}
+    tracker.update(values)
+    try:
+        yield
+    finally:
+        # A builder may have called `clear_session`, which swaps the tracker.
+        tracker = vars(global_state.GLOBAL_STATE_TRACKER)
+        for name in values:
+            tracker.pop(name, None)
+        tracker.update(before)

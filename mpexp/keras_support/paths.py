@@ -1,0 +1,45 @@
+"""Names for layers and variables that are the same in every process. Keras's own paths collide between models."""
+
+from collections.abc import Container
+
+import keras
+
+from mpexp.keras_support.internals import own_variables, sublayers
+
+
+def layer_paths(model: keras.Layer) -> dict[str, keras.Layer]:
+    """Every sublayer by its path of names, parents first. A shared layer takes its first path."""
+    found: dict[str, keras.Layer] = {}
+    seen = {id(model)}
+
+    def visit(parent: keras.Layer, prefix: str) -> None:
+        for layer in sublayers(parent):
+            if id(layer) not in seen:
+                seen.add(id(layer))
+                path = _unused(prefix + layer.name, found)
+                found[path] = layer
+                visit(layer, f"{path}/")
+
+    visit(model, "")
+    return found
+
+
+def variable_paths(model: keras.Layer) -> dict[str, keras.Variable]:
+    """Every weight and seed state as `<where>/<name>`. The model's own go under the model's name."""
+    found: dict[str, keras.Variable] = {}
+    seen = set()
+    for where, layer in [(model.name, model), *layer_paths(model).items()]:
+        for variable in own_variables(layer):
+            if id(variable) not in seen:
+                seen.add(id(variable))
+                found[_unused(f"{where}/{variable.name}", found)] = variable
+    return found
+
+
+def _unused(name: str, taken: Container[str]) -> str:
+    """Siblings may share a name outside Functional models: the second becomes `name:2`."""
+    unique, count = name, 1
+    while unique in taken:
+        count += 1
+        unique = f"{name}:{count}"
+    return unique

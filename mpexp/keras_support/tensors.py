@@ -1,0 +1,47 @@
+"""Finding tensors in nested arguments, and reading them as float64 arrays."""
+
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops, tree
+
+from mpexp.keras_support import internals
+from mpexp.numerics.closeness import widen
+
+
+def is_tensor(leaf: Any) -> bool:
+    return ops.is_tensor(leaf) and not isinstance(leaf, keras.Variable)
+
+
+def dtype_of(tensor: Any) -> str:
+    return keras.backend.standardize_dtype(tensor.dtype)
+
+
+def is_float(leaf: Any) -> bool:
+    return is_tensor(leaf) and "float" in str(leaf.dtype)
+
+
+def tensors_in(structure: Any) -> list[Any]:
+    return [leaf for leaf in tree.flatten(structure) if is_tensor(leaf)]
+
+
+def floats_in(structure: Any) -> list[Any]:
+    return [leaf for leaf in tree.flatten(structure) if is_float(leaf)]
+
+
+def keep_mask(original: Any, derived: Any) -> Any:
+    if (mask := internals.get_mask(original)) is not None:
+        internals.set_mask(derived, mask)
+    return derived
+
+
+def to_array(tensor: Any) -> np.ndarray:
+    array = ops.convert_to_numpy(tensor)
+    return widen(np.stack([array.real, array.imag], -1) if array.dtype.kind == "c" else array)
+
+
+def flat(tensors: list[Any]) -> np.ndarray:
+    arrays = [ops.convert_to_numpy(tensor).ravel() for tensor in tensors]
+    with np.errstate(invalid="ignore"):
+        return np.concatenate(arrays, dtype=np.float64, casting="unsafe") if arrays else np.zeros(0)

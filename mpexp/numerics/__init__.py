@@ -1,0 +1,1 @@
+"""Floating-point formats, and how far a candidate is from its reference."""

@@ -1,0 +1,1 @@
+"""Finds what a configuration names: the built-in options, and the user's own code."""

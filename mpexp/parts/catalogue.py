@@ -1,0 +1,38 @@
+"""The built-in options, read from conf/ without Hydra, so that Python and the command line offer the same ones."""
+
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+"""Inside the package in a wheel, beside it in a checkout."""
+FURTHER_CHECKS = "further_checks"
+"""What standard.yaml calls the checks that it does not name."""
+
+
+@cache
+def options(group: str) -> dict[str, dict[str, Any]]:
+    """The content of each of the group's files."""
+    return {file.stem: yaml.safe_load(file.read_bytes()) for file in sorted((CONF / group).glob("*.yaml"))}
+
+
+def further_checks() -> list[str]:
+    files = options("checks")
+    return [name for name in files if name in files[name] and name not in files["standard"]["defaults"]]
+
+
+def check_options(names: Iterable[str]) -> dict[str, dict[str, Any]]:
+    """The `_target_` and limits of each check in these files. A later file overrides an earlier one."""
+    merged: dict[str, dict[str, Any]] = {}
+    for name in names:
+        content = dict(options("checks")[name])
+        included = content.pop("defaults", [])
+        further = further_checks() if f"/{FURTHER_CHECKS}@_here_" in included else []
+        inherited = check_options(other for other in (*included, *further) if other in options("checks"))
+        for check, values in (*inherited.items(), *content.items()):
+            merged[check] = {**merged.get(check, {}), **values}
+    return merged

@@ -1,0 +1,136 @@
+"""Chooses the weights and batches at which to replay, and replays them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from mpexp.evidence import Evidence, Replay, Run, State
+from mpexp.keras_support import internals
+from mpexp.replay.capture import Capture
+from mpexp.replay.pair import Probe
+from mpexp.replay.replaying import replay_all
+from mpexp.training.batches import Batch
+from mpexp.training.paired import PairedTrainer
+from mpexp.training.progress import Silent
+from mpexp.training.runner import Runner
+
+MOST_SCANNED = 16
+"""Batches run outside XLA at the trained weights, to find a non-finite loss that a fusion hides."""
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """Weights, and a batch to replay at them."""
+
+    name: str
+    state: State
+    batch: Batch
+    loss_scale: float
+    training: bool = True
+    decisive: bool = True
+
+
+def choose_snapshots(
+    trainer: PairedTrainer, candidate: Runner, baseline: Run, run: Run
+) -> tuple[list[Snapshot], str | None]:
+    """The first weights, the step that went wrong and the trained weights; and any weight that an update broke."""
+    schedule, first_scale, broken = trainer.schedule, _scale(run, run.first_applied or 0), None
+    snapshots = [Snapshot("at the first weights", baseline.initial_state, schedule[0], first_scale)]
+    if (step := _troubled_step(run)) is not None:
+        troubled = _at_step(step, trainer, candidate, run)
+        if not (broken := _non_finite(troubled.state, run.weight_names)):
+            lost = {name: run.initial_state[name] for name, v in troubled.state.items() if not np.isfinite(v).all()}
+            snapshots.append(replace(troubled, state=troubled.state | lost))
+    usable = run.first_applied is not None and not _non_finite(run.final_state, tuple(run.final_state))
+    trained = Snapshot("at trained weights", (run if usable else baseline).final_state, schedule[0], _scale(run, -1))
+    if not internals.has_loss(candidate.model):
+        return [*snapshots, trained], broken
+    trained = replace(trained, batch=[*schedule.batches, *trainer.validation][run.worst_batch])
+    inference = replace(trained, name="in inference mode", training=False, decisive=baseline.inference_settled)
+    trained = replace(trained, batch=_non_finite_batch(trainer, candidate, trained) or trained.batch)
+    return [*snapshots, trained, inference], broken
+
+
+def snapshots_between(trainer: PairedTrainer, candidate: Runner, run: Run) -> list[Snapshot]:
+    """For a harm that the usual snapshots do not explain: the steps whose loss rose most, and three evenly spaced."""
+    steps, epoch = len(run.losses), run.steps_per_epoch
+    rises = np.argsort(run.losses[:-epoch] - run.losses[epoch:])[:2] + epoch
+    chosen = sorted({*rises.tolist(), steps // 4, steps // 2, 3 * steps // 4} - {0})
+    return [_at_step(step, trainer, candidate, run) for step in chosen]
+
+
+def _at_step(step: int, trainer: PairedTrainer, candidate: Runner, run: Run) -> Snapshot:
+    """Training is deterministic, so stopping short gives the weights that the step saw."""
+    schedule, scale = trainer.schedule, float(run.loss_scales[0])
+    state = candidate.train(schedule.first(step), run.initial_state, run.execution, Silent(), scale).final_state
+    return Snapshot(f"at step {step}", state, schedule[step], _scale(run, step))
+
+
+def _scale(run: Run, step: int) -> float:
+    """A collapsed scale is the result of a fault. Replaying at it would show underflow everywhere."""
+    scale = float(run.loss_scales[step])
+    return max(scale, 1.0) if run.dynamic_scale else scale
+
+
+def _troubled_step(run: Run) -> int | None:
+    """The first non-finite step, else the last skip that was more than the scale finding its level."""
+    broke = ~np.isfinite(run.losses) | (~np.isfinite(run.gradient_norms).all(axis=1) & ~run.skipped)
+    if broke.any():
+        return int(broke.argmax()) or None
+    skips = np.flatnonzero(run.skipped)
+    late = [int(step) for step in skips if step > (run.first_applied or 0)]
+    epoch, steps = run.steps_per_epoch, len(run.losses)
+    return max((step for step in late if step - epoch in skips or step + epoch >= steps), default=None)
+
+
+def _non_finite(state: State, names: tuple[str, ...]) -> str | None:
+    return next((name for name in names if not np.isfinite(state[name]).all()), None)
+
+
+def _non_finite_batch(trainer: PairedTrainer, candidate: Runner, snapshot: Snapshot) -> Batch | None:
+    batches = trainer.schedule.batches
+    candidate.load(snapshot.state)
+    sample = batches[:: math.ceil(len(batches) / MOST_SCANNED)]
+    return next((batch for batch in sample if not math.isfinite(Capture(candidate, batch, True).loss)), None)
+
+
+def with_replays(
+    evidence: Evidence, trainer: PairedTrainer, candidate: Runner, snapshots: Sequence[Snapshot]
+) -> Evidence:
+    measurements, notes = evidence.measurements, evidence.notes
+    previous: tuple[Batch, float] | None = None
+    for snapshot in snapshots:
+        trainer.reference.load(snapshot.state)
+        reference = Capture(trainer.reference, snapshot.batch, snapshot.training)
+        if not snapshot.training and previous and previous[0] is snapshot.batch and previous[1] == reference.loss:
+            continue  # The model does the same in both modes.
+        previous = snapshot.batch, reference.loss
+        candidate.load(snapshot.state)
+        passes = reference, Capture(candidate, snapshot.batch, snapshot.training)
+        loss_size = float(np.nanmax(np.abs([evidence.baseline.losses[0], reference.loss])))
+        probe = Probe(snapshot.name, *passes, evidence.format, snapshot.loss_scale, loss_size, snapshot.decisive)
+        found, skipped = replay_all(probe)
+        measurements, notes = (*measurements, *found), tuple(dict.fromkeys([*notes, *skipped]))
+    return replace(evidence, measurements=measurements, replays=_worst_replays(measurements), notes=notes)
+
+
+def _worst_replays(measurements: tuple[Replay, ...]) -> tuple[Replay, ...]:
+    """One for each stage, with the largest of each error. Errors that cannot move the loss count last."""
+    groups: dict[tuple[str, str], list[Replay]] = {}
+    for replay in measurements:
+        groups.setdefault((replay.where, replay.role), []).append(replay)
+
+    def largest(values: list[float | None]) -> float | None:
+        return max((value for value in values if value is not None), default=None)
+
+    return tuple(
+        replace(
+            max(group, key=lambda replay: (replay.decisive, not replay.negligible, replay.output_error)),
+            gradient_error=largest([replay.gradient_error for replay in group]),
+            state_error=largest([replay.state_error for replay in group]),
+            largest=max(replay.largest for replay in group),
+        )
+        for group in groups.values()
+    )

@@ -1,0 +1,198 @@
+"""Builds the float32 reference and its candidates, and trains them from the same weights on the same batches."""
+
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import keras
+import numpy as np
+from keras import tree
+
+from mpexp import backend
+from mpexp.backend import Device
+from mpexp.backend.gradients import optimizers_of
+from mpexp.data.dataset import Dataset, check_labels
+from mpexp.errors import ModelError
+from mpexp.evidence import Run, State
+from mpexp.keras_support import internals
+from mpexp.keras_support.building import Builder, Construction, preserved_random_state
+from mpexp.keras_support.paths import layer_paths, variable_paths
+from mpexp.settings import FLOAT32, Execution, Policy, Training
+from mpexp.training.batches import Batch, Schedule, make_batches
+from mpexp.training.progress import Observer, Silent
+from mpexp.training.reuse import Reuse
+from mpexp.training.runner import Runner, state_of
+
+
+class PairedTrainer:
+    """The reference and its candidates, for one builder, dataset and seed."""
+
+    def __init__(
+        self, build: Builder, dataset: Dataset, training: Training, device: Device, reuse: Reuse | None = None
+    ) -> None:
+        self._build, self._dataset, self._reuse = build, dataset, reuse
+        self.training, self.device = training, device
+        with preserved_random_state():
+            batches = make_batches(dataset.train, training.batch_size, training.seed)
+            held_out = dataset.validation
+            self.validation = [] if held_out is None else make_batches(held_out, training.batch_size, training.seed)
+        self.schedule = Schedule(batches, training.epochs * len(batches), training.seed, dataset.augment)
+        self._runners: dict[Policy, Runner] = {}
+        self._repeats: dict[tuple[float, int], dict[str, float]] = {}
+
+    @cached_property
+    def _first_build(self) -> tuple[Runner, State, dict[Any, str]]:
+        construction = Construction(FLOAT32)
+        model = self._construct(construction)
+        paths = {construction.identities[id(layer)]: path for path, layer in layer_paths(model).items()}
+        paths[construction.identities[id(model)]] = model.name
+        if self._reuse:
+            # The seed may enter only through variables and data, so everything else the model holds must be equal.
+            self._runners = self._reuse(json.dumps(keras.saving.serialize_keras_object(model), default=repr))
+        if FLOAT32 not in self._runners:
+            self._runners[FLOAT32] = Runner(model)
+        return self._runners[FLOAT32], state_of(variable_paths(model)), paths
+
+    @property
+    def reference(self) -> Runner:
+        return self._first_build[0]
+
+    def path_finder(self, construction: Construction) -> Callable[[keras.Layer], str | None]:
+        """Names a candidate's layer after its float32 twin, which works even if the build never finished."""
+        return lambda layer: self._first_build[2].get(construction.identities.get(id(layer)))
+
+    def candidate(self, construction: Construction) -> Runner:
+        policy = construction.policy
+        if policy in self._runners:
+            return self._runners[policy]
+        runner = Runner(self._construct(construction))
+        if self._reuse and not policy.keep_float32:
+            self._runners[policy] = runner
+        return runner
+
+    def train_baseline(self, observer: Observer) -> Run:
+        reference, start, _ = self._first_build
+        *hopes, last_resort = self._executions()
+        for execution in hopes:
+            try:
+                return self.train(reference, start, execution, observer)
+            except Exception:
+                if reference.steps_taken:  # It compiled, so the failure is the model's.
+                    raise
+        return self.train(reference, start, last_resort, observer)
+
+    def repeat_baseline(self, baseline: Run, roundoff: float, index: int) -> dict[str, float]:
+        """The metrics of float32 from `jittered` weights. Every candidate is held against the same ones."""
+        if (roundoff, index) not in self._repeats:
+            run = self.train(self.reference, jittered(baseline, roundoff, index), baseline.execution)
+            self._repeats[roundoff, index] = run.metrics
+        return self._repeats[roundoff, index]
+
+    def train(
+        self,
+        runner: Runner,
+        start: State,
+        execution: Execution,
+        observer: Observer | None = None,
+        loss_scale: float | None = None,
+    ) -> Run:
+        """Trains and scores. An observed run is one for the record, and also gets the dataset's own metrics."""
+        on_gpu = self.device.kind == "gpu"
+        if on_gpu:
+            backend.active().take_peak_memory()
+        run = runner.train(self.schedule, start, execution, observer or Silent(), loss_scale)
+        metrics = dict(run.metrics)
+        if on_gpu and (peak := backend.active().take_peak_memory()):
+            metrics["peak_memory_bytes"] = peak
+        if not internals.can_evaluate(runner.model):
+            return replace(run, metrics=metrics)
+        own, batch_losses = self._evaluate(runner, run, execution)
+        rescored, reference_losses = own, batch_losses
+        if runner is not self.reference:
+            plain = self.reference.execution if execution == Execution.UNFUSED else execution
+            rescored, reference_losses = self._evaluate(self.reference, run, plain)
+        metrics |= own | {"rescored_loss": rescored["inference_loss"]}
+        if self.validation:
+            metrics["val_rescored_loss"] = rescored["val_loss"]
+            if observer and self._dataset.score:
+                metrics |= self._dataset.score(runner.model)
+        with np.errstate(invalid="ignore"):
+            gaps = np.nan_to_num(np.abs(batch_losses - reference_losses), nan=np.inf, posinf=np.inf)
+        return replace(run, metrics=metrics, worst_batch=int(gaps.argmax()))
+
+    def _evaluate(self, runner: Runner, run: Run, execution: Execution) -> tuple[dict[str, float], np.ndarray]:
+        runner.load(run.final_state, self.training.seed)
+        seen = runner.evaluate(self.schedule.batches, execution)
+        if not self.validation:
+            return {"inference_loss": seen.logs["loss"]}, seen.batch_losses
+        held_out = runner.evaluate(self.validation, execution)
+        metrics = {f"val_{name}": value for name, value in held_out.logs.items()}
+        if accuracies := [value for name, value in held_out.logs.items() if name.endswith(("accuracy", "acc"))]:
+            metrics.setdefault("val_accuracy", accuracies[0])
+        return {"inference_loss": seen.logs["loss"], **metrics}, np.r_[seen.batch_losses, held_out.batch_losses]
+
+    def _executions(self) -> list[Execution]:
+        available, asked = backend.active().executions, self.training.execution
+        if asked == Execution.XLA and not self.reference.supports_xla:
+            raise ModelError("The model has a layer that Keras cannot compile with XLA. Use train.execution=graph.")
+        if asked != Execution.AUTO:
+            return [asked if asked in available else Execution.XLA]
+        modes = [mode for mode in available if mode != Execution.XLA or self.reference.supports_xla]
+        compiled: list[Execution] = [mode for mode in modes if mode != Execution.EAGER]
+        return modes if self.reference.prefers_eager or not compiled else compiled
+
+    def _construct(self, construction: Construction) -> keras.Model:
+        keras.utils.set_random_seed(int(self.training.seed))
+        model = construction.run(self._build)
+        if not model.compiled:
+            raise ModelError("The model is not compiled. Call model.compile in the builder, or pass loss= to audit.")
+        _require_new(model, construction)
+        # The first call creates whatever is still missing.
+        batch = tree.map_structure(lambda a: None if a is None else keras.ops.convert_to_tensor(a), self.schedule[0])
+        if internals.has_call(model):
+            x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
+            outputs = model(x, training=False)
+            if internals.has_loss(model):
+                try:
+                    internals.compute_loss(model, x, y, outputs, sample_weight, False)
+                finally:
+                    _require_known_labels(model, outputs, [*self.schedule.batches, *self.validation])
+        return model
+
+
+def jittered(baseline: Run, roundoff: float, index: int) -> State:
+    """The first weights, each off by about one roundoff."""
+    rng, state = np.random.default_rng(index), dict(baseline.initial_state)
+    for name in baseline.weight_names:
+        state[name] = state[name] * (1 + roundoff * rng.standard_normal(state[name].shape, np.float32))
+    return state
+
+
+def _require_new(model: keras.Model, construction: Construction) -> None:
+    parts = [("the model", model), *((f"the layer {path}", layer) for path, layer in layer_paths(model).items())]
+    parts += [("the optimizer", getattr(each, "inner_optimizer", each)) for each in optimizers_of(model)]
+    for name, part in parts:
+        if id(part) not in construction.identities:
+            raise ModelError(
+                f"The builder reuses {name}, which existed before it was called. An audit would change it, and could "
+                "not give it another precision. Create it inside the builder, and copy weights with set_weights."
+            )
+
+
+def _require_known_labels(model: keras.Model, outputs: Any, batches: list[Batch]) -> None:
+    """Under XLA, a label out of range gives NaN instead of an error."""
+    for path, loss in internals.compiled_losses(model):
+        function = getattr(loss, "fn", None)
+        if function is not keras.losses.sparse_categorical_crossentropy:
+            continue
+        options = loss.get_config()
+        for batch in batches:
+            labels, scores = batch[1], outputs
+            with suppress(LookupError):  # Keras matches labels to outputs more loosely than this.
+                for key in path:
+                    labels, scores = labels[key], scores[key]
+                if isinstance(labels, np.ndarray) and keras.ops.is_tensor(scores):
+                    check_labels(labels, scores.shape[options.get("axis", -1)], options.get("ignore_class"))

@@ -1,0 +1,202 @@
+"""One built model that can be trained again and again from any weights, without compiling again."""
+
+import time
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from mpexp import backend
+from mpexp.backend.gradients import is_dynamic, optimizers_of
+from mpexp.backend.protocol import GradientTap, StepGradients
+from mpexp.errors import ModelError
+from mpexp.evidence import Run, State
+from mpexp.keras_support import internals
+from mpexp.keras_support.paths import layer_paths, variable_paths
+from mpexp.monitor import step_metrics
+from mpexp.numerics.formats import HALF
+from mpexp.settings import Execution
+from mpexp.training.batches import Batch, Schedule, rows_of
+from mpexp.training.progress import Observer
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    logs: dict[str, float]
+    batch_losses: np.ndarray
+
+
+class Runner:
+    """Trains and evaluates one model, and keeps its compiled steps for each execution mode."""
+
+    def __init__(self, model: keras.Model) -> None:
+        self.model = model
+        self.layers = layer_paths(model)
+        self.variables = variable_paths(model)
+        self._weights = {name: weight for name, weight in self.variables.items() if weight.trainable}
+        self._optimizers = optimizers_of(model)
+        if not self._weights:
+            raise ModelError("The model has no trainable weights, so there is no training to audit. Unfreeze a layer.")
+        for optimizer in self._optimizers:
+            if not optimizer.built:
+                optimizer.build(model.trainable_variables)
+        # Most of an optimizer's state starts at zero, and needs no copy.
+        starts = [(variable, variable.numpy()) for optimizer in self._optimizers for variable in optimizer.variables]
+        self._optimizer_start = [(variable, value if value.any() else None) for variable, value in starts]
+        self._unseeded = keras.random.SeedGenerator(0)
+        self._tap = backend.active().tap_gradients(model, list(self._weights.values()))
+        self._functions: dict[Execution, tuple[Any, Any]] = {}
+        self._trained = False
+        self.prefers_eager = bool(model.run_eagerly)
+        self.execution = Execution.EAGER
+        """The mode last used."""
+        self.steps_taken = 0
+        """By the last training, whether or not it raised."""
+        model.steps_per_execution = 1
+
+    @property
+    def dynamic_scale(self) -> bool:
+        return any(map(is_dynamic, self._optimizers))
+
+    @property
+    def supports_xla(self) -> bool:
+        return all(layer.supports_jit for layer in (self.model, *self.layers.values()))
+
+    def state(self) -> State:
+        return state_of(self.variables)
+
+    def load(self, state: State, seed: int = 0) -> None:
+        for name, variable in self.variables.items():
+            if name in state:
+                variable.assign(ops.cast(state[name], variable.dtype))
+        self._unseeded.state.assign(np.array([seed % 2**31, 0]))
+        internals.use_for_unseeded_draws(self._unseeded)
+
+    def train(
+        self, schedule: Schedule, start: State, execution: Execution, observer: Observer, scale: float | None = None
+    ) -> Run:
+        """`scale` replaces the first value of a dynamic loss scale."""
+        self.steps_taken = 0
+        self._use(execution)
+        self.load(start, schedule.seed)
+        self._reset_optimizers(scale)
+        before_last: State = {}
+        names = tuple(self._weights)
+        recorder = TrainingRecorder(self._tap, names, observer, len(schedule), lambda: before_last.update(self.state()))
+        try:
+            data = backend.active().feed(self.model, schedule)
+            self.model.fit(data, epochs=1, shuffle=False, verbose=0, callbacks=[recorder])
+        finally:
+            self.steps_taken = len(recorder.losses)
+        final = self.state()
+        losses, epoch = np.array(recorder.losses), len(schedule.batches)
+        rows = [rows_of(batch) for batch in schedule.batches][: len(losses)]
+        with np.errstate(invalid="ignore"):
+            final_loss = float(np.average(losses[-epoch:], weights=rows))
+        return Run(
+            execution=execution,
+            steps_per_epoch=epoch,
+            losses=losses,
+            weight_names=names,
+            gradient_norms=np.array([step.norms for step in recorder.gradients], np.float64),
+            loss_scales=np.array([step.loss_scale for step in recorder.gradients]),
+            skipped=np.array([step.skipped > 0 for step in recorder.gradients]),
+            # The median leaves out the steps that compiled.
+            metrics={"final_loss": final_loss, "step_seconds": float(np.median(recorder.seconds[1:] or np.nan))},
+            dynamic_scale=self.dynamic_scale,
+            updates=sorted(map(list, self._tap.updates)),
+            initial_state=start,
+            final_state=final,
+            last_update={name: final[name] - before_last[name] for name in names},
+        )
+
+    def evaluate(self, batches: list[Batch], execution: Execution) -> Evaluation:
+        """Scores the weights as they are, in inference mode."""
+        self._use(execution)
+        recorder, data = EvaluationRecorder(), backend.active().feed(self.model, Schedule(batches, len(batches)))
+        logs = self.model.evaluate(data, verbose=0, return_dict=True, callbacks=[recorder])
+        scalars = {name: float(value) for name, value in logs.items() if np.ndim(value) == 0}
+        return Evaluation({**scalars, "loss": logged_loss(logs)}, recorder.batch_losses(list(map(rows_of, batches))))
+
+    def _reset_optimizers(self, loss_scale: float | None) -> None:
+        if self._trained:
+            for variable, value in self._optimizer_start:
+                variable.assign(np.zeros(variable.shape, variable.dtype) if value is None else value)
+        self._trained = True
+        for optimizer in filter(is_dynamic, self._optimizers):
+            if loss_scale is not None:
+                optimizer.dynamic_scale.assign(loss_scale)
+
+    def _use(self, execution: Execution) -> None:
+        model, framework, self.execution = self.model, backend.active(), execution
+        with warnings.catch_warnings(action="ignore"):
+            model.run_eagerly, model.jit_compile = execution == Execution.EAGER, execution == Execution.XLA
+        if execution not in self._functions:
+            with ExitStack() as hooks:
+                hooks.enter_context(internals.replaced(model, "train_step", lambda s: framework.fresh_logs(model, s)))
+                for step in ("train_step", "test_step") if execution == Execution.UNFUSED else ():
+                    hooks.enter_context(internals.replaced(model, step, framework.unfused))
+                model.make_train_function(force=True)
+                model.make_test_function(force=True)
+            self._tap.attach()
+            self._functions[execution] = model.train_function, model.test_function
+        model.train_function, model.test_function = self._functions[execution]
+
+
+def state_of(variables: dict[str, keras.Variable]) -> State:
+    values = {name: np.array(variable.numpy()) for name, variable in variables.items()}
+    return {name: v.astype(np.float32) if v.dtype.name in HALF else v for name, v in values.items()}
+
+
+class TrainingRecorder(keras.callbacks.Callback):
+    def __init__(
+        self, tap: GradientTap, names: tuple[str, ...], observer: Observer, steps: int, before_last: Callable[[], None]
+    ) -> None:
+        super().__init__()
+        self._tap, self._names, self._observer = tap, names, observer
+        self._steps, self._before_last, self._skipped = steps, before_last, 0
+        self.losses: list[float] = []
+        self.gradients: list[StepGradients] = []
+        self.seconds: list[float] = []
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if batch == self._steps - 1:
+            _ = self.model  # On JAX, asking for the model copies the step's state back into its variables.
+            self._before_last()
+        self._start = time.perf_counter()
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        loss, gradients = logged_loss(logs), self._tap.read()
+        self.seconds.append(time.perf_counter() - self._start)
+        self.losses.append(loss)
+        self.gradients.append(gradients)
+        self._skipped += gradients.skipped
+        self._observer.step(batch, {"loss": loss, **step_metrics(gradients, self._names, self._skipped)})
+
+
+class EvaluationRecorder(keras.callbacks.Callback):
+    def __init__(self) -> None:
+        super().__init__()
+        self._means: list[float] = []
+
+    def on_test_batch_end(self, batch: int, logs: Any = None) -> None:
+        self._means.append(logged_loss(logs))
+
+    def batch_losses(self, rows: list[int]) -> np.ndarray:
+        """Undoes Keras's running mean. Every loss after a non-finite one is non-finite too."""
+        with np.errstate(invalid="ignore"):
+            return np.diff(np.array(self._means) * np.cumsum(rows), prepend=0) / rows
+
+
+def logged_loss(logs: dict[str, Any]) -> float:
+    """A custom step may name its loss otherwise, or log several that make up the whole."""
+    whole: list[str] = [name for name in ("loss", "total_loss") if name in logs]
+    names = whole[:1] or [name for name in logs if "loss" in name]
+    if not names:
+        raise ModelError(f"The model's step logs {sorted(logs)}, but no loss. Return it under the key 'loss'.")
+    return sum(float(np.mean(np.asarray(logs[name], np.float64))) for name in names)

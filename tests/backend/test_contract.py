@@ -1,0 +1,172 @@
+"""What every backend must do. It runs on the active one, and CI runs it on each."""
+
+import inspect
+from functools import partial
+
+import keras
+import numpy as np
+import pytest
+from keras import layers, ops
+
+from mpexp import backend
+from mpexp.backend.protocol import Backend
+from mpexp.keras_support.internals import replaced
+from mpexp.settings import Execution
+from mpexp.training.batches import Schedule
+
+ACTIVE = backend.active()
+X, Y = np.array([[1, 2], [3, -1], [0, 2], [1, 1]], "float32"), np.array([[1], [0], [2], [-1]], "float32")
+
+
+def linear(optimizer):
+    """Its kernel is all ones, so its loss and gradient are known."""
+    model = keras.Sequential([keras.Input((2,)), layers.Dense(1, use_bias=False, kernel_initializer="ones")])
+    model.compile(optimizer, "mse")
+    model.optimizer.build(model.trainable_variables)
+    return model
+
+
+def loss_of(rows):
+    return np.mean((X[rows].sum(1, keepdims=True) - Y[rows]) ** 2)
+
+
+def number(tensor):
+    return np.asarray(ops.convert_to_numpy(tensor), "float64")
+
+
+def test_it_has_each_member_of_the_protocol_and_no_other():
+    methods = {name: value for name, value in vars(Backend).items() if not name.startswith("_")}
+    assert {name for name in dir(ACTIVE) if not name.startswith("_")} == {*methods, *Backend.__annotations__}
+    for name, method in methods.items():
+        assert list(inspect.signature(getattr(ACTIVE, name)).parameters) == [*inspect.signature(method).parameters][1:]
+
+
+def test_it_describes_itself():
+    assert ACTIVE.version[0].isdigit() and "pip install" in ACTIVE.gpu_fix
+    assert Execution.EAGER in ACTIVE.executions
+    assert set(ACTIVE.executions) <= {Execution.XLA, Execution.GRAPH, Execution.EAGER}
+    assert (ACTIVE.first_gpu() is None) == (backend.select_device().kind == "cpu")
+
+
+def test_on_its_device_float32_keeps_its_digits():
+    device = backend.select_device()
+    left = np.random.default_rng(0).uniform(1, 2, (64, 64)).astype("float32")
+    with ACTIVE.running_on(device.kind) as cautions:
+        product = number(ops.matmul(left, left))
+        assert device.kind == "cpu" or (ACTIVE.take_peak_memory() or 1) > 0
+    np.testing.assert_allclose(product, left.astype("float64") @ left, rtol=2e-6)
+    assert cautions == set()
+
+
+@pytest.mark.parametrize("seed", [7, None])
+def test_tensorflows_seed_and_its_stream_are_preserved(seed):
+    tf = pytest.importorskip("tensorflow")
+
+    def draws(between):
+        tf.random.set_seed(seed)
+        first = float(tf.random.uniform(()))
+        between()
+        return first, float(tf.random.uniform(()))
+
+    def reseed():
+        with ACTIVE.preserved_seed():
+            keras.utils.set_random_seed(7)
+            tf.random.uniform(()), tf.random.uniform(())
+
+    if seed is None:
+        assert draws(reseed)[1] != draws(reseed)[1]
+    else:
+        assert draws(reseed) == draws(lambda: None)
+
+
+def test_float64_is_float64_when_allowed():
+    with ACTIVE.allow_float64():
+        assert float(ops.convert_to_tensor(np.float64(1), "float64") + 1e-12) > 1
+
+
+def test_gradients_are_dense_and_zero_where_unconnected():
+    def function(primals):
+        rows = ops.take(primals[0], [2, 2, 0], axis=0)
+        return ops.sum(rows**2), rows
+
+    rows, gradients = ACTIVE.differentiate(function, [ops.convert_to_tensor(X), ops.ones(3)])
+    np.testing.assert_array_equal(number(rows), X[[2, 2, 0]])
+    np.testing.assert_array_equal(number(ACTIVE.as_tensor(gradients[0])), 2 * X * [[1], [0], [2], [0]])
+    np.testing.assert_array_equal(number(gradients[1]), np.zeros(3))
+
+
+@pytest.mark.parametrize("wrap", ["compiled", "unfused"])
+def test_a_compiled_function_is_traced_and_gives_a_concrete_result(wrap):
+    seen = []
+
+    def double(x):
+        seen.append(ACTIVE.is_concrete(x))
+        return 2 * x
+
+    result = getattr(ACTIVE, wrap)(double)(ops.convert_to_tensor(X))
+    assert (set(seen), ACTIVE.is_concrete(result)) == ({False}, True)
+    np.testing.assert_array_equal(number(result), 2 * X)
+
+
+def test_unfused_rounds_after_each_operation_yet_adds_up_in_float32():
+    small, big = (ops.convert_to_tensor(value, "bfloat16") for value in (0.5, 256.0))
+    assert number(ACTIVE.unfused(lambda a, b: (a + b) - b)(small, big)) == 0
+    terms = ops.ones((4096, 2), "bfloat16")
+    assert number(ACTIVE.unfused(partial(ops.cumsum, axis=0))(terms))[-1, 0] == pytest.approx(4096, rel=0.01)
+    assert ACTIVE.accumulates_in_half or number(ops.cumsum(terms, axis=0))[-1, 0] == pytest.approx(4096, rel=0.01)
+
+
+@pytest.mark.parametrize("execution", ACTIVE.executions)
+def test_mapped_stacks_the_results_of_each_row(execution):
+    sums, products = ACTIVE.mapped(lambda x, y: [ops.sum(x), x * y], execution)(X, Y)
+    np.testing.assert_array_equal(number(sums), X.sum(1))
+    np.testing.assert_array_equal(number(products), X * Y)
+
+
+def test_operations_give_their_values_and_the_line_inside_the_function():
+    x = ops.convert_to_tensor([1.0, 12.0], "float16")
+
+    def function():
+        return ops.exp(x)
+
+    (found,) = [operation for operation in ACTIVE.operations(function, 100) if operation.name == "exp"]
+    assert found.source == f"{__file__}:{function.__code__.co_firstlineno + 1}"
+    assert (found.inputs[0].tolist(), found.outputs[0][1], found.outputs[0].dtype) == ([1, 12], np.inf, "float16")
+    # The line that asked for the operations is not where they happen.
+    assert {operation.source for operation in ACTIVE.operations(partial(ops.exp, x), 100)} == {None}
+    assert len(ACTIVE.operations(lambda: ops.exp(ops.exp(x)), 1)) == 1
+
+
+def test_an_ordinary_error_is_no_missing_kernel():
+    with pytest.raises(Exception) as caught:
+        ops.matmul(ops.ones((2, 3)), ops.ones((2, 3)))
+    assert not ACTIVE.lacks_kernel(caught.value)
+
+
+def test_fed_batches_log_their_own_loss():
+    model, losses = linear(keras.optimizers.SGD(0.0)), []
+    halves = slice(0, 2), slice(2, 4)
+    record = keras.callbacks.LambdaCallback(on_train_batch_end=lambda step, logs: losses.append(float(logs["loss"])))
+    with replaced(model, "train_step", partial(ACTIVE.fresh_logs, model)):
+        data = ACTIVE.feed(model, Schedule([(X[rows], Y[rows]) for rows in halves], 2))
+        model.fit(data, shuffle=False, verbose=0, callbacks=[record])
+    assert losses == pytest.approx([loss_of(rows) for rows in halves])
+
+
+def test_an_eager_step_gives_its_logs():
+    logs = ACTIVE.eager_train_step(linear("sgd"), (ops.convert_to_tensor(X), ops.convert_to_tensor(Y)))
+    assert float(logs["loss"]) == pytest.approx(loss_of(slice(None)))
+
+
+@pytest.mark.parametrize("scale", [1024.0, 2.0**127])
+def test_the_tap_reads_unscaled_norms_and_skips(scale):
+    model = linear(keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(), initial_scale=scale))
+    tap = ACTIVE.tap_gradients(model, model.trainable_weights)
+    model.make_train_function(force=True)
+    tap.attach()
+    model.fit(X, Y, batch_size=4, verbose=0)
+    step, overflows = tap.read(), scale > 1024
+    tap.close()
+    norm = np.inf if overflows else np.linalg.norm(2 * X.T @ (X.sum(1, keepdims=True) - Y) / 4)
+    assert np.nan_to_num(step.norms, nan=np.inf, posinf=np.inf) == pytest.approx([norm])
+    assert (step.loss_scale, step.skipped, tap.updates) == (scale, overflows, {(0,)})
