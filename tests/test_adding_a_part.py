@@ -10,13 +10,13 @@ from pathlib import Path
 import pytest
 
 import mpexp
-from tests.app.project import SMALL
+from tests.app.project import SHORT, SMALL
 from tests.small import data, stack, statuses
 
 ROOT = Path(__file__).parents[1]
 PAGE = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
 FILES = dict(re.findall(r"```(?:python|yaml)\n# (\S+\.(?:py|yaml))\n(.*?)```", PAGE, re.DOTALL))
-(COMMAND,) = [shlex.split(line)[1:] for line in PAGE.splitlines() if line.startswith("mpexp --config-dir")]
+COMMAND, PARTS = [shlex.split(line)[1:] for line in PAGE.splitlines() if line.startswith("mpexp --config-dir")]
 
 
 @pytest.fixture
@@ -41,6 +41,36 @@ def test_the_example_check_passes_and_can_fail(command, written):
 def test_the_example_check_in_python(written):
     headroom = runpy.run_path(str(written.folder / "my_checks.py"))["headroom"]
     assert statuses(mpexp.audit(stack, data(), epochs=1, checks=["smoke", headroom]))["headroom"] == "pass"
+
+
+def test_the_example_dataset_and_model(command, written):
+    assert command(*PARTS, *SHORT).status == 0
+    assert [layer["compute"] for layer in written.read("dtypes.json")[0]] == ["float16", "float32"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "arguments", "words"),
+    [
+        ("checks/flat", "_target_: my_checks.headroom", "checks=[flat]", "must hold its keys under its name"),
+        ("checks/odd", "odd:\n  _target_: my_checks.hedroom", "checks=[odd]", "checks.odd cannot be built"),
+        ("checks/other", "", "checks=[standard,absent]", "--config-dir"),
+        ("checks/dtypes", "dtypes: null", "checks=[smoke,dtypes]", "Error: .*dtypes.yaml is ignored"),
+        ("dataset/bare", "_target_: net.data", "model=mlp dataset=bare", r"returned a tuple. Return Dataset"),
+    ],
+)
+def test_a_newcomers_mistake_is_named(command, written, name, text, arguments, words):
+    (written.folder / f"my_conf/{name}.yaml").write_text(text)
+    result = command("--config-dir", "my_conf", *arguments.split())
+    assert (result.status, bool(re.search(words, result.err)), "Traceback" in result.err) == (1, True, False), (
+        result.err
+    )
+
+
+def test_a_limit_may_be_negative_if_its_default_is(command, written):
+    (written.folder / "signed.py").write_text("def check(evidence, least=-1.0):\n    return []\n")
+    (written.folder / "my_conf/checks/signed.yaml").write_text("signed:\n  _target_: signed.check\n  least: -2")
+    assert command("-cd", "my_conf", *SMALL, "policy=float32", "checks=[smoke,signed]").status == 0
+    assert "Give a number." in command("-cd", "my_conf", "checks=[signed]", "checks.signed.least=nan").err
 
 
 @pytest.mark.slow

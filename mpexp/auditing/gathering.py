@@ -131,7 +131,7 @@ def _settle(
         done = len(trials.candidate) - 1
         for index in range(done, done + REPEATS):
             reference = trainer.repeat_baseline(baseline, roundoff, index)
-            repeat = trainer.train(candidate, jittered(baseline, roundoff, index), run.execution, loss_scale=scale)
+            repeat = trainer.train(candidate, jittered(baseline, roundoff, index), run.execution, scale=scale)
             worst = max(worst, repeat, key=lambda one: (not one.finite, one.metrics["final_loss"]))
             trials = Trials(run.execution, (*trials.baseline, reference), (*trials.candidate, repeat.metrics))
     return trials, worst
@@ -140,20 +140,19 @@ def _settle(
 def _loss_by_mode(trainer: PairedTrainer, candidate: Runner, run: Run, steps: int) -> dict[Execution, float | str]:
     """The trained candidate's loss on one batch, after `steps` more steps in that mode; or the error it raised."""
 
+    schedule, losses = trainer.schedule.first(steps + 1), {}
+
     def loss_of(runner: Runner, mode: Execution) -> float | str:
         try:
             if steps:
-                return float(
-                    runner.train(trainer.schedule.first(steps + 1), run.final_state, mode, Silent()).losses[-1]
-                )
+                return float(runner.train(schedule, run.final_state, mode, Silent()).losses[-1])
             runner.load(run.final_state)
             if mode == Execution.EAGER:
-                return Capture(runner, trainer.schedule[0], False).loss
-            return runner.evaluate([trainer.schedule[0]], mode).logs["loss"]
+                return Capture(runner, schedule[0], False).loss
+            return runner.evaluate([schedule[0]], mode).logs["loss"]
         except Exception as error:
             return summarise(error)
 
-    losses = {}
     for mode in backend.active().executions:
         if mode != Execution.XLA or run.execution == Execution.XLA or candidate.supports_xla:
             loss = loss_of(candidate, mode)

@@ -122,6 +122,6 @@ def _require_check(check: Any) -> Check:
         raise MpexpError(f"checks holds the class {check.__name__}. Give an instance of it: {check.__name__}().")
     try:
         inspect.signature(check).bind(None)
-    except TypeError as error:
+    except (TypeError, ValueError) as error:
         raise MpexpError(f"checks holds {check!r}, which cannot be called with the evidence alone: {error}.") from None
     return check

@@ -95,24 +95,24 @@ class PairedTrainer:
         self,
         runner: Runner,
         start: State,
-        execution: Execution,
+        mode: Execution,
         observer: Observer | None = None,
-        loss_scale: float | None = None,
+        scale: float | None = None,
     ) -> Run:
         """Trains and scores. An observed run is one for the record, and also gets the dataset's own metrics."""
         on_gpu = self.device.kind == "gpu"
         if on_gpu:
             backend.active().take_peak_memory()
-        run = runner.train(self.schedule, start, execution, observer or Silent(), loss_scale)
+        run = runner.train(self.schedule, start, mode, observer or Silent(), scale)
         metrics = dict(run.metrics)
         if on_gpu and (peak := backend.active().take_peak_memory()):
             metrics["peak_memory_bytes"] = peak
         if not internals.can_evaluate(runner.model):
             return replace(run, metrics=metrics)
-        own, batch_losses = self._evaluate(runner, run, execution)
+        own, batch_losses = self._evaluate(runner, run, mode)
         rescored, reference_losses = own, batch_losses
         if runner is not self.reference:
-            plain = self.reference.execution if execution == Execution.UNFUSED else execution
+            plain = self.reference.execution if mode == Execution.UNFUSED else mode
             rescored, reference_losses = self._evaluate(self.reference, run, plain)
         metrics |= own | {"rescored_loss": rescored["inference_loss"]}
         if self.validation:

@@ -39,6 +39,7 @@ def test_a_tuned_check_takes_the_place_of_the_named_one():
         (["smoke", "layer_eror"], "'layer_eror' is not valid. Choose from: .*layer_error"),
         ([checks.LayerError], r"Give an instance of it: LayerError\(\)"),
         ([3], "checks holds 3"),
+        ([partial(lambda evidence: [], mots=1)], "mots=1"),
         ([lambda evidence, limit: []], "missing a required argument: 'limit'"),
     ],
 )

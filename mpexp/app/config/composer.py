@@ -136,7 +136,8 @@ class Composer:
     def refuse_shadowed(self, config: DictConfig) -> None:
         """Hydra silently ignores a user's file named like a built-in one. An error if chosen, else a warning."""
         folders = [Path(source.path) for source in config.hydra.runtime.config_sources if source.schema == "file"]
-        choices = config.hydra.runtime.choices.items()
+        # Hydra records no choice for the members of a list or a set of checks.
+        choices = [*config.hydra.runtime.choices.items(), *(("checks", name) for name in config.get("checks") or ())]
         chosen = {self._name, *(f"{group.partition('@')[0]}/{option}" for group, option in choices)}
         for name, complaint in yaml_files.shadowed(tuple(folders), CONF).items():
             if name in chosen:

@@ -62,7 +62,8 @@ def _explain(error: BaseException) -> str:
         if group and error.options:
             extra = " The extras joblib, submitit and ray install more." if group == "hydra/launcher" else ""
             return f"{group}={option} is not an option. {choose_from(option, error.options)}{extra}"
-        return str(error).partition("Config search path")[0].strip()
+        problem = str(error).partition("Config search path")[0].strip()
+        return f"{problem} Check the name, and give the folder of your own files with --config-dir."
     cause = next((one for one in (error, error.__cause__, error.__context__) if _is_omegaconf(one)), None)
     if not isinstance(cause, OmegaConfBaseException):
         return str(error).strip()

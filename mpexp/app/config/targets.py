@@ -1,6 +1,7 @@
 """Builds what a `_target_` names, with Hydra's `instantiate`."""
 
 import inspect
+import math
 from functools import partial
 from typing import Any
 
@@ -21,16 +22,15 @@ def bind(key: str, node: DictConfig) -> partial:
         return instantiate(node, _target_=str(node._target_).replace(":", "."), _partial_=True, _convert_="all")
     except InstantiationException as error:
         # Hydra's own message leaves out why an import failed.
-        cause = error.__cause__
-        place = str(error).partition("full_key: ")[2] or key
-        raise MpexpError(
-            f"{place} cannot be built from its _target_. {' '.join(str(cause or error).split())}"
-        ) from cause
+        place, reason = str(error).partition("full_key: ")[2] or key, " ".join(str(error.__cause__ or error).split())
+        raise MpexpError(f"{place} cannot be built from its _target_. {reason}") from error.__cause__
 
 
 def make_checks(configured: Any) -> tuple[Check, ...]:
     if not isinstance(configured, DictConfig) or not any(configured.values()):
         raise MpexpError("No check is configured, so nothing could fail. Use checks=standard or checks=smoke.")
+    if "_target_" in configured:
+        raise MpexpError("A check's file must hold its keys under its name: start it with NAME:, and indent the rest.")
     checks, problems = [], []
     for name, node in configured.items():
         try:
@@ -44,27 +44,28 @@ def make_checks(configured: Any) -> tuple[Check, ...]:
 
 def _check(key: str, node: Any) -> Check:
     if not isinstance(node, DictConfig) or "_target_" not in node:
-        raise MpexpError(
-            f"{key} is not a check: it has no _target_. A check's file holds its keys under its name. "
-            f"To drop a check, write '~{key}'."
-        )
+        raise MpexpError(f"{key} is not a check: it has no _target_. To drop a check, write '~{key}'.")
     target = bind(key, node)
     parameters = inspect.signature(target.func).parameters
     for option, value in target.keywords.items():
         if option not in parameters:
-            raise MpexpError(f"{key}.{option} is not a key. {choose_from(option, parameters)}")
+            raise MpexpError(
+                f"{key}.{option} is not a key. {choose_from(option, sorted(parameters.keys() - {'evidence'}))}"
+            )
         _require_like(f"{key}.{option}", value, parameters[option].default)
     try:
         return make_check(target)
     except (TypeError, ValueError, MpexpError) as error:
-        advice = " A function that is itself the check names its first argument evidence." * (type(error) is TypeError)
+        advice = ". If it is the check itself, name its first argument evidence." * (type(error) is TypeError)
         raise MpexpError(f"{key}: {error}{advice}") from None
 
 
 def _require_like(key: str, value: Any, default: Any) -> None:
-    """Checks have no schema, so a limit is held to the type of its default. A NaN limit could never be exceeded."""
+    """Checks have no schema, so a limit is held to its default's type, and sign if that is positive. NaN is refused."""
     if isinstance(default, bool):
         if not isinstance(value, bool):
             raise MpexpError(f"{key}={value!r} is not valid. Give true or false.")
-    elif isinstance(default, int | float) and (type(value) not in (int, float) or not value >= 0):
-        raise MpexpError(f"{key}={value!r} is not valid. Give a number, at least 0.")
+    elif isinstance(default, int | float):
+        least = -math.inf if default < 0 else 0
+        if type(value) not in (int, float) or not value >= least:
+            raise MpexpError(f"{key}={value!r} is not valid. Give a number{', at least 0' * (least == 0)}.")

@@ -13,6 +13,8 @@ from mpexp.app.config.request import BASELINE_KEYS, key_of, run_name, run_params
 from mpexp.app.config.schema.root import Config
 from mpexp.app.tasks.compare import publish_summary
 from mpexp.app.tasks.job import Job, Task
+from mpexp.data.dataset import Dataset
+from mpexp.errors import DataError
 from mpexp.evidence import Run
 from mpexp.report import Report
 from mpexp.reports import terminal
@@ -33,7 +35,8 @@ def _audit(job: Job) -> Report:
     request, config = job.request, job.request.config
     job.stage_runs["candidate"] = job.run
     job.begin("loading data", None)
-    dataset = request.call("dataset")
+    if not isinstance(dataset := request.call("dataset"), Dataset):
+        raise DataError(f"dataset._target_ returned a {type(dataset).__name__}. Return Dataset(train=(x, y)).")
     # Only mpexp's own models are known to be the same computation whatever the seed.
     built_in = request.params["model._target_"].startswith("mpexp.") and "model.source" not in request.params
     configuration = digest(request.section(*BASELINE_KEYS), job.conditions)
