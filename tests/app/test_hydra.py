@@ -1,5 +1,6 @@
 """What mpexp assumes of Hydra: its private parts, and that plugins and `instantiate` do what `hydra.main` would."""
 
+import copy
 import pickle
 import re
 import shutil
@@ -12,6 +13,7 @@ import pytest
 import yaml
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra.core.config_store import ConfigStore
 from hydra.core.object_type import ObjectType
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import OmegaConf
@@ -76,6 +78,14 @@ def test_a_worker_sees_the_files_as_the_sweep_checked_them(command, project):
     worker = pickle.loads(pickle.dumps(launcher))
     shutil.rmtree(project.folder / "mine")
     assert worker.compose_job(sweep, ["+extra=long", "seed=1"]).train.epochs == 77
+
+
+def test_composing_leaves_the_shared_schemas_as_they_were():
+    launcher, store = composer.Composer(composer.parse_arguments([])), ConfigStore.instance()
+    before = copy.deepcopy(store.repo)
+    assert launcher.compose(["model=mlp", "model.hidden=[3]", "train.epochs=5"], sweep=False).model.hidden == [3]
+    assert repr(store.repo) == repr(before)
+    assert copy.deepcopy(store) is store
 
 
 def test_the_grid_is_the_basic_sweepers():

@@ -9,7 +9,7 @@ import pytest
 
 from mpexp.app.config import composer
 from mpexp.app.config.fingerprint import files_digest
-from mpexp.app.launch.plan import plan_sweep
+from mpexp.app.launch.command import plan_sweep
 from mpexp.tracking import history
 from mpexp.tracking.store import open_store
 from tests.app.project import CUSTOM, GRID, SMALL, roles

@@ -6,12 +6,12 @@ stay in the YAML file, which lists `/<name>_schema` in its defaults.
 
 from hydra.core.config_store import ConfigStore
 
-from mpexp.app.config.schema import datasets, models, operators, root
+from mpexp.app.config.schema import datasets, models, root
 from mpexp.parts import catalogue
 
 
 def register() -> None:
-    for area in (root, models, datasets, operators):
+    for area in (root, models, datasets):
         for name, schema in area.SCHEMAS.items():
             ConfigStore.instance().store(name=f"{name}_schema", node=schema)
     further = [f"/checks/{name}@_here_" for name in catalogue.further_checks()]

@@ -1,8 +1,10 @@
-"""Options of the built-in models and of `model=custom`."""
+"""Options of the models and the operators."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, make_dataclass
 
 from mpexp.app.config.schema.rules import require_file, require_function, require_number, require_sizes
+from mpexp.calibration.operators import OPERATORS
+from mpexp.calibration.operators.custom import Custom
 from mpexp.errors import MpexpError
 from mpexp.settings import require_integer
 
@@ -100,6 +102,27 @@ class CustomModel:
             require_file("model.module", self.module)
 
 
+@dataclass(kw_only=True)
+class CustomOperator(Custom):
+    _target_: str
+
+    def __post_init__(self) -> None:
+        sources = [("source", self.source), ("reference", self.reference), *(("mutants", one) for one in self.mutants)]
+        for key, source in sources:
+            if source is not None or key != "reference":
+                require_function(f"operator.{key}", str(source))
+        super().__post_init__()
+
+
+def _schema(operator: type) -> type:
+    """An operator is a dataclass that checks its own options, so its schema only adds the target."""
+    schema = make_dataclass(operator.__name__, [("_target_", str)], bases=(operator,), kw_only=True)
+    # Launchers pickle a configuration, which finds its schema by module and name.
+    schema.__module__ = __name__
+    globals()[schema.__name__] = schema
+    return schema
+
+
 SCHEMAS: dict[str, type] = {
     "mlp": Mlp,
     "cnn": Cnn,
@@ -108,4 +131,6 @@ SCHEMAS: dict[str, type] = {
     "spconv": Spconv,
     "fixed": Fixed,
     "custom_model": CustomModel,
+    "custom_operator": CustomOperator,
+    **{f"{name}_operator": _schema(operator) for name, operator in OPERATORS.items() if operator is not Custom},
 }
