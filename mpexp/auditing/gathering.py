@@ -149,7 +149,7 @@ def _loss_by_mode(trainer: PairedTrainer, candidate: Runner, run: Run, steps: in
             runner.load(run.final_state)
             if mode == Execution.EAGER:
                 return Capture(runner, schedule[0], False).loss
-            return runner.evaluate([schedule[0]], mode).logs["loss"]
+            return runner.evaluate([schedule[0]], mode)[0]["loss"]
         except Exception as error:
             return summarise(error)
 

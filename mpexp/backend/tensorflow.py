@@ -131,7 +131,7 @@ class TensorFlowBackend:
         return lambda *arrays: (eager if execution == Execution.EAGER else loop)(*map(tf.constant, arrays))
 
     def feed(self, model: keras.Model, batches: keras.utils.PyDataset) -> Any:
-        return DirectFeed(batches, tf.convert_to_tensor) if takes_direct_feed(model) else batches
+        return DirectFeed(batches, tf.constant) if takes_direct_feed(model) else batches
 
     def fresh_logs(self, model: keras.Model, train_step: Function) -> Function:
         @tf.autograph.experimental.do_not_convert

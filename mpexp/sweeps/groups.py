@@ -24,7 +24,8 @@ class Group:
 
 
 def group(outcomes: Iterable[Outcome]) -> list[Group]:
-    members = [part for same in _split(outcomes, lambda one: _frozen(one.settings)) for part in _by_conditions(same)]
+    alike = _split(outcomes, lambda one: frozenset(one.settings.items()))
+    members = [part for same in alike for part in _by_conditions(same)]
     settings = [{key: value for key, value in part[0].settings.items() if key != "policy"} for part in members]
     labels = _labels(settings)
     groups = []
@@ -42,14 +43,10 @@ def _split(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[
     return list(parts.values())
 
 
-def _frozen(settings: Settings) -> Hashable:
-    return frozenset(settings.items())
-
-
 def _by_conditions(outcomes: list[Outcome]) -> list[list[Outcome]]:
     """A job that died before it learnt its conditions counts against every group it might have joined."""
     unknown = [outcome for outcome in outcomes if not outcome.conditions]
-    known = _split((outcome for outcome in outcomes if outcome.conditions), lambda one: _frozen(one.conditions))
+    known = _split((one for one in outcomes if one.conditions), lambda one: frozenset(one.conditions.items()))
     return [part + unknown for part in known] or [unknown]
 
 

@@ -125,14 +125,14 @@ class PairedTrainer:
 
     def _evaluate(self, runner: Runner, run: Run, execution: Execution) -> tuple[dict[str, float], np.ndarray]:
         runner.load(run.final_state, self.training.seed)
-        seen = runner.evaluate(self.schedule.batches, execution)
+        seen, batch_losses = runner.evaluate(self.schedule.batches, execution)
         if not self.validation:
-            return {"inference_loss": seen.logs["loss"]}, seen.batch_losses
-        held_out = runner.evaluate(self.validation, execution)
-        metrics = {f"val_{name}": value for name, value in held_out.logs.items()}
-        if accuracies := [value for name, value in held_out.logs.items() if name.endswith(("accuracy", "acc"))]:
+            return {"inference_loss": seen["loss"]}, batch_losses
+        held_out, held_out_losses = runner.evaluate(self.validation, execution)
+        metrics = {f"val_{name}": value for name, value in held_out.items()}
+        if accuracies := [value for name, value in held_out.items() if name.endswith(("accuracy", "acc"))]:
             metrics.setdefault("val_accuracy", accuracies[0])
-        return {"inference_loss": seen.logs["loss"], **metrics}, np.r_[seen.batch_losses, held_out.batch_losses]
+        return {"inference_loss": seen["loss"], **metrics}, np.r_[batch_losses, held_out_losses]
 
     def _executions(self) -> list[Execution]:
         available, asked = backend.active().executions, self.training.execution

@@ -4,7 +4,6 @@ import time
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
 from typing import Any
 
 import keras
@@ -23,12 +22,6 @@ from mpexp.numerics.formats import HALF
 from mpexp.settings import Execution
 from mpexp.training.batches import Batch, Schedule, rows_of
 from mpexp.training.progress import Observer
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    logs: dict[str, float]
-    batch_losses: np.ndarray
 
 
 class Runner:
@@ -115,13 +108,13 @@ class Runner:
             last_update={name: final[name] - before_last[name] for name in names},
         )
 
-    def evaluate(self, batches: list[Batch], execution: Execution) -> Evaluation:
-        """Scores the weights as they are, in inference mode."""
+    def evaluate(self, batches: list[Batch], execution: Execution) -> tuple[dict[str, float], np.ndarray]:
+        """The logs and each batch's loss, for the weights as they are, in inference mode."""
         self._use(execution)
         recorder, data = EvaluationRecorder(), backend.active().feed(self.model, Schedule(batches, len(batches)))
         logs = self.model.evaluate(data, verbose=0, return_dict=True, callbacks=[recorder])
         scalars = {name: float(value) for name, value in logs.items() if np.ndim(value) == 0}
-        return Evaluation({**scalars, "loss": logged_loss(logs)}, recorder.batch_losses(list(map(rows_of, batches))))
+        return {**scalars, "loss": logged_loss(logs)}, recorder.batch_losses(list(map(rows_of, batches)))
 
     def _reset_optimizers(self, loss_scale: float | None) -> None:
         if self._trained:

@@ -13,6 +13,7 @@ import pytest
 import yaml
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra.core.config_loader import ConfigLoader
 from hydra.core.config_store import ConfigStore
 from hydra.core.object_type import ObjectType
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -78,6 +79,17 @@ def test_a_worker_sees_the_files_as_the_sweep_checked_them(command, project):
     worker = pickle.loads(pickle.dumps(launcher))
     shutil.rmtree(project.folder / "mine")
     assert worker.compose_job(sweep, ["+extra=long", "seed=1"]).train.epochs == 77
+
+
+def test_a_launcher_gets_the_checked_configuration_and_a_worker_composes_the_same():
+    launcher = composer.Composer(composer.parse_arguments([]))
+    sweep = launcher.compose(["model=mlp", "seed=0,1"], sweep=True)
+    checked = launcher.compose_job(sweep, ["model=mlp", "seed=1"])
+    loader = composer._Checked(launcher._loader, {("model=mlp", "seed=1"): checked})
+    assert loader.load_sweep_config(sweep, ["model=mlp", "seed=1"]) is checked
+    in_worker = pickle.loads(pickle.dumps(loader))
+    assert isinstance(in_worker, ConfigLoader)
+    assert OmegaConf.to_yaml(in_worker.load_sweep_config(sweep, ["model=mlp", "seed=1"])) == OmegaConf.to_yaml(checked)
 
 
 def test_composing_leaves_the_shared_schemas_as_they_were():

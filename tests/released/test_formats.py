@@ -1,4 +1,4 @@
-"""Files that version 0.1.0 stored (commit 8bf2ca6, schema 1) must always open. Never regenerate them."""
+"""Single files that commit 8bf2ca6 stored (schema 1) must always open. Never regenerate them."""
 
 import json
 from pathlib import Path

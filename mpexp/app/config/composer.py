@@ -4,15 +4,19 @@
 """
 
 import argparse
+import copy
 import itertools
 import sys
+from collections import ChainMap
 from collections.abc import Sequence
 from contextlib import redirect_stderr
+from dataclasses import dataclass
 from io import StringIO
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import hydra
+from hydra.core.config_loader import ConfigLoader
 from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -32,6 +36,8 @@ from mpexp.reports import messages
 from mpexp.settings import require_integer
 
 VERSION_BASE = "1.3"
+Jobs = dict[tuple[str, ...], DictConfig]
+"""The configuration of each job, by its overrides."""
 
 
 def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
@@ -93,6 +99,20 @@ def show_information(arguments: argparse.Namespace) -> None:
         sys.argv, Folders.further = argv, {}
 
 
+@dataclass
+class _Checked:
+    """A launcher's loader. It gives each job the configuration that was checked, and a worker Hydra's own loader."""
+
+    loader: ConfigLoader
+    jobs: Jobs
+
+    def load_sweep_config(self, master_config: DictConfig, sweep_overrides: list[str]) -> DictConfig:
+        return self.jobs.get(tuple(sweep_overrides)) or self.loader.load_sweep_config(master_config, sweep_overrides)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return copy.copy, (self.loader,)
+
+
 class Composer:
     def __init__(self, arguments: argparse.Namespace) -> None:
         self._name = arguments.config_name or "config"
@@ -151,17 +171,17 @@ class Composer:
         callbacks.on_run_end(config=config, config_name=self._name, job_return=result)
         return result.return_value
 
-    def launch(self, sweep: DictConfig, waves: list[list[list[str]]], task: TaskFunction) -> list[Any]:
+    def launch(self, sweep: DictConfig, waves: list[Jobs], task: TaskFunction) -> list[Any]:
         """Runs each wave after the one before. Returns what each job returned or raised, in that order."""
         configure_log(sweep.hydra.hydra_logging, sweep.hydra.verbose)
         callbacks = Callbacks(sweep)
         callbacks.on_multirun_start(config=sweep, config_name=self._name)
         OmegaConf.save(sweep, Path(sweep.hydra.sweep.dir) / "multirun.yaml")
-        context = HydraContext(self._loader, callbacks)
+        context = HydraContext(cast(ConfigLoader, _Checked(self._loader, dict(ChainMap(*waves)))), callbacks)
         launcher = Plugins.instance().instantiate_launcher(hydra_context=context, task_function=task, config=sweep)
         results: list[Any] = []
         most = sweep.hydra.sweeper.max_batch_size
-        for wave in filter(None, waves):
+        for wave in (list(map(list, jobs)) for jobs in waves if jobs):
             size = len(wave) if most in (None, -1) else most
             for batch in (wave[start : start + size] for start in range(0, len(wave), size)):
                 try:

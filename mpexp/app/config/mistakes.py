@@ -64,18 +64,14 @@ def _explain(error: BaseException) -> str:
             return f"{group}={option} is not an option. {choose_from(option, error.options)}{extra}"
         problem = str(error).partition("Config search path")[0].strip()
         return f"{problem} Check the name, and give the folder of your own files with --config-dir."
-    cause = next((one for one in (error, error.__cause__, error.__context__) if _is_omegaconf(one)), None)
-    if not isinstance(cause, OmegaConfBaseException):
+    chain = error, error.__cause__, error.__context__
+    if not (cause := next((one for one in chain if isinstance(one, OmegaConfBaseException)), None)):
         return str(error).strip()
     file = re.match(r"In '(.*?)':", str(error))
     if file and file[1].startswith(f"{cause.full_key}/"):
         # Without the header, a file's keys go under its folder's name.
         return f"{file[1]}.yaml needs this as its first line: # @package _global_"
     return (f"In {file[1]}.yaml: " if file else "") + _explain_value(cause)
-
-
-def _is_omegaconf(error: BaseException | None) -> bool:
-    return isinstance(error, OmegaConfBaseException)
 
 
 def _explain_value(error: OmegaConfBaseException) -> str:

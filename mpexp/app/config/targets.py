@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from hydra.errors import InstantiationException
@@ -26,7 +26,9 @@ def bind(key: str, node: DictConfig) -> partial:
         raise MpexpError(f"{place} cannot be built from its _target_. {reason}") from error.__cause__
 
 
+@lru_cache(maxsize=1)
 def make_checks(configured: Any) -> tuple[Check, ...]:
+    """Checks are pure, so the jobs of a sweep that configure them alike share them."""
     if not isinstance(configured, DictConfig) or not any(configured.values()):
         raise MpexpError("No check is configured, so nothing could fail. Use checks=standard or checks=smoke.")
     if "_target_" in configured:

@@ -125,7 +125,7 @@ def run_sweep(composer: Composer, sweep: DictConfig) -> int:
             tags = {**tags, history.PARENT: parent.id}
         launch = Launch(store, tags, parent.id or uuid.uuid4().hex, tuple(plan.swept), bool(plan.second))
         messages.say(f"Sweep {launch.sweep_id}: {len(plan.jobs)} jobs")
-        waves = [[job.overrides for job in wave] for wave in (plan.first, plan.second)]
+        waves = [{tuple(job.overrides): job.request.composed for job in wave} for wave in (plan.first, plan.second)]
         outcomes = _collect(store, launch, plan, composer.launch(sweep, waves, partial(run_job, launch)))
         status = "FAILED"
         exit_status = JOB_TASKS[config.task].summarise(outcomes, config, folder, parent)

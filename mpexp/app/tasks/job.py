@@ -86,15 +86,9 @@ class Job:
         else:
             print_in_full()
         failed = sorted({finding.check for finding in report.findings if finding.status == "fail"})
-        self.run.set_tags(
-            {
-                "verdict": report.verdict,
-                "execution": report.execution,
-                "failed_checks": ", ".join(failed) or None,
-                "culprit": report.culprits[0].where if report.culprits else None,
-                "error": report.error,
-            }
-        )
+        culprit = report.culprits[0].where if report.culprits else None
+        self.run.set_tags({"verdict": report.verdict, "execution": report.execution, "error": report.error})
+        self.run.set_tags({"failed_checks": ", ".join(failed) or None, "culprit": culprit})
 
 
 @dataclass(frozen=True)
