@@ -3,7 +3,6 @@ import numpy as np
 import pytest
 
 from mpexp.data.clouds.scenes import scene
-from tests.app.conftest import command, new_project, project  # noqa: F401
 
 
 @pytest.fixture
