@@ -1,5 +1,11 @@
 """The errors that mpexp raises on purpose."""
 
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_EXHAUSTED = re.compile(r"resource_?exhausted|out ?of ?memory", re.IGNORECASE)
+
 
 class MpexpError(Exception):
     """The job could not run. The message gives the value, the rule and the way out, and needs no traceback.
@@ -14,3 +20,31 @@ class DataError(MpexpError):
 
 class ModelError(MpexpError):
     """The model cannot be built or trained even in float32."""
+
+
+class OutOfMemoryError(MpexpError):
+    """The machine is too small for the audit, which says nothing about the precision."""
+
+
+def raise_if_out_of_memory(error: BaseException) -> None:
+    """Call wherever an error would become evidence, or be passed over."""
+    if isinstance(error, OutOfMemoryError):
+        raise error
+    cause: BaseException | None = error
+    while cause is not None:
+        if isinstance(cause, MemoryError) or _EXHAUSTED.search(f"{type(cause).__name__}: {cause}"):
+            raise OutOfMemoryError(
+                "The audit ran out of memory, so it says nothing about the precision. It holds two models, and a "
+                "replay peaks at about three times a training's memory. Reduce batch_size (train.batch_size on the "
+                "command line) or the size of each row, or use device=cpu."
+            ) from error
+        cause = cause.__cause__
+
+
+@contextmanager
+def tolerated() -> Iterator[None]:
+    """Passes over any error but running out of memory."""
+    try:
+        yield
+    except Exception as error:
+        raise_if_out_of_memory(error)

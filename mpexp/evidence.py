@@ -1,6 +1,6 @@
 """What training and replay observed, as plain NumPy. Checks and reports read nothing else."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -9,6 +9,9 @@ from mpexp.settings import LOSS_MARGIN, Execution, Policy
 
 State = dict[str, np.ndarray]
 """Every weight and seed of a model, by `<where>/<name>`."""
+
+FLOOR_FACTOR = 4.0
+"""An error is more than rounding once it is this many times its floor. Sound arithmetic reaches about 2."""
 
 
 @dataclass(frozen=True)
@@ -116,7 +119,7 @@ class Replay:
     underflow_share: float
     """The share of non-zero float32 outputs that the format rounds to zero."""
     role: str = "layer"
-    """`input`, `layer`, `block` (a layer that calls others), `model` or `loss`."""
+    """`input`, `layer`, `loss`; or `block` or `model`, for the operations between the layers that it calls."""
     probe: str = "at the first weights"
     decisive: bool = True
     """False in inference mode while float32's own moving statistics have not settled."""
@@ -149,7 +152,7 @@ class Replay:
 @dataclass(frozen=True)
 class Crash:
     where: str
-    """A layer's path, `loss`, `optimizer` or the model's name."""
+    """A layer's path, `loss`, `optimizer`, `metric/<name>`, one of the model's own steps, or its name."""
     phase: str
     error: str
     source: str | None = None
@@ -162,6 +165,98 @@ class Trials:
     execution: Execution
     baseline: tuple[dict[str, float], ...]
     candidate: tuple[dict[str, float], ...]
+
+
+@dataclass(frozen=True)
+class Gap:
+    """How far the candidate is from float32, as a share of float32's value."""
+
+    error: float
+    floor: float = 0.0
+    """How far float32 itself moves under a jitter like rounding. Zero where the error is too small to ask."""
+
+    def exceeds(self, limit: float, floor_factor: float = FLOOR_FACTOR) -> bool:
+        return self.error > max(limit, floor_factor * self.floor)
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """One output of `predict`, with the same weights on both sides. Errors are shares of its spread over the rows."""
+
+    name: str
+    rows: int
+    typical: Gap
+    """The median row's. For an output that is sampled, the distance between the two distributions."""
+    size_error: float = 0.0
+    """The median row's error over its size, in roundoffs."""
+    worst_error: float = 0.0
+    """Of the rows that stand out, the worst that no jitter of float32 moves as far."""
+    worst_row: tuple[int, int] | None = None
+    """Its batch, of the training and then the validation batches, and its place in that."""
+    sampled: bool = False
+    informative: bool = True
+    """False where the loss hardly rises when the rows swap labels, so that the spread means nothing yet."""
+    step: Mechanism | None = None
+    """Set where the error arises in the model's own `predict_step`, and not in its `call`."""
+
+
+@dataclass(frozen=True)
+class MetricGap:
+    """One metric of `evaluate`, with the same weights on both sides."""
+
+    name: str
+    reference: float
+    candidate: float
+    gap: Gap
+    inherited: bool = False
+    """Whether float32's metric is as far off when it is given the candidate's outputs."""
+    mechanism: Mechanism | None = None
+
+
+@dataclass(frozen=True)
+class ShortRun:
+    """A few training steps on both sides, from the same weights."""
+
+    probe: str
+    loss: Gap
+    """Of the first step."""
+    gradient: Gap
+    """Of the norms with which the first step's gradients reach the optimizer."""
+    update: Gap
+    """Of the change in all the trainable weights."""
+    update_ratio: float
+    """The size of the candidate's change over that of float32's."""
+    states: dict[str, Gap]
+    """Of the change in each weight that is not trained."""
+
+
+@dataclass(frozen=True)
+class ScalerTrial:
+    """The model's own `train_step` under the loss scaler, computing in float32. Errors are of the weights' change."""
+
+    scaled: Gap
+    """At a loss scale of 2**15 against 1. The floor is a second run at 1."""
+    skipped: Gap
+    """After a step that overflows, against no such step. The floor is what half as many steps would miss."""
+    scales_loss: bool
+    """Whether the step calls `scale_loss` on every optimizer that unscales."""
+
+
+@dataclass(frozen=True)
+class Work:
+    """The multiply-adds of the products and convolutions in one forward pass."""
+
+    total: int
+    low: int
+    """Those in the policy's dtype."""
+    left: dict[str, int]
+    """The others, by the innermost layer that runs them. Gathered only where they are the larger part."""
+
+
+@dataclass(frozen=True)
+class Unexamined:
+    where: str
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -192,9 +287,28 @@ class Evidence:
     trials: tuple[Trials, ...] = ()
     """One pair of trainings, unless a check needs `repeats`."""
     notes: tuple[str, ...] = ()
-    """What could not be observed, and why."""
+    """`unexamined`, as text."""
     loss_margin: float = LOSS_MARGIN
     """How far above float32's a loss may end. `checks.loss_curve.margin` sets it for every check."""
+    predictions: tuple[Prediction, ...] = ()
+    """Needs `predictions`."""
+    metrics: tuple[MetricGap, ...] = ()
+    """Needs `metrics`."""
+    own_step: bool = False
+    """Whether the model has a `train_step` of its own."""
+    short_runs: tuple[ShortRun, ...] = ()
+    """From the first weights and the trained ones. Needs `steps`, and an own step or half-precision weights."""
+    drifts: dict[str, Gap] = field(default_factory=dict)
+    """How each weight that is not trained ends, against its change in float32. The floor is the trained weights'."""
+    scaler_trial: ScalerTrial | None = None
+    """Needs `steps`, and an own step under a loss scale."""
+    step_mechanism: Mechanism | None = None
+    """What goes wrong in the `train_step`'s own operations, if anything is seen to."""
+    gradient_noise: np.ndarray | None = None
+    """(weights,): float32's first gradient norms at jittered weights. Gathered where the two sides' differ."""
+    work: Work | None = None
+    """Needs `work`."""
+    unexamined: tuple[Unexamined, ...] = ()
 
     @property
     def format(self) -> Format:
@@ -203,3 +317,10 @@ class Evidence:
     @property
     def is_reference(self) -> bool:
         return self.policy.name == "float32"
+
+    def without(self, where: str, reason: str) -> "Evidence":
+        """Records that something was not examined."""
+        if any(known.where == where for known in self.unexamined):
+            return self
+        unexamined = (*self.unexamined, Unexamined(where, reason))
+        return replace(self, unexamined=unexamined, notes=(*self.notes, f"{where}: {reason}"))

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from mpexp.evidence import Evidence
+from mpexp.evidence import Evidence, Unexamined
 from mpexp.settings import Execution
 
 SCHEMA_VERSION = 1
@@ -50,6 +50,30 @@ class Repair:
     """The same change in plain Keras, a line each."""
 
 
+@dataclass(frozen=True)
+class Coverage:
+    """What the verdict is about."""
+
+    work_share: float | None
+    """The share of the multiply-adds that ran in the policy's dtype. None if they were not counted."""
+    rows: int
+    """The rows whose predictions were compared."""
+    unexamined: tuple[Unexamined, ...] = ()
+
+    def __str__(self) -> str:
+        parts = [f"{self.rows:,} rows compared"] * bool(self.rows)
+        if self.work_share is not None:
+            parts.append(f"{share_text(self.work_share)} of the work in half precision")
+        if places := [one.where for one in self.unexamined]:
+            parts.append(f"not examined: {', '.join(places[:3])}" + f" and {len(places) - 3} more" * (len(places) > 3))
+        return "; ".join(parts)
+
+
+def share_text(share: float) -> str:
+    """Never rounds a part to none or to all."""
+    return f"{min(max(share, 0.001), 0.999):.1%}" if 0 < share < 0.01 or 0.99 < share < 1 else f"{share:.0%}"
+
+
 @dataclass(frozen=True, repr=False)
 class Report:
     verdict: Literal["pass", "fail", "error"]
@@ -69,6 +93,8 @@ class Report:
     run_id: str | None = None
     baseline_run_id: str | None = None
     evidence: Evidence | None = field(default=None, compare=False)
+    coverage: Coverage | None = None
+    """None where nothing was compared with float32."""
 
     @property
     def passed(self) -> bool:
@@ -80,6 +106,7 @@ class Report:
         fields["findings"] = [asdict(finding) for finding in self.findings]
         fields["culprits"] = [asdict(culprit) for culprit in self.culprits]
         fields["repair"] = self.repair and asdict(self.repair)
+        fields["coverage"] = self.coverage and asdict(self.coverage)
         return plain({"schema_version": SCHEMA_VERSION, **fields})
 
     def __repr__(self) -> str:
@@ -99,6 +126,8 @@ class Report:
 
     def __str__(self) -> str:
         lines = [f"{self.verdict.upper()}: {self.policy} on {self.device}, seed {self.seed}"]
+        if self.coverage and str(self.coverage):
+            lines[0] += f" ({self.coverage})"
         if self.error:
             lines.append(self.error)
         for culprit in self.culprits:
@@ -107,6 +136,8 @@ class Report:
         failed = [finding.check for finding in self.findings if finding.status == "fail"]
         if self.culprits:
             lines.append(f"Failed checks: {', '.join(failed)}")
+        elif failed:
+            lines.append("No culprit was found.")
         for finding in self.findings:
             if finding.status == "warn" or (finding.status == "fail" and not self.culprits):
                 place = f"{finding.where}: " if finding.where else ""

@@ -1,6 +1,6 @@
 """Runs mpexp, the seven smoke checks and TensorFlow's `enable_check_numerics` on the cases in scripts/faults.
 
-    python scripts/benchmark_faults.py [--tools mpexp,smoke] [--verbose] [core | extra | NAME ...]
+    python scripts/benchmark_faults.py [--tools mpexp,smoke] [--verbose] [core | extra | more | NAME ...]
     python scripts/benchmark_faults.py --gate
 
 Set KERAS_BACKEND=jax for the other backend. Exits 1 if mpexp misses or misplaces a fault, raises a false alarm, or
@@ -10,13 +10,14 @@ only the cases whose `gate` in truth.json lists "repair", and another backend ru
 
 import argparse
 import json
+import linecache
 import os
 import runpy
 import sys
 import time
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -39,12 +40,18 @@ class Answer:
     where: str | None = None
     repaired: bool = False
     detail: str = ""
+    code: str = ""
+    """The line that it blames."""
+    unreached: bool = False
 
 
-def with_mpexp(build: Callable, data: Any, policy: str, repair: bool = True) -> Answer:
-    report = mpexp.audit(build, data, policy, epochs=EPOCHS, batch_size=BATCH_SIZE, repair=repair)
-    where = report.culprits[0].where if report.culprits else None
-    return Answer(not report.passed, where, bool(report.repair and report.repair.verified), str(report))
+def with_mpexp(build: Callable, data: Any, policy: str, repair: bool = True, epochs: int = EPOCHS) -> Answer:
+    report = mpexp.audit(build, data, policy, epochs=epochs, batch_size=BATCH_SIZE, repair=repair)
+    where, source = (report.culprits[0].where, report.culprits[0].source) if report.culprits else (None, None)
+    file, _, line = (source or ":0").rpartition(":")
+    repaired, code = bool(report.repair and report.repair.verified), linecache.getline(file, int(line))
+    unreached = any((one.check, one.status) == ("policy_reach", "warn") for one in report.findings)
+    return Answer(not report.passed, where, repaired, str(report), code, unreached)
 
 
 def with_smoke(build: Callable, data: Any, policy: str) -> Answer:
@@ -81,20 +88,30 @@ def with_check_numerics(build: Callable, data: Any, policy: str) -> Answer:
 TOOLS = {"mpexp": with_mpexp, "smoke": with_smoke, "check_numerics": with_check_numerics}
 
 
+def is_right(answer: Answer, case: dict[str, Any]) -> bool:
+    """By name; or, for an operation between layers, by the code on its line."""
+    if "at" in case:
+        return case["at"] in answer.code
+    kind, _, name = (answer.where or "").rpartition("/")
+    return (kind if kind == "metric" else name) in (case["culprit"], *case["also_accept"])
+
+
 def score(tool: str, case: dict[str, Any], totals: Counter, args: argparse.Namespace) -> str:
     module = runpy.run_path(str(args.cases / "cases" / f"{case['name']}.py"))
-    repair = tool == "mpexp" and (not args.gate or "repair" in case.get("gate", ()))
-    ask = partial(with_mpexp, repair=repair) if tool == "mpexp" else TOOLS[tool]
+    repair = tool == "mpexp" and case["kind"] != "unreached" and (not args.gate or "repair" in case.get("gate", ()))
+    ask = partial(with_mpexp, repair=repair, epochs=case.get("epochs", EPOCHS)) if tool == "mpexp" else TOOLS[tool]
     harmless = case["kind"] == "healthy" or keras.backend.backend() in case.get("harmless_on", ())
     words = []
     for name in ("build",) if case["kind"] == "healthy" else ("build", "build_fixed"):
         answer = ask(module[name], module["data"](), case["policy"])
+        if case["kind"] == "unreached":  # It does no harm, so a warning is the whole answer.
+            answer = replace(answer, alarm=answer.alarm or answer.unreached, where=case["culprit"] * answer.unreached)
         if harmless or name == "build_fixed":
             right = not answer.alarm
             totals.update(healthy=1, false_alarms=answer.alarm)
             words.append("healthy passes" if right else "FALSE ALARM")
         else:
-            right = (answer.where or "").split("/")[-1] in (case["culprit"], *case["also_accept"])
+            right = is_right(answer, case)
             silent = case["kind"] == "silent"
             totals.update(faults=1, found=answer.alarm, located=right, tried=repair, repaired=answer.repaired)
             totals.update(silent=silent, silent_found=silent and answer.alarm)

@@ -5,16 +5,20 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from mpexp import backend
+from mpexp.auditing.inference import plainest, with_metrics, with_predictions
 from mpexp.checks import Needs
 from mpexp.checks.grades import LayerLimits
 from mpexp.checks.losses import needs_repeats, training_harmed
-from mpexp.errors import ModelError
+from mpexp.checks.updates import gradient_ratio
+from mpexp.errors import ModelError, raise_if_out_of_memory
 from mpexp.evidence import Evidence, Run, Trials
 from mpexp.keras_support import internals
 from mpexp.keras_support.building import Construction
+from mpexp.replay import steps
 from mpexp.replay.capture import Capture, with_dtypes
 from mpexp.replay.crashes import line_of, locate_crash, summarise
 from mpexp.replay.snapshots import Snapshot, choose_snapshots, snapshots_between, with_replays
+from mpexp.replay.work import count_work
 from mpexp.settings import Execution, Policy
 from mpexp.training.paired import PairedTrainer, jittered
 from mpexp.training.progress import Observer, Silent
@@ -30,11 +34,15 @@ def gather(
     """The evidence, and the snapshots that were replayed for it. A policy that fails at `screen` is not trained."""
     evidence = Evidence(policy, baseline, None, loss_margin=needs.loss_margin)
     if evidence.is_reference:
-        return _with_first_pass(replace(evidence, candidate=baseline), trainer, trainer.reference), []
+        return _with_first_pass(replace(evidence, candidate=baseline), trainer, trainer.reference, False), []
     reference, construction = trainer.reference, Construction(policy)
     evidence = replace(evidence, paths=tuple(reference.layers), step_source=line_of(type(reference.model).train_step))
+    evidence = replace(evidence, own_step=internals.overrides(reference.model, "train_step"))
 
     def crashed(error: Exception, phase: str) -> tuple[Evidence, list[Snapshot]]:
+        raise_if_out_of_memory(error)
+        if isinstance(error, ModelError):
+            raise error
         crash = locate_crash(error, phase, trainer.path_finder(construction), reference.model.name)
         return replace(evidence, crash=crash), []
 
@@ -45,9 +53,10 @@ def gather(
 
     # Scan the first weights.
     try:
-        evidence = _with_first_pass(evidence, trainer, candidate)
+        evidence = _with_first_pass(evidence, trainer, candidate, needs.work)
         screened = with_replays(evidence, trainer, candidate, screen)
     except Exception as error:
+        raise_if_out_of_memory(error)
         _require_replayable(trainer)
         return crashed(error, "in the forward pass")
     if needs.layer_limits.failures(screened):
@@ -66,10 +75,25 @@ def gather(
     trials = Trials(run.execution, (baseline.metrics,), (run.metrics,))
     evidence = replace(evidence, candidate=run, broken_weight=broken, trials=(trials,))
     evidence = with_replays(evidence, trainer, candidate, snapshots)
+    evidence = _with_gradient_noise(evidence, trainer)
+    if needs.steps and not needs.layer_limits.failures(evidence):
+        evidence = _with_steps(evidence, trainer, candidate, run)
     if needs.layer_limits.failures(evidence) or not run.finite:
         return evidence, snapshots
 
-    # No harm is plain yet, so gather what costs more.
+    # No stage is plainly at fault, so compare what the user would get from the trained model.
+    if needs.predictions:
+        try:
+            evidence, rows = with_predictions(evidence, trainer, candidate, run)
+        except Exception as error:
+            return crashed(error, "in predict")
+        evidence, snapshots = with_replays(evidence, trainer, candidate, rows), snapshots + rows
+        if needs.layer_limits.failures(evidence):
+            return evidence, snapshots
+    if needs.metrics:
+        evidence = with_metrics(evidence, trainer, candidate, run)
+
+    # Gather what costs most.
     if needs.repeats:
         evidence, more = _with_repeats(evidence, trainer, candidate, run, needs.layer_limits, observer)
         evidence, snapshots = with_replays(evidence, trainer, candidate, more), snapshots + more
@@ -78,9 +102,41 @@ def gather(
     return evidence, snapshots
 
 
-def _with_first_pass(evidence: Evidence, trainer: PairedTrainer, runner: Runner) -> Evidence:
+def _with_first_pass(evidence: Evidence, trainer: PairedTrainer, runner: Runner, counts_work: bool) -> Evidence:
     runner.load(evidence.baseline.initial_state)
-    return with_dtypes(evidence, Capture(runner, trainer.schedule[0], True))
+    capture = Capture(runner, trainer.schedule[0], True)
+    work = count_work(capture, evidence.format.name) if counts_work else None
+    return replace(with_dtypes(evidence, capture), work=work)
+
+
+def _with_gradient_noise(evidence: Evidence, trainer: PairedTrainer) -> Evidence:
+    if (found := gradient_ratio(evidence)) is None or 1 / 2 <= found[0] <= 2:
+        return evidence
+    start, mode = jittered(evidence.baseline, evidence.format.roundoff, 0), evidence.baseline.execution
+    run = trainer.reference.train(trainer.schedule.first(1), start, mode, Silent())
+    return replace(evidence, gradient_noise=run.gradient_norms[0])
+
+
+def _with_steps(evidence: Evidence, trainer: PairedTrainer, candidate: Runner, run: Run) -> Evidence:
+    """Keras's own step is sound, so it is examined only for what it does to half-precision weights."""
+    evidence = replace(evidence, drifts=steps.drifts(evidence.baseline, run))
+    if not evidence.own_step:
+        if evidence.policy.variable_dtype != "float32":
+            return replace(evidence, short_runs=steps.short_runs(evidence, trainer, candidate, run.execution))
+        return evidence
+    # A device may lack a kernel outside XLA, which is no fault of the model.
+    for mode in dict.fromkeys((plainest(run.execution), run.execution)):
+        try:
+            short_runs = steps.short_runs(evidence, trainer, candidate, mode)
+            scales = run.dynamic_scale or evidence.policy.loss_scale not in ("auto", "none")
+            trial = steps.scaler_trial(evidence, trainer, mode) if scales else None
+        except Exception as error:
+            raise_if_out_of_memory(error)
+            failure = summarise(error)
+        else:
+            mechanism = steps.step_mechanism(evidence, trainer, candidate)
+            return replace(evidence, short_runs=short_runs, scaler_trial=trial, step_mechanism=mechanism)
+    return evidence.without("train_step", f"Its short trainings did not run. {failure}")
 
 
 def _require_replayable(trainer: PairedTrainer) -> None:
@@ -88,6 +144,7 @@ def _require_replayable(trainer: PairedTrainer) -> None:
     try:
         Capture(trainer.reference, trainer.schedule[0], True)
     except Exception as error:
+        raise_if_out_of_memory(error)
         raise ModelError(
             "The model trains, but cannot be replayed even in float32. Its layers must run eagerly and keep their "
             f"state in Keras variables. {summarise(error)}"
@@ -103,13 +160,16 @@ def _with_repeats(
     """
     trials, worst = _settle(evidence, trainer, candidate, run, observer)
     evidence = replace(evidence, trials=(trials,))
-    suspects = [grade for grade in limits.grades(evidence) if grade.replay.decisive]
+    suspects = any(grade.replay.decisive for grade in limits.grades(evidence))
+    gaps = [gap for short in evidence.short_runs for gap in (short.loss, *short.states.values())]
+    suspects |= evidence.own_step and any(gap.exceeds(limits.limit * evidence.format.roundoff) for gap in gaps)
     if run.execution == Execution.XLA and suspects and not training_harmed(evidence, evidence.loss_margin):
         # XLA keeps extra precision inside a fusion, which can hide the harm that a suspect layer does elsewhere.
         observer.begin("noise floor", None)
         unfused = trainer.train(candidate, run.initial_state, Execution.UNFUSED)
         more, worst = _settle(evidence, trainer, candidate, unfused, observer)
-        evidence = replace(evidence, trials=(trials, more))
+        drifts = evidence.drifts and steps.drifts(evidence.baseline, unfused)
+        evidence = replace(evidence, trials=(trials, more), drifts=drifts)
     if not worst.finite:
         snapshots, broken = choose_snapshots(trainer, candidate, evidence.baseline, worst)
         return replace(evidence, broken_weight=broken), snapshots[1:]
@@ -124,33 +184,36 @@ def _settle(
     """Repeats both trainings from weights jittered by one roundoff. Also returns the candidate's worst."""
     baseline, roundoff = evidence.baseline, evidence.format.roundoff
     trials, worst = Trials(run.execution, (baseline.metrics,), (run.metrics,)), run
-    # Starting at the settled scale spares the routine first skips, which only delay a short run.
-    scale = max(float(run.loss_scales.min()), 1.0)
+    # The skips by which the scale finds its level only delay a short run, so the repeats make up for them.
+    skips = round(math.log2(run.loss_scales[0] / max(float(run.loss_scales.min()), 1.0))) if run.dynamic_scale else 0
     while needs_repeats(trials, baseline, evidence.loss_margin):
         observer.begin("noise floor", None)
         done = len(trials.candidate) - 1
         for index in range(done, done + REPEATS):
             reference = trainer.repeat_baseline(baseline, roundoff, index)
-            repeat = trainer.train(candidate, jittered(baseline, roundoff, index), run.execution, scale=scale)
+            repeat = trainer.train(
+                candidate, jittered(baseline, roundoff, index), run.execution, extra_steps=max(skips, 0)
+            )
             worst = max(worst, repeat, key=lambda one: (not one.finite, one.metrics["final_loss"]))
             trials = Trials(run.execution, (*trials.baseline, reference), (*trials.candidate, repeat.metrics))
     return trials, worst
 
 
-def _loss_by_mode(trainer: PairedTrainer, candidate: Runner, run: Run, steps: int) -> dict[Execution, float | str]:
-    """The trained candidate's loss on one batch, after `steps` more steps in that mode; or the error it raised."""
+def _loss_by_mode(trainer: PairedTrainer, candidate: Runner, run: Run, count: int) -> dict[Execution, float | str]:
+    """The trained candidate's loss on one batch, after `count` more steps in that mode; or the error it raised."""
 
-    schedule, losses = trainer.schedule.first(steps + 1), {}
+    schedule, losses = trainer.schedule.first(count + 1), {}
 
     def loss_of(runner: Runner, mode: Execution) -> float | str:
         try:
-            if steps:
+            if count:
                 return float(runner.train(schedule, run.final_state, mode, Silent()).losses[-1])
             runner.load(run.final_state)
             if mode == Execution.EAGER:
                 return Capture(runner, schedule[0], False).loss
             return runner.evaluate([schedule[0]], mode)[0]["loss"]
         except Exception as error:
+            raise_if_out_of_memory(error)
             return summarise(error)
 
     for mode in backend.active().executions:

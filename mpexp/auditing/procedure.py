@@ -4,17 +4,21 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import keras
 import numpy as np
 
 from mpexp import backend
+from mpexp.auditing.builder import require_repeatable
+from mpexp.auditing.coverage import coverage_of
 from mpexp.auditing.gathering import gather
 from mpexp.checks.check import Check, apply_checks, needs_of
 from mpexp.diagnosis.blame import find_culprits, merge_repeats
-from mpexp.diagnosis.repair import Diagnosis, find_repair
-from mpexp.errors import ModelError, MpexpError
+from mpexp.diagnosis.halving import Diagnosis, locate_by_pins
+from mpexp.diagnosis.repair import find_repair
+from mpexp.errors import ModelError, MpexpError, raise_if_out_of_memory
 from mpexp.evidence import Evidence, Run
 from mpexp.keras_support import internals
 from mpexp.keras_support.building import check_pins, preserved_random_state
@@ -24,6 +28,11 @@ from mpexp.settings import Policy
 from mpexp.training.draws import paired_draws
 from mpexp.training.paired import PairedTrainer
 from mpexp.training.progress import Observer, Silent
+
+NO_UPDATE = (
+    "The loss scaler skipped every step, so no training under the policy was seen. Train for longer (epochs), until "
+    "the scale has come down, or scale the loss or the targets down."
+)
 
 
 def run_audit(
@@ -46,10 +55,14 @@ def run_audit(
         findings = apply_checks(checks, evidence)
         return Diagnosis(evidence, findings, tuple(find_culprits(evidence, findings, needs.layer_limits)))
 
+    @cache
     def attempt(changed: Policy) -> Diagnosis:
         # The snapshots hold this policy's loss scales, which say nothing about a policy that scales otherwise.
         scales_alike = (changed.name, changed.loss_scale) == (policy.name, policy.loss_scale)
-        return diagnose(gather(trainer, baseline, changed, needs, Silent(), snapshots if scales_alike else ())[0])
+        found = diagnose(gather(trainer, baseline, changed, needs, Silent(), snapshots if scales_alike else ())[0])
+        # A search makes many attempts, and needs none of their weights.
+        run = found.evidence.candidate and replace(found.evidence.candidate, final_state={}, last_update={})
+        return replace(found, evidence=replace(found.evidence, candidate=run))
 
     with _isolated(device) as stand_ins:
         with _float32_errors():
@@ -62,9 +75,15 @@ def run_audit(
             return replace(report, metrics={"baseline": baseline.metrics}, error=_not_finite(baseline))
         evidence, snapshots = gather(trainer, baseline, policy, needs, observer, screen=())
         diagnosis = diagnose(evidence)
-        if repair and not diagnosis.passed:
+        if diagnosis.failed - {"dtypes"} and not evidence.is_reference:
+            require_repeatable(trainer, evidence)
+            if not diagnosis.culprits and "dtypes" not in diagnosis.failed:
+                observer.begin("search", None)
+                diagnosis = locate_by_pins(diagnosis, attempt)
+        if repair and diagnosis.failed:
             observer.begin("repair", None)
             report = replace(report, repair=find_repair(diagnosis, attempt))
+        report = replace(report, coverage=coverage_of(evidence, trainer.reference, needs))
     return _conclude(report, diagnosis, [*device.warnings, *sorted(stand_ins), device.slow_path(policy.compute_dtype)])
 
 
@@ -86,6 +105,8 @@ def _conclude(report: Report, diagnosis: Diagnosis, cautions: list[str | None]) 
     )
     if all(finding.status == "skip" for finding in diagnosis.findings):
         return replace(report, error="None of the chosen checks had anything to compare. Use checks=standard.")
+    if not diagnosis.failed and not diagnosis.passed:
+        return replace(report, error=NO_UPDATE)
     return replace(report, verdict="pass" if diagnosis.passed else "fail")
 
 
@@ -100,8 +121,13 @@ def _isolated(device: backend.Device) -> Iterator[set[str]]:
         paired_draws(),
         np.errstate(all="ignore"),
         _each_warning_once(),
+        internals.operations_at_their_lines(),
     ):
-        yield cautions
+        try:
+            yield cautions
+        except Exception as error:
+            raise_if_out_of_memory(error)
+            raise
 
 
 @contextmanager

@@ -25,7 +25,8 @@ def by_slot(gradients: list[Any], weights: list[keras.Variable], slots: dict[int
 
 def measure_gradients(optimizer: keras.Optimizer, gradients: list[Any]) -> tuple[Any, Any, Any]:
     """Tensors for the unscaled norms, the loss scale, and 1 if the scaler will skip this update."""
-    scale = ops.cast(optimizer.scale_loss(ops.ones((), "float32")), "float32")
+    # Through the class, so that a hook on the optimizer sees only the step's own calls.
+    scale = ops.cast(type(optimizer).scale_loss(optimizer, ops.ones((), "float32")), "float32")
     # The square of a scaled gradient overflows float16.
     norms = ops.stack([ops.sqrt(ops.sum(ops.square(ops.cast(g, "float32")))) for g in gradients]) / scale
     skipped = ops.logical_and(is_dynamic(optimizer), ops.logical_not(ops.all(ops.isfinite(norms))))

@@ -1,6 +1,8 @@
 """The JAX backend."""
 
+import math
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from importlib.util import find_spec
@@ -14,7 +16,7 @@ from jax.extend import core
 
 from mpexp.backend.gradients import by_slot, measure_gradients, optimizers_of
 from mpexp.backend.protocol import Backend, Function, Gpu, GradientTap, Operation, StepGradients
-from mpexp.keras_support.internals import optimizer_weights, replaced
+from mpexp.keras_support.internals import optimizer_weights, passes_through_layer, replaced
 from mpexp.parts.sources import stack_lines, user_line
 from mpexp.settings import Execution
 
@@ -92,9 +94,13 @@ class JaxBackend:
             values.update(zip(equation.outvars, outputs, strict=True))
             name = str(equation.params.get("name") or equation.primitive.name).replace("_", "")
             frames = equation.source_info.traceback.frames if equation.source_info.traceback else []
-            source = user_line(((frame.file_name, frame.line_num) for frame in frames), callers)
-            seen.append(Operation(name, _numbers(inputs), _numbers(outputs), source))
+            lines = [(frame.file_name, frame.line_num) for frame in frames]
+            place = user_line(lines, callers), passes_through_layer(lines, callers)
+            seen.append(Operation(name, _numbers(inputs), _numbers(outputs), *place))
         return seen
+
+    def multiply_adds(self, function: Callable[[], Any]) -> Counter[str]:
+        return _multiply_adds(jax.make_jaxpr(function)().jaxpr)
 
     def lacks_kernel(self, error: BaseException) -> bool:
         """Never: every mode runs through XLA."""
@@ -135,6 +141,10 @@ class JaxBackend:
             model.metrics_variables,
         )
         return model.train_step(tuple([variable.value for variable in group] for group in groups), batch)[0]
+
+    def eager_predict_step(self, model: keras.Model, data: Any) -> Any:
+        groups = model.trainable_variables, model.non_trainable_variables
+        return model.predict_step(tuple([variable.value for variable in group] for group in groups), data)[0]
 
     def tap_gradients(self, model: keras.Model, weights: list[keras.Variable]) -> GradientTap:
         return LogsTap(model, weights)
@@ -230,6 +240,24 @@ def _standing_in() -> Iterator[set[str]]:
     name = "_handle_dot_precision"
     with replaced(lowerings, name, wrap) if hasattr(lowerings, name) else nullcontext():
         yield cautions
+
+
+def _multiply_adds(program: core.Jaxpr) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    for equation in program.eqns:
+        if (kind := equation.primitive.name) in ("dot_general", "conv_general_dilated"):
+            left, right, result = (atom.aval for atom in (*equation.invars, *equation.outvars))
+            axes = equation.params["dimension_numbers"]
+            if kind == "dot_general":
+                terms = math.prod(left.shape[axis] for axis in axes[0][0])
+            else:
+                terms = right.size // right.shape[axes.rhs_spec[0]]
+            spread = math.prod(equation.params.get("lhs_dilation", ()))  # The zeros of a transposed convolution.
+            counts[jax.numpy.promote_types(left.dtype, right.dtype).name] += result.size * terms // spread
+        for inner in core.jaxprs_in_params(equation.params):
+            for dtype, count in _multiply_adds(inner).items():
+                counts[dtype] += count * equation.params.get("length", 1)
+    return counts
 
 
 def _numbers(values: list[Any]) -> list[np.ndarray]:

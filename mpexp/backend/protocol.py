@@ -1,5 +1,6 @@
 """What a framework must provide. tests/backend/test_contract.py holds each backend to it."""
 
+from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -33,6 +34,8 @@ class Operation:
     inputs: list[np.ndarray]
     outputs: list[np.ndarray]
     source: str | None
+    in_layer: bool = True
+    """Whether a layer's call, or a backward pass that cannot tell, ran it."""
 
 
 class GradientTap(Protocol):
@@ -84,7 +87,10 @@ class Backend(Protocol):
         """For a `function` that returns a scalar and a by-product: the by-product, and the scalar's gradients."""
 
     def operations(self, function: Callable[[], Any], most: int) -> list[Operation]:
-        """The first primitives that `function` runs."""
+        """The first primitives that `function` runs. Those of a backward pass have the line of the forward one."""
+
+    def multiply_adds(self, function: Callable[[], Any]) -> Counter[str]:
+        """In the products and convolutions that `function` runs, by the dtype of their operands."""
 
     def lacks_kernel(self, error: BaseException) -> bool:
         """Whether the eager device merely has no kernel for a dtype that XLA takes."""
@@ -106,5 +112,8 @@ class Backend(Protocol):
 
     def eager_train_step(self, model: keras.Model, batch: tuple) -> dict[str, Any]:
         """The logs of one step. It may change the model's variables."""
+
+    def eager_predict_step(self, model: keras.Model, data: Any) -> Any:
+        """The outputs of one step."""
 
     def tap_gradients(self, model: keras.Model, weights: list[keras.Variable]) -> GradientTap: ...

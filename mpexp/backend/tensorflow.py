@@ -1,6 +1,9 @@
 """The TensorFlow backend."""
 
 import logging
+import math
+import traceback
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
@@ -13,7 +16,13 @@ from tensorflow.python.framework import op_callbacks
 
 from mpexp.backend.gradients import by_slot, measure_gradients, optimizers_of
 from mpexp.backend.protocol import Backend, Function, Gpu, GradientTap, Operation, StepGradients
-from mpexp.keras_support.internals import DirectFeed, optimizer_weights, replaced, takes_direct_feed
+from mpexp.keras_support.internals import (
+    DirectFeed,
+    optimizer_weights,
+    passes_through_layer,
+    replaced,
+    takes_direct_feed,
+)
 from mpexp.parts.sources import stack_lines, user_line
 from mpexp.settings import Execution
 
@@ -85,6 +94,7 @@ class TensorFlowBackend:
     def operations(self, function: Callable[[], Any], most: int) -> list[Operation]:
         seen: list[Operation] = []
         callers = set(stack_lines())
+        forward: list[tuple[str, tuple, str]] = []
 
         def numbers(tensors: tuple) -> list[np.ndarray]:
             concrete = filter(self.is_concrete, tf.nest.flatten(tensors))
@@ -92,12 +102,26 @@ class TensorFlowBackend:
 
         def note(kind: str, inputs: tuple, attrs: Any, outputs: tuple, op_name: Any = None, graph: Any = None) -> None:
             if graph is None and len(seen) < most:
-                source = user_line(stack_lines(), callers)
-                seen.append(Operation(kind.removesuffix("V2").lower(), numbers(inputs), numbers(outputs), source))
+                lines, backward = stack_lines(), _forward_line(forward)
+                if (source := backward or user_line(lines, callers)) is not None:
+                    forward.append((kind, (*inputs, *outputs), source))
+                name, in_layer = kind.removesuffix("V2").lower(), bool(backward) or passes_through_layer(lines, callers)
+                seen.append(Operation(name, numbers(inputs), numbers(outputs), source, in_layer))
 
         with _op_callback(note):
             function()
         return seen
+
+    def multiply_adds(self, function: Callable[[], Any]) -> Counter[str]:
+        counts: Counter[str] = Counter()
+
+        def note(kind: str, inputs: tuple, attrs: Any, outputs: tuple, op_name: Any = None, graph: Any = None) -> None:
+            if graph is None and (count := _multiply_adds(kind, inputs, attrs, outputs)):
+                counts[outputs[0].dtype.name] += count
+
+        with _op_callback(note):
+            function()
+        return counts
 
     def lacks_kernel(self, error: BaseException) -> bool:
         message = error.message.lower() if isinstance(error, tf.errors.OpError) else ""
@@ -143,6 +167,9 @@ class TensorFlowBackend:
 
     def eager_train_step(self, model: keras.Model, batch: tuple) -> dict[str, Any]:
         return model.train_step(batch)
+
+    def eager_predict_step(self, model: keras.Model, data: Any) -> Any:
+        return model.predict_step(data)
 
     def tap_gradients(self, model: keras.Model, weights: list[keras.Variable]) -> GradientTap:
         return VariableTap(model, weights)
@@ -199,6 +226,35 @@ def _dense(gradient: Any) -> Any:
     return tf.math.unsorted_segment_sum(tf.cast(gradient.values, tf.float32), rows, tf.size(rows))
 
 
+def _forward_line(forward: list[tuple[str, tuple, str]]) -> str | None:
+    """Inside a backward pass, the line of the latest operation that fits what the tape kept of it."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    taped = next((frame.f_locals for frame in frames if frame.f_code.co_name == "_gradient_function"), None)
+    if taped is None:
+        return None
+    kept = {id(tensor) for tensor in (*(taped["inputs"] or ()), *(taped["outputs"] or ()))}
+    same = [(len(kept & set(map(id, used))), line) for kind, used, line in forward[::-1] if kind == taped["op_name"]]
+    return max(same, key=lambda match: match[0])[1] if same else None
+
+
+def _multiply_adds(kind: str, inputs: tuple, attrs: tuple | None, outputs: tuple) -> int:
+    if not kind.startswith(("MatMul", "BatchMatMul", "Einsum", "Conv2D", "Conv3D", "DepthwiseConv")):
+        return 0
+    options = dict(zip((attrs or ())[::2], (attrs or ())[1::2], strict=True))
+    first, second, result = (tuple(np.shape(tensor)) for tensor in (inputs[0], inputs[-1], outputs[0]))
+    if "MatMul" in kind:
+        return math.prod(result) * first[-2 if options.get("transpose_a") or options.get("adj_x") else -1]
+    if kind == "Einsum":
+        operands, kept = tf.compat.as_str(options["equation"]).split("->")
+        left, _, right = operands.split(",")[0].partition("...")
+        sizes = dict(zip(left, first, strict=False)) | dict(zip(right[::-1], first[::-1], strict=False))
+        summed = [size for label, size in sizes.items() if label not in kept]
+        return math.prod(result) * math.prod(summed) if summed and len(inputs) == 2 else 0
+    kernel = tuple(inputs[1].shape)
+    # A transposed convolution is the gradient of one, whose result is its last operand.
+    return math.prod(second if "Backprop" in kind else result) * math.prod(kernel[: -2 if "Depthwise" in kind else -1])
+
+
 def _widen(kind: str, inputs: tuple, attrs: tuple, outputs: tuple, op_name: Any = None, graph: Any = None) -> Any:
     if graph is None or kind not in ACCUMULATING or outputs[0].dtype not in (tf.float16, tf.bfloat16):
         return None
@@ -213,8 +269,11 @@ def _widen(kind: str, inputs: tuple, attrs: tuple, outputs: tuple, op_name: Any 
 
 @contextmanager
 def _op_callback(callback: Function) -> Iterator[None]:
-    op_callbacks.add_op_callback(callback)
+    def named(kind: str | bytes, *details: Any, **options: Any) -> Any:
+        return callback(tf.compat.as_str(kind), *details, **options)  # Some operations give their name as bytes.
+
+    op_callbacks.add_op_callback(named)
     try:
         yield
     finally:
-        op_callbacks.remove_op_callback(callback)
+        op_callbacks.remove_op_callback(named)

@@ -32,6 +32,14 @@ class Needs:
     """The loss in each execution mode, in `Evidence.modes`."""
     mode_steps: int = 0
     """Training steps to take first in each mode."""
+    predictions: bool = False
+    """`predict` on every row, in `Evidence.predictions`, and a replay of the worst."""
+    metrics: bool = False
+    """The metrics of `evaluate`, in `Evidence.metrics`."""
+    steps: bool = False
+    """Short trainings that examine the step, in `Evidence.short_runs` and `Evidence.scaler_trial`."""
+    work: bool = False
+    """The multiply-adds by dtype, in `Evidence.work`."""
     loss_margin: float = LOSS_MARGIN
     """Becomes `Evidence.loss_margin`."""
     layer_limits: LayerLimits = field(default_factory=LayerLimits)

@@ -7,7 +7,7 @@ from mpexp.checks.check import Needs, margin_in, require_limits
 from mpexp.checks.losses import loss_yardstick
 from mpexp.evidence import Evidence
 from mpexp.report import Finding, Status
-from mpexp.settings import require_integer
+from mpexp.settings import Execution, require_integer
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,9 @@ class DeviceKernels:
         error, where = max((replay.kernel_error or 0.0, replay.where) for replay in evidence.measurements)
         if not error:
             return [Finding("device_kernels", "pass", "No replayed error comes from this device's kernels.", 0.0)]
+        if evidence.candidate is not None and evidence.candidate.execution == Execution.XLA:
+            message = f"XLA ran the model, and avoids this device's kernels that add up in {evidence.format.name}."
+            return [Finding("device_kernels", "pass", message, error, None, where)]
         message = (
             f"Outside XLA this device adds up in {evidence.format.name}, which costs {error:,.0f} roundoffs here. "
             "The layer is not at fault. On a CPU, compile with jit_compile=True."

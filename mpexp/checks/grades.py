@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from mpexp.evidence import Evidence, Replay, Split
+from mpexp.evidence import FLOOR_FACTOR, Evidence, Replay, Split
 
 
 @dataclass(frozen=True)
@@ -34,13 +34,18 @@ class LayerLimits:
     """Roundoffs beyond which a stage is a suspect."""
     fail_limit: float = 32.0
     """Roundoffs beyond which a stage's own output error fails."""
-    floor_factor: float = 4.0
+    floor_factor: float = FLOOR_FACTOR
     """An error is a stage's own once it is this many times what rounding its inputs and weights explains."""
     gross: float = 0.5
     """A relative error that fails whatever its origin."""
 
     def failures(self, evidence: Evidence) -> list[Grade]:
         return [grade for grade in self.grades(evidence) if grade.fails]
+
+    def ruins_input(self, evidence: Evidence) -> bool:
+        """Whether the cast of the data costs a column most of its variation."""
+        errors = (replay.worst_channel_error or 0 for replay in evidence.measurements if replay.role == "input")
+        return any(self.gross < error * evidence.format.roundoff < math.inf for error in errors)
 
     def grades(self, evidence: Evidence) -> list[Grade]:
         """In the order of the probes, and within one in the order the stages finish."""

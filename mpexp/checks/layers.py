@@ -1,11 +1,14 @@
 """Whether the layers compute in the policy's dtype, and what that costs each of them."""
 
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 
 from mpexp.checks.check import Needs, not_compared, require_limits
 from mpexp.checks.grades import LayerLimits
 from mpexp.evidence import Evidence
-from mpexp.report import Finding, Status
+from mpexp.report import Finding, Status, share_text
+
+MOST_NAMED = 5
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,41 @@ class Dtypes:
             )
             return [Finding("dtypes", "fail", message, 0, 1)]
         return [Finding("dtypes", "pass", f"{running} of {total} layers compute in {dtype}.", running, 1)]
+
+
+@dataclass(frozen=True)
+class PolicyReach:
+    """The share of the multiply-adds that run in the policy's dtype."""
+
+    least_share: float = 0.5
+    needs = Needs(work=True)
+
+    def __post_init__(self) -> None:
+        require_limits("policy_reach", self)
+
+    def __call__(self, evidence: Evidence) -> list[Finding]:
+        if (work := evidence.work) is None:
+            return not_compared("policy_reach", evidence)
+        if not work.total:
+            return [Finding("policy_reach", "skip", "No product or convolution was seen in the forward pass.")]
+        share = work.low / work.total
+        message = f"{share_text(share)} of the multiply-adds run in {evidence.format.name}."
+        if share >= self.least_share:
+            return [Finding("policy_reach", "pass", message, share, self.least_share)]
+        reasons: dict[str, list[str]] = {}
+        for where, count in list(work.left.items())[:MOST_NAMED]:
+            reasons.setdefault(_why_float32(where, evidence), []).append(f"{where} ({share_text(count / work.total)})")
+        message += " So the policy saves little, and the audit says little about it."
+        message += "".join(f" In float32, {reason}: {', '.join(places)}." for reason, places in reasons.items())
+        return [Finding("policy_reach", "warn", message, share, self.least_share, next(iter(work.left), None))]
+
+
+def _why_float32(where: str, evidence: Evidence) -> str:
+    if any(fnmatchcase(where, f"{pin}{tail}") for pin in evidence.policy.keep_float32 for tail in ("", "/*")):
+        return "because keep_float32 pins them"
+    if any(layer.where == where and layer.compute != evidence.format.name for layer in evidence.dtypes):
+        return "because dtype= or a stored configuration gives them a policy of their own"
+    return "because their own code casts to it, or mixes it in"
 
 
 def count_in_precision(evidence: Evidence) -> tuple[int, int]:
@@ -57,5 +95,5 @@ class LayerError(LayerLimits):
             return [Finding("layer_error", status, message, worst.value, worst.limit, worst.replay.where)]
         counted = [r for r in evidence.measurements if r.role in ("input", "layer", "loss") and not r.negligible]
         largest = max(counted or evidence.measurements, key=lambda replay: replay.output_error)
-        message = " ".join([f"All {len(evidence.replays)} replayed stages are within rounding.", *evidence.notes[:3]])
+        message = f"All {len(evidence.replays)} replayed stages are within rounding."
         return [Finding("layer_error", "pass", message, largest.output_error, self.limit, largest.where)]

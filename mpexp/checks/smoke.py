@@ -67,6 +67,12 @@ class LiveKernels:
         dead = [name for name, norm in own.items() if not norm > self.least_norm]
         # Float32 shares a dead kernel unless its own gradient is alive, and clearly larger.
         lost = [name for name in dead if reference.get(name, 0) > max(self.least_norm, 2 * own[name])]
+        if not self.strict:
+            # A kernel behind one that starts at zero, as in LoRA, comes alive at the second step.
+            run = evidence.candidate
+            largest = dict(zip(run.weight_names, run.gradient_norms[~run.skipped].max(axis=0), strict=True))
+            own |= {name: float(largest[name]) for name in dead if name not in lost}
+            dead = [name for name in dead if not own[name] > self.least_norm]
         name = min(lost or own, key=own.__getitem__)
         status: Status = "fail" if lost or (dead and self.strict) else "warn" if dead else "pass"
         message = (

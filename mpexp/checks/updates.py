@@ -7,6 +7,7 @@ import numpy as np
 from mpexp.checks.check import margin_in, not_compared, require_limits
 from mpexp.checks.losses import training_harmed
 from mpexp.evidence import Evidence
+from mpexp.numerics.closeness import norm
 from mpexp.numerics.formats import HALF, format_of
 from mpexp.report import Finding, Status
 
@@ -72,7 +73,11 @@ def gradient_ratio(evidence: Evidence) -> tuple[float, float] | None:
         # After skips the candidate has float32's first weights but a later batch, so either step may be its match.
         references = np.linalg.norm(evidence.baseline.gradient_norms[: step + 1, weights], axis=1)
         if np.isfinite(own) and (references > 0).all():
-            ratios.append(own / float(np.clip(own, references.min(), references.max())))
+            least, most = references.min(), references.max()
+            # At a stationary point the gradient is whatever rounding leaves, from nothing up to the noise.
+            if evidence.gradient_noise is not None and (noise := norm(evidence.gradient_noise[weights])) > 2 * least:
+                least, most = 0.0, max(most, noise)
+            ratios.append(1.0 if least <= own <= most else own / float(np.clip(own, least, most)))
     return (max(ratios, key=_factor_off), float(run.loss_scales[step])) if ratios else None
 
 

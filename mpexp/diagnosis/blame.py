@@ -9,16 +9,20 @@ import numpy as np
 from mpexp.checks.grades import Grade, LayerLimits
 from mpexp.checks.updates import gradient_ratio
 from mpexp.diagnosis.explanations import explain
+from mpexp.diagnosis.outside import outside_layers
 from mpexp.evidence import Crash, Evidence, Replay
 from mpexp.numerics.formats import HALF
 from mpexp.report import Culprit, Finding
 from mpexp.settings import Execution
 
 DTYPE_MISMATCH, LOSS_SCALING, STALLED = "dtype mismatch", "loss scaling", "stalled updates"
+SKIPPED_STEP = "skipped step"
+TOO_LARGE = 1.25
+"""Times float32's updates. Rounding a weight loses as much of an update as it adds, or more."""
 
 
 def find_culprits(evidence: Evidence, findings: Sequence[Finding], limits: LayerLimits) -> list[Culprit]:
-    """Most likely first. Empty for a passed audit, and where no stage is at fault."""
+    """Most likely first. Empty for a passed audit, and where the evidence points at nothing."""
     failed = {finding.check: finding for finding in findings if finding.status == "fail"}
     if evidence.crash:
         return [_of_crash(evidence.crash, evidence)]
@@ -29,11 +33,16 @@ def find_culprits(evidence: Evidence, findings: Sequence[Finding], limits: Layer
         failures, of_update = [grade for grade in grades if grade.fails], _of_update(evidence, failed)
         # Without a fitting loss scale, gradients fade inside sound layers too.
         faded = all(grade.aspect == "gradient" and grade.value < math.inf for grade in failures)
-        if of_update and (not failures or (faded and of_update.cause == LOSS_SCALING)):
+        if of_update and (not failures or (faded and of_update.cause in (LOSS_SCALING, SKIPPED_STEP))):
             return [of_update]
-        if culprits := _of_stages(failures or _most_suspect(grades, evidence), grades, evidence, limits):
+        if failures:
+            return _of_stages(failures, grades, evidence, limits)
+        # An error that is plainly a step's or a metric's own outranks a stage that is only suspect.
+        if culprits := outside_layers(evidence, failed, suspected=bool(grades)):
             return culprits
-    return _of_last_resort(evidence, failed)
+        if grades:
+            return _of_stages(_most_suspect(grades, evidence), grades, evidence, limits)
+    return _of_remaining_signs(evidence, failed)
 
 
 def merge_repeats(culprits: Sequence[Culprit]) -> tuple[Culprit, ...]:
@@ -96,7 +105,8 @@ def _origin(grade: Grade, evidence: Evidence, limits: LayerLimits) -> str:
     compute = {layer.where: layer.compute for layer in evidence.dtypes}
     raw = stages.get("input")
     if replay.sources == ("input",):
-        if _model_casts(stages):
+        # Where the cast wipes out a column's variation, the layer that reads it is left with nothing to compute on.
+        if _model_casts(stages) or limits.ruins_input(evidence):
             return "input"
     elif raw and (raw.weighted_error or 0) > limits.limit:
         return "input"
@@ -122,30 +132,18 @@ def _most_suspect(grades: list[Grade], evidence: Evidence) -> list[Grade]:
     return sorted(grades, key=rank, reverse=True)[:1]
 
 
-def _of_last_resort(evidence: Evidence, failed: dict[str, Finding]) -> list[Culprit]:
-    """No stage is beyond rounding, so say what comes closest."""
+def _of_remaining_signs(evidence: Evidence, failed: dict[str, Finding]) -> list[Culprit]:
+    """No stage is beyond rounding."""
     if set(failed) == {"head_dtype"}:
         return [Culprit(failed["head_dtype"].where or "loss", "lost resolution", failed["head_dtype"].message)]
     if "skipped_steps" in failed and (culprit := _of_collapse(evidence)):
         return [culprit]
-    run, unexplained = evidence.candidate, "No layer is at fault when replayed alone."
-    if run is not None and not run.finite:
-        message = f"{unexplained} The loss that is not finite is computed in the training step: do that in float32."
-        return [Culprit("loss", "overflow", message, evidence.step_source)]
-    if set(failed) == {"execution_modes"} or not evidence.measurements:
-        return []
-    kernel = max(evidence.measurements, key=lambda replay: replay.kernel_error or 0)
-    if kernel.kernel_error and run is not None and run.execution != Execution.XLA:
+    run = evidence.candidate
+    kernel = max(evidence.measurements, key=lambda replay: replay.kernel_error or 0, default=None)
+    if kernel and kernel.kernel_error and run is not None and run.execution != Execution.XLA:
         message = f"Outside XLA this device adds up in half precision, {kernel.kernel_error:,.0f} roundoffs off here."
         return [Culprit(kernel.where, "lost resolution", message)]
-    layers = [replay for replay in evidence.measurements if replay.role != "model" and not replay.negligible]
-    worst = max(
-        layers or evidence.measurements, key=lambda replay: max(replay.output_error, replay.weighted_error or 0)
-    )
-    error = max(worst.output_error, worst.weighted_error or 0)
-    return [
-        Culprit(worst.where, "lost resolution", f"{unexplained} This has the largest error, {error:.3g} roundoffs.")
-    ]
+    return []
 
 
 def _of_update(evidence: Evidence, failed: dict[str, Finding]) -> Culprit | None:
@@ -166,9 +164,8 @@ def _of_update(evidence: Evidence, failed: dict[str, Finding]) -> Culprit | None
     if underflow and not run.dynamic_scale:
         reason = " No dynamic loss scale lifts it: compile adds one only if the model's own policy is mixed_float16."
         return Culprit("optimizer", LOSS_SCALING, f"At {underflow.where}, {underflow.message}{reason}")
-    if "gradient_scale" in failed and (found := gradient_ratio(evidence)) and found[1] > 1 and found[0]:
-        message = f"{failed['gradient_scale'].message} {_scaling_mistake(*found)}"
-        return Culprit("optimizer", LOSS_SCALING, message, evidence.step_source)
+    if culprit := _of_scaling(evidence, failed):
+        return culprit
     overflow = next((replay for replay in evidence.measurements if replay.overflow_scale), None)
     if overflow and not run.dynamic_scale and not np.isfinite(run.gradient_norms).all():
         message = (
@@ -176,6 +173,14 @@ def _of_update(evidence: Evidence, failed: dict[str, Finding]) -> Culprit | None
             f"in {overflow.where}, and nothing skips that update."
         )
         return Culprit("optimizer", LOSS_SCALING, message)
+    first = evidence.short_runs[0] if evidence.short_runs else None
+    if first and first.update_ratio > TOO_LARGE and dtype == "float16" and evidence.policy.variable_dtype == dtype:
+        message = (
+            f"From the same weights, its first updates are {first.update_ratio:.3g} times as large as float32's. It "
+            "computes in float16, where squared gradients round to zero, and its epsilon is too small to guard the "
+            "division by them. Raise the epsilon to 1e-3, or use the mixed policy."
+        )
+        return Culprit("optimizer", "underflow", message)
     if stalled := failed.get("stalled_updates"):
         where = stalled.where if evidence.policy.variable_dtype == "float32" and stalled.where else "optimizer"
         return Culprit(where, STALLED, f"In {stalled.where}, {stalled.message}")
@@ -184,12 +189,29 @@ def _of_update(evidence: Evidence, failed: dict[str, Finding]) -> Culprit | None
     return None
 
 
-def _scaling_mistake(ratio: float, scale: float) -> str:
-    if abs(math.log2(ratio * scale)) < 1:
-        return "The training step never calls optimizer.scale_loss, yet the optimizer divides by the scale."
-    if ratio < 1:
-        return "The training step clips, normalises or unscales the gradients, and then the optimizer unscales them."
-    return "The loss is scaled twice, or the gradients reach the optimizer without being unscaled."
+def _of_scaling(evidence: Evidence, failed: dict[str, Finding]) -> Culprit | None:
+    trial, step = evidence.scaler_trial, failed.get("step_scaling")
+    # A step that is sound at every scale in float32 gets its gradients wrong in some other way.
+    cleared = trial is not None and not trial.scaled.exceeds(0.0)
+    if "gradient_scale" in failed and not cleared and (found := gradient_ratio(evidence)) and found[1] > 1 and found[0]:
+        if trial and not trial.scales_loss:
+            mistake = "The training step never calls optimizer.scale_loss, yet the optimizer divides by the scale."
+        elif found[0] < 1 and evidence.own_step:
+            mistake = (
+                "The step clips, normalises or unscales its scaled gradients, and the optimizer unscales them too."
+            )
+        elif found[0] > 1 and (trial or abs(math.log2(found[0] / found[1])) < 1):
+            mistake = "The loss or a part of it is scaled twice, or a scaled gradient is used as if it were not."
+        else:
+            return None
+        return Culprit("optimizer", LOSS_SCALING, f"{failed['gradient_scale'].message} {mistake}", evidence.step_source)
+    if trial is None or step is None:
+        return None
+    if step.value == trial.scaled.error:
+        mistake = "A term is added after scale_loss, or the step measures or limits gradients that are still scaled."
+        return Culprit("train_step", LOSS_SCALING, f"{step.message} {mistake}", evidence.step_source)
+    mistake = "The step keeps something from gradients that overflowed, or counts on an update that never took place."
+    return Culprit("train_step", SKIPPED_STEP, f"{step.message} {mistake}", evidence.step_source)
 
 
 def _of_collapse(evidence: Evidence) -> Culprit | None:

@@ -1,69 +1,60 @@
 """Finds the fewest pins, or the one change of policy, with which the audit passes, and says it in plain Keras."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 
 from mpexp.checks.layers import count_in_precision
-from mpexp.diagnosis.blame import DTYPE_MISMATCH, LOSS_SCALING
+from mpexp.diagnosis.blame import DTYPE_MISMATCH, LOSS_SCALING, SKIPPED_STEP
+from mpexp.diagnosis.halving import Attempt, Diagnosis, pinned, shortest_cure
 from mpexp.evidence import Evidence
-from mpexp.report import Culprit, Finding, Repair
+from mpexp.report import Culprit, Repair
 from mpexp.settings import Policy
 
 MOST_ROUNDS = 16
+NO_PINS = "No set of pins short of the whole model passes the audit."
 
 
-@dataclass(frozen=True)
-class Diagnosis:
-    """What was seen under one policy, what the checks made of it, and what is to blame."""
-
-    evidence: Evidence
-    findings: tuple[Finding, ...]
-    culprits: tuple[Culprit, ...]
-
-    @property
-    def passed(self) -> bool:
-        return self.evidence.candidate is not None and not self._failed
-
-    @property
-    def harmless(self) -> bool:
-        """Passed, or failed only because every layer is pinned. Dropping needless pins may still cure that."""
-        return self.evidence.candidate is not None and self._failed <= {"dtypes"}
-
-    @property
-    def _failed(self) -> set[str]:
-        return {finding.check for finding in self.findings if finding.status == "fail"}
-
-
-def find_repair(failed: Diagnosis, attempt: Callable[[Policy], Diagnosis]) -> Repair | None:
-    """`attempt` audits a policy, and may stop at the first fault."""
-    if not failed.culprits:
+def find_repair(failed: Diagnosis, attempt: Attempt) -> Repair | None:
+    if not failed.culprits and not failed.cure:
         return None
-    policy = failed.evidence.policy
-    if failed.culprits[0].where == "optimizer":
+    if failed.culprits and _is_of_update(failed.culprits[0]):
         return _change_policy(failed, attempt)
+    policy = failed.evidence.policy
+    pins, needed, diagnosis = _pin_culprits(failed, attempt)
+    if not diagnosis.harmless and (pins := list(failed.cure or shortest_cure(failed.evidence, attempt))):
+        needed, diagnosis = set(), attempt(pinned(policy, pins))
+    if diagnosis.harmless:
+        for pin in [pin for pin in pins[:-1] if pin not in needed]:
+            fewer = [other for other in pins if other != pin]
+            if (without := attempt(pinned(policy, fewer))).harmless:
+                pins, diagnosis = fewer, without
+        if count_in_precision(diagnosis.evidence)[0]:
+            kept = diagnosis.evidence.policy.keep_float32
+            advice = _advise_pins(pins, diagnosis.evidence)
+            return Repair(kept, True, _half_share(diagnosis), _pins_override(kept), advice)
+    return Repair((), False, advice=_advise_without_pins(failed.culprits[0] if failed.culprits else None))
+
+
+def _is_of_update(culprit: Culprit) -> bool:
+    return culprit.where == "optimizer" or culprit.cause in (LOSS_SCALING, SKIPPED_STEP)
+
+
+def _pin_culprits(failed: Diagnosis, attempt: Attempt) -> tuple[list[str], set[str], Diagnosis]:
+    """Pins culprit after culprit. Gives the pins, those known to be needed, and the last diagnosis."""
+    policy, diagnosis = failed.evidence.policy, failed
     pins: list[str] = []
-    diagnosis, proven = failed, set()
-    for _ in range(MOST_ROUNDS):
-        if not (more := _next_pins(diagnosis, [*policy.keep_float32, *pins], failed.evidence)):
+    needed: set[str] = set()
+    for _ in range(0 if failed.cure else MOST_ROUNDS):
+        if diagnosis.harmless or not (more := _next_pins(diagnosis, [*policy.keep_float32, *pins], failed.evidence)):
             break
         if diagnosis is failed and len(more) > 1:
-            proven = set(more)  # Each of these fails when replayed alone, so none can be dropped.
+            needed = set(more)  # Each of these fails when replayed alone, so none can be dropped.
         pins = [pin for pin in pins if not _covered(pin, more)] + more
-        diagnosis = attempt(_pinned(policy, pins))
-        if diagnosis.harmless:
-            for pin in [pin for pin in pins[:-1] if pin not in proven]:
-                fewer = [other for other in pins if other != pin]
-                if (without := attempt(_pinned(policy, fewer))).harmless:
-                    pins, diagnosis = fewer, without
-            if count_in_precision(diagnosis.evidence)[0]:
-                kept = diagnosis.evidence.policy.keep_float32
-                advice = _advise_pins(pins, diagnosis.evidence)
-                return Repair(kept, True, _half_share(diagnosis), _pins_override(kept), advice)
-            break
-    return Repair((), False, advice=_advise_without_pins(failed.culprits[0]))
+        diagnosis = attempt(pinned(policy, pins))
+    return pins, needed, diagnosis
 
 
-def _change_policy(failed: Diagnosis, attempt: Callable[[Policy], Diagnosis]) -> Repair:
+def _change_policy(failed: Diagnosis, attempt: Attempt) -> Repair:
     policy, run, culprit = failed.evidence.policy, failed.evidence.candidate, failed.culprits[0]
     options = []
     if culprit.cause == LOSS_SCALING and run is not None and not run.dynamic_scale:
@@ -82,7 +73,7 @@ def _change_policy(failed: Diagnosis, attempt: Callable[[Policy], Diagnosis]) ->
 
 def _next_pins(diagnosis: Diagnosis, pins: list[str], first: Evidence) -> list[str]:
     """The culprits. Once those are pinned, the nearest stage that can still round the first one's values."""
-    if not diagnosis.culprits or diagnosis.culprits[0].where == "optimizer":
+    if not diagnosis.culprits or _is_of_update(diagnosis.culprits[0]):
         return []
     known = diagnosis.evidence if diagnosis.evidence.replays else first
     layers = {layer.where: layer for layer in diagnosis.evidence.dtypes}
@@ -109,19 +100,12 @@ def _neighbours(where: str, evidence: Evidence) -> list[str]:
         if (stage := queue.pop(0)) not in order:
             order.append(stage)
             queue += [*sources.get(stage, ()), *filter(None, [stage.rpartition("/")[0]])]
-    # The model's own code computes in the dtype of whatever its layers return.
-    outermost = [path for path in reversed(evidence.paths) if "/" not in path]
-    if where not in evidence.paths and where not in ("input", "loss"):
-        return [*outermost, "input"]
-    return [*order[1:], "input", *outermost]
+    # Code outside the layers computes in the dtype of whatever they return. Halving finds which of them matters.
+    return [*order[1:], "input"] if where in (*evidence.paths, "input", "loss") else []
 
 
 def _covered(where: str, pins: list[str]) -> bool:
     return any(where.startswith(f"{pin}/") for pin in pins)
-
-
-def _pinned(policy: Policy, pins: list[str]) -> Policy:
-    return replace(policy, keep_float32=(*policy.keep_float32, *pins))
 
 
 def _half_share(diagnosis: Diagnosis) -> float:
@@ -159,12 +143,20 @@ def _advise_policy(before: Policy, after: Policy) -> tuple[str, ...]:
     return ("Scale the loss dynamically: model.compile(keras.optimizers.LossScaleOptimizer(optimizer), ...)",)
 
 
-def _advise_without_pins(culprit: Culprit) -> tuple[str, ...]:
-    if culprit.cause == LOSS_SCALING:
-        place = f" ({culprit.source})" if culprit.source else ""
+def _advise_without_pins(culprit: Culprit | None) -> tuple[str, ...]:
+    if culprit is None:
+        return (NO_PINS,)
+    place = f" ({culprit.source})" if culprit.source else ""
+    if culprit.cause == SKIPPED_STEP:
         return (
-            f"In train_step{place}, differentiate self.optimizer.scale_loss(loss), once, and pass those gradients to "
-            "self.optimizer unchanged. To clip them, set clipnorm or global_clipnorm on the optimizer.",
+            f"In train_step{place}, let a step whose gradients are not finite leave no trace: guard each update of "
+            "your own state with ops.where, and do not count on the first step being applied.",
+        )
+    if culprit.cause == LOSS_SCALING:
+        return (
+            f"In train_step{place}, differentiate self.optimizer.scale_loss(loss), once and with every penalty in it, "
+            "and pass those gradients to self.optimizer unchanged. To clip them, set "
+            "clipnorm or global_clipnorm on the optimizer.",
         )
     change = (
         'compute in float32: ops.cast(x, "float32") before the step that fails, and ops.cast(y, self.compute_dtype) '
@@ -173,6 +165,6 @@ def _advise_without_pins(culprit: Culprit) -> tuple[str, ...]:
     if culprit.cause == DTYPE_MISMATCH:
         change = "give both operands one dtype: ops.cast(constant, x.dtype)."
     return (
-        "No set of pins short of the whole model passes the audit.",
+        NO_PINS,
         f"Change {culprit.source or culprit.where} to {change}",
     )

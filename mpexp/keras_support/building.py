@@ -58,10 +58,11 @@ class Construction:
             known = rehearsal.identities
             self._pinned = {known[id(layer)] for layer in self._pinned_layers(rehearsed) if id(layer) in known}
         with self._scope(self.policy.name):
-            model = build()
+            model, left_behind = build(), keras.config.dtype_policy().name
         if not isinstance(model, keras.Model):
             raise ModelError(f"The builder returned {type(model).__name__}, not a Keras model. Return the model.")
         self.model = model
+        _require_policy(self.policy, left_behind, model)
         if "input" in self.policy.keep_float32:
             model.autocast = False
         if all(layer.built for layer in layer_paths(model).values()) and model.built:
@@ -121,6 +122,16 @@ class Construction:
 def require_builder(build: Builder) -> None:
     if not callable(build) or isinstance(build, keras.Layer):
         raise ModelError(f"Expected a function that builds a new model, but got a {type(build).__name__}.")
+
+
+def _require_policy(policy: Policy, left_behind: str, model: keras.Model) -> None:
+    """A builder may switch the global policy for a part of the model. The reference is pinned whatever it does."""
+    reached = any(layer.dtype_policy.name == policy.name for layer in (model, *layer_paths(model).values()))
+    if left_behind != policy.name and not reached and policy.name != "float32":
+        raise ModelError(
+            f"The builder sets the global policy to {left_behind}, so no layer gets {policy.name}. Remove its call of "
+            "set_global_policy, set_dtype_policy or clear_session: mpexp sets the policy around the builder."
+        )
 
 
 def check_pins(policy: Policy, model: keras.Model) -> None:

@@ -4,7 +4,7 @@ import collections
 import copy
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,12 +17,15 @@ from keras.src.random.seed_generator import GLOBAL_SEED_GENERATOR
 from keras.src.trainers.data_adapters.data_adapter import DataAdapter
 from keras.src.utils.rng_utils import GLOBAL_RANDOM_SEED
 
+from mpexp.parts.sources import Line, is_users, stack_lines
+
 get_mask = masking.get_keras_mask
 set_mask = masking.set_keras_mask
 random_functions = backend.random
 """The module whose `dropout`, `uniform` and `normal` every layer and `keras.random` end in."""
 
 _ABSENT = object()
+_LINE = "_mpexp_line"
 
 
 def sublayers(layer: keras.Layer) -> list[keras.Layer]:
@@ -64,12 +67,16 @@ def has_call(model: keras.Model) -> bool:
 
 def has_loss(model: keras.Model) -> bool:
     """False for a model whose outputs and loss exist only inside its `train_step`."""
-    declared = model._compile_loss is not None or type(model).compute_loss is not keras.Model.compute_loss
-    return has_call(model) and (declared or type(model).train_step is keras.Model.train_step)
+    declared = model._compile_loss is not None or overrides(model, "compute_loss")
+    return has_call(model) and (declared or not overrides(model, "train_step"))
+
+
+def overrides(model: keras.Model, method: str) -> bool:
+    return getattr(type(model), method) is not getattr(keras.Model, method)
 
 
 def can_evaluate(model: keras.Model) -> bool:
-    return has_loss(model) or type(model).test_step is not keras.Model.test_step
+    return has_loss(model) or overrides(model, "test_step")
 
 
 def compute_loss(model: keras.Model, x: Any, y: Any, outputs: Any, sample_weight: Any, training: bool) -> Any:
@@ -91,6 +98,17 @@ def compiled_losses(model: keras.Model) -> list[tuple[tuple, keras.Loss]]:
     """Each loss with the path to the output it scores, once the loss has been computed."""
     entries = model._compile_loss and model._compile_loss._flat_losses
     return [(entry.path, entry.loss) for entry in entries or []]
+
+
+def metrics_of(model: keras.Model) -> list[keras.Metric]:
+    """The compiled metrics, once they are built, and those that the model or a layer holds. No tracker of a loss."""
+    metrics = [inner for metric in model.metrics for inner in getattr(metric, "metrics", [metric])]
+    losses = {id(model._loss_tracker), *map(id, getattr(model._compile_loss, "metrics", ()))}
+    return [metric for metric in metrics if id(metric) not in losses]
+
+
+def metric_function(metric: keras.Metric) -> Callable[..., Any]:
+    return metric._fn if isinstance(metric, keras.metrics.MeanMetricWrapper) else type(metric).update_state
 
 
 def set_loss_dtype(loss: keras.Loss, dtype: str) -> None:
@@ -121,7 +139,7 @@ class DirectFeed(DataAdapter):
 
 def takes_direct_feed(model: keras.Model) -> bool:
     """A distribution strategy needs a real dataset, and so may a `fit` or `evaluate` of the user's."""
-    plain = type(model).fit is keras.Model.fit and type(model).evaluate is keras.Model.evaluate
+    plain = not any(overrides(model, method) for method in ("fit", "evaluate"))
     return plain and model._distribute_strategy is None
 
 
@@ -194,6 +212,41 @@ def intercepting_calls(intercept: Callable[[keras.Layer, Callable[..., Any], tup
 
     with replaced(keras.Layer, "__call__", wrap):
         yield
+
+
+@contextmanager
+def operations_at_their_lines() -> Iterator[None]:
+    """Runs each bare operation of a Functional model from a frame at the user's line that wired it.
+
+    Tracebacks and traces then name that line, as they do in a subclassed model.
+    """
+
+    def wrap_wiring(wire: Callable[..., Any]) -> Callable[..., Any]:
+        def wiring(operation: keras.Operation, *args: Any, **kwargs: Any) -> Any:
+            if not isinstance(operation, keras.Layer):
+                vars(operation)[_LINE] = next((line for line in stack_lines() if is_users(line[0])), None)
+            return wire(operation, *args, **kwargs)
+
+        return wiring
+
+    def wrap_call(call: Callable[..., Any]) -> Callable[..., Any]:
+        def calling(operation: keras.Operation, *args: Any, **kwargs: Any) -> Any:
+            if (line := vars(operation).get(_LINE)) is None:
+                return call(operation, *args, **kwargs)
+            forward = lambda: call(operation, *args, **kwargs)  # noqa: E731  A `def` would run on its second line.
+            forward.__code__ = forward.__code__.replace(co_filename=line[0], co_firstlineno=line[1])
+            return forward()
+
+        return calling
+
+    with replaced(keras.Operation, "symbolic_call", wrap_wiring), replaced(keras.Operation, "__call__", wrap_call):
+        yield
+
+
+def passes_through_layer(lines: Iterable[Line], callers: Container[Line]) -> bool:
+    """Whether a layer's call is among the `lines` of a stack, beyond the `callers` that started it."""
+    file = inspect.getfile(keras.Layer)
+    return any(line[0] == file and line not in callers for line in lines)
 
 
 def call_context() -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Runs one batch eagerly, and keeps what each layer and the loss were given and the dtypes they computed in."""
 
 import functools
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable
@@ -14,8 +15,8 @@ from keras import ops, tree
 from mpexp import backend
 from mpexp.evidence import Evidence, LayerDtypes
 from mpexp.keras_support import internals
-from mpexp.keras_support.tensors import dtype_of, flat, floats_in, is_float, keep_mask, tensors_in
-from mpexp.training.batches import Batch
+from mpexp.keras_support.tensors import dtype_of, flat, floats_in, is_float, is_tensor, keep_mask, tensors_in
+from mpexp.training.batches import Batch, rows_of
 from mpexp.training.runner import Runner, logged_loss
 
 MODEL, LOSS = "", "/loss"
@@ -26,6 +27,8 @@ MOST_CALLS = 4
 
 Key = tuple[str, int]
 """A stage, and how many times it had been called before."""
+Handover = tuple[int, int]
+"""A child of a block (or, after the last, the block's caller), and which of the tensors that it gets."""
 Intercept = Callable[[Key, Callable[..., Any], tuple, dict], Any]
 
 
@@ -41,6 +44,10 @@ class Call:
     """For each float argument, whether a trainable weight may lie behind it."""
     outputs: Any
     adds_loss: bool
+    children: tuple[Key, ...] = ()
+    """The calls of its sublayers, in order. Empty unless stand-ins could take their place."""
+    passed: tuple[Handover, ...] | None = None
+    """Set on a block's `between`: where each of its outputs goes."""
 
     @property
     def leaves(self) -> list[Any]:
@@ -52,17 +59,27 @@ class _Origin(NamedTuple):
     learned: bool
 
 
+class _Site(NamedTuple):
+    """One of the tensors that a call takes or returns."""
+
+    key: Key
+    is_input: bool
+    position: int
+
+
 class Capture:
     """One forward pass. Nothing it does to weights or seeds lasts."""
 
     def __init__(self, runner: Runner, batch: Batch, training: bool) -> None:
-        self.runner, self.training = runner, training
+        self.runner, self.training, self.rows = runner, training, rows_of(batch)
         self.batch = tree.map_structure(lambda a: None if a is None else ops.convert_to_tensor(a), batch)
         self.calls: dict[Key, Call] = {}
         """In the order they finished, so a block comes after its layers."""
         self._origins = {id(tensor): _Origin("input", False) for tensor in tree.flatten(self.batch[0])}
         self._enclosing = [_Origin(MODEL, False)]
-        self.loss = float(self._run(self._note))
+        self._children: list[list[Key | None]] = [[]]
+        """Of each call that is under way. None for a child that no stand-in can replace."""
+        self.loss = float(self.run(self._note))
 
     @property
     def outputs(self) -> list[Any]:
@@ -77,28 +94,66 @@ class Capture:
         strides = {stage: math.ceil(count / MOST_CALLS) for stage, count in counts.items()}
         return [call for (stage, n), call in self.calls.items() if (counts[stage] - 1 - n) % strides[stage] == 0]
 
-    @functools.cached_property
-    def cotangents(self) -> dict[Key, list[Any]]:
-        """The loss's gradient at each float output of the sampled calls. Empty where it cannot be had."""
-        if not internals.has_loss(self.runner.model):
-            return {}
-        zeros = {call.key: [ops.zeros_like(t) for t in floats_in(call.outputs)] for call in self.sample()}
+    def between(self, block: Call, passed: tuple[Handover, ...] | None = None) -> Call:
+        """A block's own operations, as a call: from its arguments and its layers' outputs, to what it makes of them."""
+        children = [self.calls[key] for key in block.children]
+        args = (block.args, [child.outputs for child in children])
+        handed = [*(tensors_in((child.args, child.kwargs)) for child in children), tensors_in(block.outputs)]
+        if passed is None:
+            received = set(map(id, tensors_in((args, block.kwargs))))
+            tensors = {(at, n): tensor for at, group in enumerate(handed) for n, tensor in enumerate(group)}
+            passed = tuple(at for at, t in tensors.items() if id(t) not in received and dtype_of(t) != "string")
+        own, origins = len(floats_in(block.args)), [self._origins[id(tensor)] for tensor in floats_in(args[1])]
+        return replace(
+            block,
+            args=args,
+            sources=(*block.sources[:own], *(origin.stage for origin in origins), *block.sources[own:]),
+            learned=(*block.learned[:own], *(origin.learned for origin in origins), *block.learned[own:]),
+            outputs=[handed[receiver][index] for receiver, index in passed],
+            passed=passed,
+        )
 
-        def with_taps(flat: list[Any]) -> tuple[Any, None]:
-            taps = _regroup(zeros, flat)
+    def cotangents(self, call: Call) -> list[Any] | None:
+        """The loss's gradient at each float output of a sampled call. None where it cannot be had."""
+        if not internals.has_loss(self.runner.model):
+            return None
+        return [self._gradients[site] for site, _ in self._sites(call)]
+
+    def _sites(self, call: Call) -> list[tuple[_Site, Any]]:
+        outputs = tensors_in(call.outputs)
+        passed = call.passed or [(len(call.children), index) for index in range(len(outputs))]
+        receivers = [*((key, True) for key in call.children), (call.key, False)]
+        pairs = zip(passed, outputs, strict=True)
+        return [(_Site(*receivers[receiver], index), tensor) for (receiver, index), tensor in pairs if is_float(tensor)]
+
+    @functools.cached_property
+    def _gradients(self) -> dict[_Site, Any]:
+        calls = [*self.sample(), *(self.between(call) for call in self.sample() if call.children)]
+        zeros = {site: ops.zeros_like(tensor) for call in calls for site, tensor in self._sites(call)}
+        tapped = {site[:2] for site in zeros}
+
+        def with_taps(primals: list[Any]) -> tuple[Any, None]:
+            taps = dict(zip(zeros, primals, strict=True))
+
+            def add(key: Key, is_input: bool, structure: Any) -> Any:
+                if (key, is_input) not in tapped:
+                    return structure
+                found = (taps.get(_Site(key, is_input, index)) for index in itertools.count())
+                return tree.map_structure(
+                    lambda t: t if not is_tensor(t) or (zero := next(found)) is None else keep_mask(t, t + zero),
+                    structure,
+                )
 
             def tap(key: Key, call: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
-                outputs, own = call(*args, **kwargs), iter(taps.get(key, ()))
-                if key not in taps:
-                    return outputs
-                return tree.map_structure(lambda t: keep_mask(t, t + next(own)) if is_float(t) else t, outputs)
+                args, kwargs = add(key, True, (args, kwargs))
+                return add(key, False, call(*args, **kwargs))
 
-            return self._run(tap), None
+            return self.run(tap), None
 
-        flat = [zero for group in zeros.values() for zero in group]
-        return _regroup(zeros, backend.active().differentiate(with_taps, flat)[1])
+        return dict(zip(zeros, backend.active().differentiate(with_taps, list(zeros.values()))[1], strict=True))
 
-    def _run(self, intercept: Intercept) -> Any:
+    def run(self, intercept: Intercept) -> Any:
+        """The loss of another pass, in which every stage's call goes through `intercept`."""
         model = self.runner.model
         paths = {id(model): MODEL, **{id(layer): path for path, layer in self.runner.layers.items()}}
         counts: Counter[str] = Counter()
@@ -120,6 +175,13 @@ class Capture:
             outputs = model(self.batch[0], training=self.training)
             return intercept((LOSS, 0), self.loss_function(model), (outputs,), {})
 
+    def again(self, layer: keras.Layer, call: Call) -> None:
+        """Repeats one of its calls, to no lasting effect."""
+        args, kwargs = tree.pack_sequence_as((call.args, call.kwargs), call.leaves)
+        variables = [(variable, variable.value) for variable in layer.variables]
+        with keras.StatelessScope(variables, collect_losses=True), internals.inside_call(call.context):
+            layer(*args, **kwargs)
+
     def loss_function(self, model: keras.Model) -> Callable[[Any], Any]:
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(self.batch)
         return lambda outputs: internals.compute_loss(model, x, y, outputs, sample_weight, self.training)
@@ -134,19 +196,27 @@ class Capture:
         layer = self.runner.layers.get(path, self.runner.model)
         learned = any(origin.learned for origin in origins)
         self._enclosing.append(_Origin(path, learned or any(v.trainable for v in internals.own_variables(layer))))
+        self._children.append([])
         losses_before = internals.count_collected_losses()
         try:
             outputs = call(*args, **kwargs)
         finally:
             self._enclosing.pop()
+            children = self._children.pop()
         origin = _Origin(path, learned or bool(layer.trainable_weights))
         self._enclosing[-1] = _Origin(parent.stage, parent.learned or origin.learned)
         # Inside a compiled loop there are no values to keep.
-        if all(map(backend.active().is_concrete, tensors_in((given, outputs)))):
+        concrete = all(map(backend.active().is_concrete, tensors_in((given, outputs))))
+        unchanged = len(tree.flatten(given)) == len(tree.flatten((args, kwargs)))
+        self._children[-1].append(key if concrete and unchanged else None)
+        if concrete:
             sources, flags = tuple(o.stage for o in origins), tuple(o.learned for o in origins)
             kept = tree.map_structure(lambda leaf: leaf, outputs)
             adds_loss = internals.count_collected_losses() > losses_before
-            self.calls[key] = Call(key, given[0], given[1], context, sources, flags, kept, adds_loss)
+            # A recurrent layer's own work is the loop, in which its cell's small errors add up.
+            whole = None in children or path == LOSS or isinstance(layer, keras.layers.RNN)
+            inner = () if whole else tuple(filter(None, children))
+            self.calls[key] = Call(key, given[0], given[1], context, sources, flags, kept, adds_loss, inner)
             for tensor in tensors_in(outputs):
                 self._origins.setdefault(id(tensor), origin)
         return outputs
@@ -154,11 +224,6 @@ class Capture:
     def _reads_input_next(self) -> bool:
         """A Functional model converts integer data before its first layer, which hides where that came from."""
         return not self.calls and len(self._enclosing) == 2 and bool(internals.graph_of(self.runner.model))
-
-
-def _regroup(groups: dict[Key, list[Any]], flat: list[Any]) -> dict[Key, list[Any]]:
-    items = iter(flat)
-    return {key: [next(items) for _ in group] for key, group in groups.items()}
 
 
 def with_dtypes(evidence: Evidence, run: Capture) -> Evidence:

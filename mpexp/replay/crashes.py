@@ -13,7 +13,9 @@ from mpexp.keras_support.internals import added_losses
 from mpexp.keras_support.paths import layer_paths
 from mpexp.keras_support.tensors import dtype_of
 from mpexp.numerics.formats import HALF
-from mpexp.parts.sources import user_line
+from mpexp.parts.sources import is_users, user_line
+
+STEPS = ("train_step", "test_step", "predict_step")
 
 
 def definition_of(layer: keras.Layer) -> str | None:
@@ -42,7 +44,11 @@ def locate_crash(error: BaseException, phase: str, path_of: Callable[[Any], str 
         return Crash(path_of(layer) or default, phase, f"{problem} {summarise(error)}", definition_of(layer))
     places = (_place(frame, path_of) for frame, _ in frames)
     source = user_line((frame.f_code.co_filename, line) for frame, line in frames)
-    return Crash(next(filter(None, places), default), phase, summarise(error), source)
+    where = next(filter(None, places), default)
+    # The model's own code is its `call`, unless one of its steps crashed outside that.
+    methods = (frame.f_code.co_name for frame, _ in frames if is_users(frame.f_code.co_filename))
+    method = next((name for name in methods if name in ("call", *STEPS)), None)
+    return Crash(method if where == default and method in STEPS else where, phase, summarise(error), source)
 
 
 def summarise(error: BaseException) -> str:
@@ -69,6 +75,8 @@ def _place(frame: FrameType, path_of: Callable[[Any], str | None]) -> str | None
     owner = frame.f_locals.get("self")
     if isinstance(owner, keras.Optimizer):
         return "optimizer"
+    if isinstance(owner, keras.Metric):
+        return f"metric/{owner.name}"
     if isinstance(owner, keras.Loss) or (isinstance(owner, keras.Model) and frame.f_code.co_name == "compute_loss"):
         return "loss"
     return path_of(owner) if isinstance(owner, keras.Layer) else None

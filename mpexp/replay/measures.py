@@ -76,3 +76,9 @@ def spread_error(values: np.ndarray, format_: Format) -> tuple[int, float]:
         errors = np.nan_to_num((format_.round(columns) - columns).std(axis=0), nan=np.inf, posinf=np.inf)
     ratios = np.divide(errors, spread, out=np.zeros_like(spread), where=spread > 0)
     return int(ratios.argmax()), float(ratios.max())
+
+
+def without_masks(reference: np.ndarray, candidate: np.ndarray, format_: Format) -> np.ndarray:
+    """The candidate, put right where a mask such as -1e9 became minus infinity, which serves as well."""
+    masked = np.isneginf(candidate) & (reference < -format_.largest)
+    return np.where(masked, reference, candidate) if masked.any() else candidate

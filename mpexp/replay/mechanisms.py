@@ -1,8 +1,13 @@
 """Reads the cause of a stage's error off the primitives that it ran."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 
+from mpexp import backend
 from mpexp.backend.protocol import Operation
+from mpexp.errors import tolerated
 from mpexp.evidence import Mechanism
 from mpexp.numerics.closeness import norm, widen
 from mpexp.numerics.formats import Format
@@ -13,6 +18,7 @@ PRODUCTS = ("mul", "multiply", "square", "exp", "pow", "integerpow", "realdiv", 
 POLES = ("log", "rsqrt", "reciprocal", "realdiv", "div", "truedivide", "pow", "sqrtgrad", "integerpow")
 MOVES = ("identity", "const", "eagerconst", "readvariableop", "fill", "broadcastto", "broadcastindim")
 
+MOST_OPERATIONS = 3000
 LOST_BITS = 4
 """A sum that is this many bits smaller than its terms has cancelled."""
 
@@ -66,7 +72,9 @@ def _underflow(name: str, inputs: list[np.ndarray], output: np.ndarray, format_:
 def _collapsed_values(
     name: str, inputs: list[np.ndarray], output: np.ndarray, format_: Format
 ) -> tuple[str, str] | None:
-    if name not in CASTS or not np.array_equal(inputs[0], np.round(inputs[0])) or np.array_equal(inputs[0], output):
+    if name not in CASTS or not inputs:  # A cast from booleans has no numeric input.
+        return None
+    if not np.array_equal(inputs[0], np.round(inputs[0])) or np.array_equal(inputs[0], output):
         return None
     return "lost resolution", (
         f"Whole numbers up to {np.abs(inputs[0]).max():.0f} are cast to {format_.name}, "
@@ -100,3 +108,15 @@ def _absorption(name: str, inputs: list[np.ndarray], output: np.ndarray, format_
 
 def _typical(values: np.ndarray) -> float:
     return norm(values) / max(values.size, 1) ** 0.5
+
+
+def mechanism_outside_layers(function: Callable[[], Any], format_: Format) -> Mechanism | None:
+    """What goes wrong in the user's own half-precision operations around the layers: in a step or a metric."""
+    with tolerated():
+        operations = [
+            op
+            for op in backend.active().operations(function, MOST_OPERATIONS)
+            if op.source and not op.in_layer and any(x.dtype.name == format_.name for x in (*op.inputs, *op.outputs))
+        ]
+        return find_mechanism(operations, format_, finite=True)
+    return None

@@ -1,4 +1,4 @@
-"""One captured call, run again alone on the float32 layer and on the candidate's."""
+"""One captured call, run again on the float32 layer and on the candidate's."""
 
 import math
 from collections.abc import Callable
@@ -8,99 +8,20 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras import ops, tree
+from keras import ops
 
 from mpexp import backend
 from mpexp.backend.protocol import Function
 from mpexp.keras_support import internals
-from mpexp.keras_support.tensors import dtype_of, flat, floats_in, is_float, keep_mask, tensors_in, to_array
+from mpexp.keras_support.tensors import dtype_of, flat, floats_in, tensors_in, to_array
 from mpexp.numerics.closeness import norm, relative_error
 from mpexp.numerics.formats import HALF, Format
 from mpexp.replay import measures
 from mpexp.replay.capture import LOSS, MODEL, Call, Capture
-from mpexp.training.runner import Runner
+from mpexp.replay.stage import Result, Stage
 
-
-@dataclass(frozen=True)
-class Result:
-    """Everything is float64."""
-
-    outputs: list[np.ndarray]
-    added_loss: np.ndarray
-    """The sum of what the stage passed to `add_loss`."""
-    gradients: list[np.ndarray]
-    """Unscaled, and flat: one for all the inputs and one for all the weights. Empty without a backward pass."""
-    state: np.ndarray
-    """The non-trainable weights afterwards, flat."""
-
-
-class Stage:
-    """A captured call, on one side."""
-
-    def __init__(self, runner: Runner, source: Capture, call: Call) -> None:
-        self.call = call
-        path = call.key[0]
-        self.layer = runner.model if path in (MODEL, LOSS) else runner.layers[path]
-        self._target = source.loss_function(runner.model) if path == LOSS else self.layer
-        self._variables = self.layer.variables
-        # The loss owns no weights, although its penalties read them.
-        owned = [] if path == LOSS else [v for v in self.layer.weights if "float" in v.dtype]
-        self.trainable = [variable for variable in owned if variable.trainable]
-        self.non_trainable = [variable for variable in owned if not variable.trainable]
-
-    def run(
-        self,
-        inputs: list[Any],
-        cotangents: list[Any] | None = None,
-        scale: float = 1.0,
-        weights: dict[int, Any] | None = None,
-        wrap: Callable[[Function], Function] | None = None,
-    ) -> Result:
-        """`inputs` replace the call's float arguments, and `weights` the values of variables, by `id`."""
-        values = {id(variable): variable.value for variable in self._variables} | (weights or {})
-        primals = [*inputs, *(backend.active().as_tensor(values[id(variable)]) for variable in self.trainable)]
-
-        def forward(primals: list[Any]) -> tuple[Any, tuple]:
-            given = dict(zip(map(id, self.trainable), primals[len(inputs) :], strict=True))
-            results = self._call(primals[: len(inputs)], values | given)
-            if cotangents is None:
-                return None, results
-            # The gradient of this sum at each output is the cotangent, rounded to the output's dtype.
-            terms = zip(floats_in(results[0]), cotangents, strict=True)
-            return scale * sum((ops.sum(ops.cast(out, g.dtype) * g) for out, g in terms), results[1]), results
-
-        def compute() -> tuple[tuple, list[Any]]:
-            if cotangents is None:
-                return forward(primals)[1], []
-            return backend.active().differentiate(forward, primals)
-
-        (outputs, added_loss, state), gradients = (wrap(compute) if wrap else compute)()
-        # Training never asks for the gradient of an input that no weight lies behind.
-        needed = [gradient for gradient, learned in zip(gradients, self.call.learned, strict=False) if learned]
-        pooled = [needed, gradients[len(inputs) :]] if cotangents is not None else []
-        return Result(
-            [to_array(output) for output in outputs],
-            to_array(added_loss),
-            [flat(group) / scale for group in pooled],
-            flat(state),
-        )
-
-    def _call(self, inputs: list[Any], values: dict[int, Any]) -> tuple[list[Any], Any, list[Any]]:
-        replacements = iter(inputs)
-        leaves = [keep_mask(leaf, next(replacements)) if is_float(leaf) else leaf for leaf in self.call.leaves]
-        args, kwargs = tree.pack_sequence_as((self.call.args, self.call.kwargs), leaves)
-        mapping = [(variable, values[id(variable)]) for variable in self._variables]
-        # A layer may cache tensors on itself, as a recurrent cell does its dropout mask.
-        attributes = dict(vars(self.layer))
-        try:
-            with keras.StatelessScope(mapping, collect_losses=True) as scope:
-                with internals.inside_call(self.call.context):
-                    outputs = self._target(*args, **kwargs)
-                added = sum((ops.sum(ops.cast(loss, "float32")) for loss in scope.losses), ops.zeros(()))
-        finally:
-            vars(self.layer).update(attributes)
-        numeric = [tensor for tensor in tensors_in(outputs) if dtype_of(tensor) != "string"]
-        return numeric, added, [scope.get_current_value(variable) for variable in self.non_trainable]
+SAME = 1e-4
+"""Two float32 runs of one layer agree this closely, even on a GPU, whose sums have no fixed order."""
 
 
 @dataclass(frozen=True)
@@ -115,23 +36,28 @@ class Probe:
     loss_size: float
     """What an error in a loss is compared with. A loss near zero would make any error look large."""
     decisive: bool
+    row: int | None = None
+    """Measures the outputs in this row alone, whose error the rest of the batch would dilute."""
 
 
 class StagePair:
     """The same call on both sides. Errors are in roundoffs."""
 
-    def __init__(self, probe: Probe, call: Call, inherits_state: bool) -> None:
-        """`inherits_state` is for a block whose state is updated by layers inside it, which answer for that."""
-        self._inherits_state = inherits_state
+    def __init__(self, probe: Probe, call: Call, in_place: bool = False) -> None:
         self.probe, self.call, self.path = probe, call, call.key[0]
-        self.reference_stage = Stage(probe.reference.runner, probe.reference, call)
-        self.candidate_stage = Stage(probe.candidate.runner, probe.reference, call)
+        self.reference_stage = Stage(probe.reference, probe.reference, call, in_place)
+        self.candidate_stage = Stage(probe.candidate, probe.reference, call, in_place)
         self.inputs = floats_in((call.args, call.kwargs))
         twin, layer = probe.candidate.calls[call.key], self.candidate_stage.layer
+        if call.passed is not None:
+            twin = probe.candidate.between(twin, call.passed)
         dtypes = [dtype_of(leaf) for leaf in floats_in((twin.args, twin.kwargs))]
         self._dtypes = dtypes if len(dtypes) == len(self.inputs) else [layer.compute_dtype] * len(self.inputs)
         casts = self.path != LOSS and layer.compute_dtype in HALF and internals.casts_inputs(layer)
-        self.rounded = [casts or dtype in HALF for dtype in self._dtypes]
+        # What a block's layers return is not cast on its way to the block's own code.
+        returned = set(map(id, floats_in(call.args[1]))) if call.passed is not None else set()
+        pairs = zip(self.inputs, self._dtypes, strict=True)
+        self.rounded = [dtype in HALF or (casts and id(tensor) not in returned) for tensor, dtype in pairs]
         """Which inputs the candidate's layer sees in half precision."""
         self.half_output = any(dtype_of(tensor) in HALF for tensor in floats_in(twin.outputs))
 
@@ -140,13 +66,12 @@ class StagePair:
         layer = self.reference_stage.layer
         if self.path in (MODEL, LOSS):
             return "model" if self.path == MODEL else "loss"
-        # A recurrent layer's own work is the loop, in which its cell's small errors add up.
         return "block" if internals.sublayers(layer) and not isinstance(layer, keras.layers.RNN) else "layer"
 
     @cached_property
     def incoming(self) -> list[np.ndarray]:
         """The loss's gradient at each float output."""
-        return [to_array(gradient) for gradient in self.probe.reference.cotangents.get(self.call.key, ())]
+        return [to_array(gradient) for gradient in self.probe.reference.cotangents(self.call) or ()]
 
     @cached_property
     def cotangents(self) -> list[Any] | None:
@@ -154,11 +79,25 @@ class StagePair:
         if not self.probe.reference.training or not (any(self.call.learned) or self.reference_stage.trainable):
             return None
         reaches_loss = self.call.adds_loss or any(map(np.any, self.incoming))
-        return self.probe.reference.cotangents.get(self.call.key) if reaches_loss else None
+        return self.probe.reference.cotangents(self.call) if reaches_loss else None
 
     @cached_property
     def reference(self) -> Result:
         return self.reference_stage.run(self.inputs, self.cotangents)
+
+    @property
+    def reproduces(self) -> bool:
+        """Whether float32 gives here what it gave in the model. If not, the layer read something else as well."""
+        captured = [to_array(tensor) for tensor in self.outputs]
+        return measures.worst_error(captured, self.reference.outputs, [0.0] * len(captured)) < SAME
+
+    @property
+    def outputs(self) -> list[Any]:
+        return [tensor for tensor in tensors_in(self.call.outputs) if dtype_of(tensor) != "string"]
+
+    def in_focus(self, array: np.ndarray) -> np.ndarray:
+        row = self.probe.row
+        return array[row : row + 1] if row is not None and array.shape[:1] == (self.probe.reference.rows,) else array
 
     def run_candidate(self, wrap: Callable[[Function], Function] | None = None) -> tuple[Result, float]:
         """Lowers the loss scale as the scaler would, until the gradient is finite or scaling cannot be the reason."""
@@ -213,8 +152,11 @@ class StagePair:
 
     def output_error(self, reference: Result, result: Result) -> float:
         size = self.probe.loss_size
-        least = [size if self.path == LOSS else 0.0] * len(reference.outputs) + [size]
-        references, results = ([*side.outputs, side.added_loss] for side in (reference, result))
+        least = [size if self.path == LOSS else self._usual_row(output) for output in reference.outputs] + [size]
+        references, results = ([*map(self.in_focus, side.outputs), side.added_loss] for side in (reference, result))
+        if self.call.passed is not None and math.isfinite(self.probe.candidate.loss):
+            masked = zip(references, results, strict=True)
+            results = [measures.without_masks(exact, own, self.probe.format) for exact, own in masked]
         return measures.worst_error(references, results, least) / self.probe.format.roundoff
 
     def gradient_error(self, reference: Result, result: Result) -> float | None:
@@ -224,9 +166,15 @@ class StagePair:
         return error / self.probe.format.roundoff
 
     def state_error(self, reference: Result, result: Result) -> float | None:
-        if self._inherits_state or not self._updates_state:
+        if not self._updates_state:
             return None
         return relative_error(reference.state - self._state, result.state - self._state) / self.probe.format.roundoff
+
+    def _usual_row(self, output: np.ndarray) -> float:
+        """The norm that a single row's error is held against, so that a row near zero does not look ruined."""
+        if self.in_focus(output) is output:
+            return 0.0
+        return float(np.median(np.linalg.norm(output.reshape(len(output), -1), axis=1)))
 
     @cached_property
     def _state(self) -> np.ndarray:

@@ -3,7 +3,6 @@
 import heapq
 import math
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -11,49 +10,78 @@ import keras
 import numpy as np
 
 from mpexp import backend
-from mpexp.backend.protocol import Function, Operation
-from mpexp.evidence import Mechanism, Replay, Split
+from mpexp.backend.protocol import Operation
+from mpexp.errors import raise_if_out_of_memory, tolerated
+from mpexp.evidence import Mechanism, Replay, Split, Unexamined
 from mpexp.keras_support import internals
-from mpexp.keras_support.tensors import flat, to_array
+from mpexp.keras_support.tensors import flat, is_float, to_array
 from mpexp.numerics.closeness import relative_error
 from mpexp.replay import measures
 from mpexp.replay.capture import LOSS, MODEL
-from mpexp.replay.crashes import definition_of
+from mpexp.replay.crashes import definition_of, summarise
 from mpexp.replay.mechanisms import find_mechanism
-from mpexp.replay.pair import Probe, Result, StagePair
+from mpexp.replay.pair import Probe, StagePair
+from mpexp.replay.shaking import NUDGE, SHAKE
+from mpexp.replay.stage import Result
 
 CLOSER_LOOK = 8
 """Roundoffs. A smaller error is plain rounding, and is neither split nor explained."""
-MOST_OPERATIONS = 3000
-NUDGE, SHAKE, SHAKES = 1 / 64, 4.0, 8
-"""Jitters, in roundoffs. A value that rounding tips over a threshold is tipped by one of the shakes 19 times in 20."""
+SHAKES = 8
+"""A value that rounding tips over a threshold is tipped by one of the shakes 19 times in 20."""
 
 
-def replay_all(probe: Probe) -> tuple[list[Replay], list[str]]:
-    """Every stage in the order they finish, and a note for each that could not be replayed."""
-    calls = [call for call in probe.reference.sample() if call.key in probe.candidate.calls]
+def replay_all(probe: Probe) -> tuple[list[Replay], list[Unexamined]]:
+    """Every stage in the order they finish, and those that could not be replayed."""
     replays: list[Replay] = []
-    notes, cast_inputs = [], {}
-    for call in calls:
-        pair = StagePair(probe, call, _inherits_state(probe, call.key[0], replays))
+    unexamined, cast_inputs = [], {}
+    for call in probe.reference.sample():
+        if call.key not in probe.candidate.calls:
+            continue
+        pair = StagePair(probe, call)
         for tensor, source, rounded in zip(pair.inputs, call.sources, pair.rounded, strict=True):
             if rounded and source == "input" and math.prod(tensor.shape):
                 cast_inputs[id(tensor)] = to_array(tensor)
         if pair.path != LOSS and _only_wires_layers(pair.reference_stage.layer):
             continue
         try:
-            replays.append(_measure(pair))
+            replays.append(_replay(pair))
         except Exception as error:
-            # A layer can depend on more than its arguments. Its parent's replay still covers it.
-            notes.append(f"{pair.path.strip('/') or 'The model'} does not run alone ({type(error).__name__}).")
-    return ([_measure_input(probe, list(cast_inputs.values()))] if cast_inputs else []) + replays, notes
+            raise_if_out_of_memory(error)
+            unexamined.append(Unexamined(_name(pair), f"It cannot be run again. {summarise(error)}"))
+    return ([_measure_input(probe, list(cast_inputs.values()))] if cast_inputs else []) + replays, unexamined
 
 
-def _measure(pair: StagePair) -> Replay:
+def _replay(whole: StagePair) -> Replay:
+    """In the first way that reproduces the call: a block between its layers, then alone, then in its place."""
+    probe, call = whole.probe, whole.call
+    if call.children:
+        with tolerated():
+            if (between := StagePair(probe, probe.reference.between(call))).reproduces:
+                return _measure(between)
+    if whole.path == LOSS or definition_of(whole.candidate_stage.layer) is None:
+        with tolerated():
+            return _measure(whole)
+    else:
+        # A user's layer may read what another left for it, so alone it can only be cleared.
+        with tolerated():
+            if whole.reproduces and _excess(alone := _measure(whole, look_closer=False), probe) <= 1:
+                return alone
+    try:
+        return _measure(StagePair(probe, call, in_place=True))
+    except Exception as error:
+        raise_if_out_of_memory(error)
+        return _measure(whole)
+
+
+def _name(pair: StagePair) -> str:
+    return {MODEL: pair.probe.reference.runner.model.name, LOSS: "loss"}.get(pair.path, pair.path)
+
+
+def _measure(pair: StagePair, look_closer: bool = True) -> Replay:
     probe = pair.probe
     result, scale = pair.run_candidate()
     replay = _describe(pair, result)
-    if _excess(replay, probe) > 1:
+    if look_closer and _excess(replay, probe) > 1:
         replay = _look_closer(pair, replay, result, scale)
     if scale < probe.loss_scale and replay.gradient_error != math.inf:
         replay = replace(replay, overflow_scale=probe.loss_scale)
@@ -70,7 +98,7 @@ def _describe(pair: StagePair, result: Result) -> Replay:
     channel = measures.worst_channel(reference.outputs[0], result.outputs[0]) if reference.outputs else None
     sizes = np.abs(flat([tensor for tensor, rounded in zip(pair.inputs, pair.rounded, strict=True) if rounded]))
     replay = Replay(
-        {MODEL: model, LOSS: "loss"}.get(pair.path, pair.path),
+        _name(pair),
         pair.output_error(reference, result),
         pair.gradient_error(reference, result),
         pair.state_error(reference, result),
@@ -93,13 +121,18 @@ def _weigh(pair: StagePair, replay: Replay, result: Result) -> Replay:
     probe, reference, roundoff = pair.probe, pair.reference, pair.probe.format.roundoff
     # An infinity that the loss does not depend on, such as a mask, is harmless only while nothing turns it to NaN.
     spreads = replay.output_error == math.inf and not math.isfinite(probe.candidate.loss)
-    if spreads or len(pair.incoming) != len(reference.outputs):
+    # An index has no gradient, so it must be exact.
+    outputs = zip(pair.outputs, reference.outputs, result.outputs, strict=True)
+    counted = [(exact, own) for tensor, exact, own in outputs if is_float(tensor) or not np.array_equal(exact, own)]
+    if spreads or len(pair.incoming) != len(counted):
         return replay
-    if (found := measures.influence(reference.outputs, result.outputs, pair.incoming)) is None:
+    sides = [exact for exact, _ in counted], [own for _, own in counted], pair.incoming
+    if (found := measures.influence(*(list(map(pair.in_focus, side)) for side in sides))) is None:
         return replay
     weighted, moved = found
     added = relative_error(reference.added_loss, result.added_loss, probe.loss_size)
-    negligible = moved <= roundoff * abs(probe.reference.loss) and added <= roundoff
+    # A row in focus is known to come out wrong, however little the loss makes of it.
+    negligible = moved <= roundoff * abs(probe.reference.loss) * (probe.row is None) and added <= roundoff
     return replace(replay, weighted_error=max(weighted, added) / roundoff, negligible=negligible)
 
 
@@ -132,7 +165,7 @@ def _look_closer(pair: StagePair, replay: Replay, result: Result, scale: float) 
         )
     replay = _split(pair, replay, result, scale)
     if _own_excess(replay, pair.probe) > 1 and backend.active().accumulates_in_half:
-        with suppress(Exception):  # A layer that only runs eagerly keeps its eager error.
+        with tolerated():  # A layer that only runs eagerly keeps its eager error.
             rechecked, rescale = pair.run_candidate(backend.active().unfused)
             again = _split(pair, _describe(pair, rechecked), rechecked, rescale)
             if _own_excess(again, pair.probe) < _own_excess(replay, pair.probe) / 2:
@@ -173,19 +206,17 @@ def _jumps(pair: StagePair) -> list[Result]:
 def _explain(pair: StagePair, replay: Replay, scale: float) -> Mechanism:
     finite = math.isfinite(_excess(replay, pair.probe))
     operations: list[Operation] = []
-
-    def trace(function: Function) -> Function:
-        operations.extend(backend.active().operations(function, MOST_OPERATIONS))
-        return function
-
-    if _own_excess(replay, pair.probe) > 1 or (replay.role != "block" and _excess(replay, pair.probe) > 2):
-        backward = pair.cotangents if replay.gradient_error == math.inf else None
-        with suppress(Exception):  # Without the operations, the culprit's message is only less specific.
-            pair.candidate_stage.run(pair.given, backward, scale, wrap=trace)
+    whole_block = replay.role == "block" and pair.call.passed is None
+    if _own_excess(replay, pair.probe) > 1 or (not whole_block and _excess(replay, pair.probe) > 2):
+        backward = pair.cotangents if (replay.gradient_error or 0) > _kinks(pair.probe) else None
+        with tolerated():  # Without the operations, the culprit's message is only less specific.
+            operations = pair.candidate_stage.operations(pair.given, backward, scale)
     found = find_mechanism(operations, pair.probe.format, finite)
     found = found or Mechanism("lost resolution" if finite else "overflow", "")
     definition = None if pair.path == LOSS else definition_of(pair.candidate_stage.layer)
-    return replace(found, source=found.source or definition)
+    # A Functional model has no `call` to point at, only the lines that wired its operations.
+    wired = next((operation.source for operation in operations if operation.source), None)
+    return replace(found, source=found.source or definition or wired)
 
 
 def _measure_input(probe: Probe, arrays: list[np.ndarray]) -> Replay:
@@ -212,13 +243,6 @@ def _is_harmless_mask(arrays: list[np.ndarray], probe: Probe) -> bool:
     """An additive mask of -1e9 becomes minus infinity, which serves as well."""
     low, high = min(array.min() for array in arrays), max(array.max() for array in arrays)
     return -low > probe.format.largest > high and math.isfinite(probe.candidate.loss)
-
-
-def _inherits_state(probe: Probe, path: str, replays: list[Replay]) -> bool:
-    layer = probe.reference.runner.layers.get(path, probe.reference.runner.model)
-    owns = any(not v.trainable and "float" in v.dtype for v in internals.own_variables(layer))
-    inside = (replay for replay in replays if path == MODEL or replay.where.startswith(f"{path}/"))
-    return not owns and any(replay.state_error is not None for replay in inside)
 
 
 def _only_wires_layers(layer: keras.Layer) -> bool:

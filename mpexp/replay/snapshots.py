@@ -30,6 +30,7 @@ class Snapshot:
     loss_scale: float
     training: bool = True
     decisive: bool = True
+    row: int | None = None
 
 
 def choose_snapshots(
@@ -43,14 +44,19 @@ def choose_snapshots(
         if not (broken := _non_finite(troubled.state, run.weight_names)):
             lost = {name: run.initial_state[name] for name, v in troubled.state.items() if not np.isfinite(v).all()}
             snapshots.append(replace(troubled, state=troubled.state | lost))
-    usable = run.first_applied is not None and not _non_finite(run.final_state, tuple(run.final_state))
-    trained = Snapshot("at trained weights", (run if usable else baseline).final_state, schedule[0], _scale(run, -1))
+    trained = Snapshot("at trained weights", trained_state(baseline, run), schedule[0], _scale(run, -1))
     if not internals.has_loss(candidate.model):
         return [*snapshots, trained], broken
-    trained = replace(trained, batch=[*schedule.batches, *trainer.validation][run.worst_batch])
+    trained = replace(trained, batch=trainer.batches[run.worst_batch])
     inference = replace(trained, name="in inference mode", training=False, decisive=baseline.inference_settled)
     trained = replace(trained, batch=_non_finite_batch(trainer, candidate, trained) or trained.batch)
     return [*snapshots, trained, inference], broken
+
+
+def trained_state(baseline: Run, run: Run) -> State:
+    """The candidate's last weights, unless it never took a step or broke them."""
+    usable = run.first_applied is not None and not _non_finite(run.final_state, tuple(run.final_state))
+    return (run if usable else baseline).final_state
 
 
 def snapshots_between(trainer: PairedTrainer, candidate: Runner, run: Run) -> list[Snapshot]:
@@ -99,21 +105,24 @@ def _non_finite_batch(trainer: PairedTrainer, candidate: Runner, snapshot: Snaps
 def with_replays(
     evidence: Evidence, trainer: PairedTrainer, candidate: Runner, snapshots: Sequence[Snapshot]
 ) -> Evidence:
-    measurements, notes = evidence.measurements, evidence.notes
+    measurements = evidence.measurements
     previous: tuple[Batch, float] | None = None
     for snapshot in snapshots:
         trainer.reference.load(snapshot.state)
         reference = Capture(trainer.reference, snapshot.batch, snapshot.training)
-        if not snapshot.training and previous and previous[0] is snapshot.batch and previous[1] == reference.loss:
+        repeated = previous and previous[0] is snapshot.batch and previous[1] == reference.loss
+        if repeated and not snapshot.training and snapshot.row is None:
             continue  # The model does the same in both modes.
         previous = snapshot.batch, reference.loss
         candidate.load(snapshot.state)
-        passes = reference, Capture(candidate, snapshot.batch, snapshot.training)
+        own = Capture(candidate, snapshot.batch, snapshot.training)
         loss_size = float(np.nanmax(np.abs([evidence.baseline.losses[0], reference.loss])))
-        probe = Probe(snapshot.name, *passes, evidence.format, snapshot.loss_scale, loss_size, snapshot.decisive)
-        found, skipped = replay_all(probe)
-        measurements, notes = (*measurements, *found), tuple(dict.fromkeys([*notes, *skipped]))
-    return replace(evidence, measurements=measurements, replays=_worst_replays(measurements), notes=notes)
+        probe = Probe(snapshot.name, reference, own, evidence.format, snapshot.loss_scale, loss_size, snapshot.decisive)
+        found, unexamined = replay_all(replace(probe, row=snapshot.row))
+        measurements = (*measurements, *found)
+        for stage in unexamined:
+            evidence = evidence.without(stage.where, stage.reason)
+    return replace(evidence, measurements=measurements, replays=_worst_replays(measurements))
 
 
 def _worst_replays(measurements: tuple[Replay, ...]) -> tuple[Replay, ...]:

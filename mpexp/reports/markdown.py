@@ -31,6 +31,9 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 def report_markdown(report: Report) -> str:
     parts = [f"## {report.verdict.upper()}: {report.policy}, {_text(wording.setting(report))}"]
     parts.append(_text(wording.next_step(report)))
+    if report.coverage and str(report.coverage):
+        parts.append(f"**Coverage** {_text(report.coverage)}")
+        parts += [f"- {_text(line)}" for line in wording.unexamined_lines(report)]
     if report.error:
         parts.append(_block([report.error]))
     for culprit in report.culprits:

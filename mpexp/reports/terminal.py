@@ -83,7 +83,7 @@ def print_report(report: Report) -> None:
     sides = list(dict.fromkeys(["float32", report.policy]))
     _print_table(console, ["", *sides], [row[: 1 + len(sides)] for row in wording.metric_rows(report)])
     _explain(console, report)
-    heading = f"  {report.policy}, {wording.setting(report)}: {wording.tally(report)}"
+    heading = f"  {report.policy}, {wording.setting(report)}: {wording.extent(report)}"
     console.print(Text.assemble(_badge(report.verdict), literal(heading, "bold")), soft_wrap=True)
     if not report.passed:
         say(wording.next_step(report))
@@ -102,7 +102,10 @@ def _explain(console: Console, report: Report) -> None:
         console.print(literal("Repair, confirmed by training" if repair.verified else "Repair, not confirmed", "bold"))
         for line in wording.repair_lines(repair):
             say(f"  {line}")
-    if alarms or report.culprits or report.repair:
+    # A failed audit stops at its first fault, and the verdict line says as much.
+    if unexamined := wording.unexamined_lines(report) * report.passed:
+        _paragraph(console, literal("Not examined", "bold"), "\n".join(unexamined))
+    if alarms or report.culprits or report.repair or unexamined:
         console.print()
 
 

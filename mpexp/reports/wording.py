@@ -54,6 +54,19 @@ def tally(report: Report) -> str:
     return ", ".join(f"{counts[status]} {words[status]}" for status in STATUSES if counts[status])
 
 
+def extent(report: Report) -> str:
+    """The tally, and what it is about."""
+    return "; ".join(filter(None, (tally(report), str(report.coverage or ""))))
+
+
+def unexamined_lines(report: Report) -> list[str]:
+    """One for each reason."""
+    places: dict[str, list[str]] = {}
+    for one in report.coverage.unexamined if report.coverage else ():
+        places.setdefault(one.reason, []).append(one.where)
+    return [f"{', '.join(names)}: {reason}" for reason, names in places.items()]
+
+
 def next_step(report: Report) -> str:
     """What to do first."""
     if report.verdict == "error":
@@ -71,7 +84,7 @@ def next_step(report: Report) -> str:
         return "No repair was confirmed by training. Start from the advice and the first culprit."
     if report.culprits:
         return f"Start with {report.culprits[0].where}. repair=true searches for the smallest fix and confirms it."
-    return "Start with the first failed check."
+    return "No culprit was found. Start with the first failed check."
 
 
 def repair_lines(repair: Repair) -> list[str]:

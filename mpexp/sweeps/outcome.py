@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from mpexp.evidence import Evidence, LayerDtypes
-from mpexp.report import SCHEMA_VERSION, Culprit, Finding, Repair, Report
+from mpexp.evidence import Evidence, LayerDtypes, Unexamined
+from mpexp.report import SCHEMA_VERSION, Coverage, Culprit, Finding, Repair, Report
 from mpexp.settings import Execution
 
 CURVE_POINTS = 100
@@ -156,6 +156,8 @@ def _report(content: dict[str, Any]) -> Report:
     def tuples(record: dict[str, Any]) -> dict[str, Any]:
         return {name: tuple(value) if isinstance(value, list) else value for name, value in record.items()}
 
+    coverage = content.get("coverage")
+    unexamined = (_record(Unexamined, one) for one in (coverage or {}).get("unexamined", ()))
     return _record(
         Report,
         tuples(content),
@@ -167,4 +169,5 @@ def _report(content: dict[str, Any]) -> Report:
         findings=tuple(_record(Finding, finding) for finding in content["findings"]),
         culprits=tuple(_record(Culprit, culprit) for culprit in content["culprits"]),
         repair=content["repair"] and _record(Repair, tuples(content["repair"])),
+        coverage=coverage and _record(Coverage, coverage, unexamined=tuple(unexamined)),
     )

@@ -15,7 +15,7 @@ from mpexp import backend
 from mpexp.backend import Device
 from mpexp.backend.gradients import optimizers_of
 from mpexp.data.dataset import Dataset, check_labels
-from mpexp.errors import ModelError
+from mpexp.errors import ModelError, raise_if_out_of_memory
 from mpexp.evidence import Run, State
 from mpexp.keras_support import internals
 from mpexp.keras_support.building import Builder, Construction, preserved_random_state
@@ -60,6 +60,15 @@ class PairedTrainer:
     def reference(self) -> Runner:
         return self._first_build[0]
 
+    @property
+    def batches(self) -> list[Batch]:
+        """The training batches, then the validation batches."""
+        return [*self.schedule.batches, *self.validation]
+
+    def build_again(self, policy: Policy) -> Runner:
+        """A model that shares nothing with the others."""
+        return Runner(self._construct(Construction(policy)))
+
     def path_finder(self, construction: Construction) -> Callable[[keras.Layer], str | None]:
         """Names a candidate's layer after its float32 twin, which works even if the build never finished."""
         return lambda layer: self._first_build[2].get(construction.identities.get(id(layer)))
@@ -79,7 +88,8 @@ class PairedTrainer:
         for execution in hopes:
             try:
                 return self.train(reference, start, execution, observer)
-            except Exception:
+            except Exception as error:
+                raise_if_out_of_memory(error)
                 if reference.steps_taken:  # It compiled, so the failure is the model's.
                     raise
         return self.train(reference, start, last_resort, observer)
@@ -97,13 +107,13 @@ class PairedTrainer:
         start: State,
         mode: Execution,
         observer: Observer | None = None,
-        scale: float | None = None,
+        extra_steps: int = 0,
     ) -> Run:
         """Trains and scores. An observed run is one for the record, and also gets the dataset's own metrics."""
         on_gpu = self.device.kind == "gpu"
         if on_gpu:
             backend.active().take_peak_memory()
-        run = runner.train(self.schedule, start, mode, observer or Silent(), scale)
+        run = runner.train(self.schedule.first(len(self.schedule) + extra_steps), start, mode, observer or Silent())
         metrics = dict(run.metrics)
         if on_gpu and (peak := backend.active().take_peak_memory()):
             metrics["peak_memory_bytes"] = peak
@@ -159,13 +169,13 @@ class PairedTrainer:
                 try:
                     internals.compute_loss(model, x, y, outputs, sample_weight, False)
                 finally:
-                    _require_known_labels(model, outputs, [*self.schedule.batches, *self.validation])
+                    _require_known_labels(model, outputs, self.batches)
         return model
 
 
-def jittered(baseline: Run, roundoff: float, index: int) -> State:
-    """The first weights, each off by about one roundoff."""
-    rng, state = np.random.default_rng(index), dict(baseline.initial_state)
+def jittered(baseline: Run, roundoff: float, index: int, start: State | None = None) -> State:
+    """The trainable weights of `start`, by default the first, each off by about `roundoff` of its size."""
+    rng, state = np.random.default_rng(index), dict(start or baseline.initial_state)
     for name in baseline.weight_names:
         state[name] = state[name] * (1 + roundoff * rng.standard_normal(state[name].shape, np.float32))
     return state

@@ -1,8 +1,9 @@
 """One built model that can be trained again and again from any weights, without compiling again."""
 
+import re
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -12,7 +13,7 @@ from keras import ops
 
 from mpexp import backend
 from mpexp.backend.gradients import is_dynamic, optimizers_of
-from mpexp.backend.protocol import GradientTap, StepGradients
+from mpexp.backend.protocol import Function, GradientTap, StepGradients
 from mpexp.errors import ModelError
 from mpexp.evidence import Run, State
 from mpexp.keras_support import internals
@@ -22,6 +23,9 @@ from mpexp.numerics.formats import HALF
 from mpexp.settings import Execution
 from mpexp.training.batches import Batch, Schedule, rows_of
 from mpexp.training.progress import Observer
+
+NOT_A_LOSS = re.compile(r"loss.?(scal|weight|factor)|(?<![a-z])scaled")
+"""Logs such as `loss_scale` and `scaled_loss`."""
 
 
 class Runner:
@@ -43,7 +47,8 @@ class Runner:
         self._optimizer_start = [(variable, value if value.any() else None) for variable, value in starts]
         self._unseeded = keras.random.SeedGenerator(0)
         self._tap = backend.active().tap_gradients(model, list(self._weights.values()))
-        self._functions: dict[Execution, tuple[Any, Any]] = {}
+        self._functions: dict[Execution, tuple[Any, Any, Any]] = {}
+        self._predict_steps: dict[Execution, Function] = {}
         self._trained = False
         self.prefers_eager = bool(model.run_eagerly)
         self.execution = Execution.EAGER
@@ -63,6 +68,12 @@ class Runner:
     def state(self) -> State:
         return state_of(self.variables)
 
+    @property
+    def seeds(self) -> set[str]:
+        """The names of the variables that hold the state of a random stream."""
+        weights = set(map(id, self.model.weights))
+        return {name for name, variable in self.variables.items() if id(variable) not in weights}
+
     def load(self, state: State, seed: int = 0) -> None:
         for name, variable in self.variables.items():
             if name in state:
@@ -71,7 +82,13 @@ class Runner:
         internals.use_for_unseeded_draws(self._unseeded)
 
     def train(
-        self, schedule: Schedule, start: State, execution: Execution, observer: Observer, scale: float | None = None
+        self,
+        schedule: Schedule,
+        start: State,
+        execution: Execution,
+        observer: Observer,
+        scale: float | None = None,
+        callbacks: Sequence[keras.callbacks.Callback] = (),
     ) -> Run:
         """`scale` replaces the first value of a dynamic loss scale."""
         self.steps_taken = 0
@@ -83,12 +100,12 @@ class Runner:
         recorder = TrainingRecorder(self._tap, names, observer, len(schedule), lambda: before_last.update(self.state()))
         try:
             data = backend.active().feed(self.model, schedule)
-            self.model.fit(data, epochs=1, shuffle=False, verbose=0, callbacks=[recorder])
+            self.model.fit(data, epochs=1, shuffle=False, verbose=0, callbacks=[recorder, *callbacks])
         finally:
             self.steps_taken = len(recorder.losses)
         final = self.state()
         losses, epoch = np.array(recorder.losses), len(schedule.batches)
-        rows = [rows_of(batch) for batch in schedule.batches][: len(losses)]
+        rows = [rows_of(schedule.batches[step % epoch]) for step in range(len(losses))[-epoch:]]
         with np.errstate(invalid="ignore"):
             final_loss = float(np.average(losses[-epoch:], weights=rows))
         return Run(
@@ -110,20 +127,40 @@ class Runner:
 
     def evaluate(self, batches: list[Batch], execution: Execution) -> tuple[dict[str, float], np.ndarray]:
         """The logs and each batch's loss, for the weights as they are, in inference mode."""
-        self._use(execution)
-        recorder, data = EvaluationRecorder(), backend.active().feed(self.model, Schedule(batches, len(batches)))
-        logs = self.model.evaluate(data, verbose=0, return_dict=True, callbacks=[recorder])
+        recorder = EvaluationRecorder()
+        logs = self.logs(batches, execution, [recorder])
         scalars = {name: float(value) for name, value in logs.items() if np.ndim(value) == 0}
         return {**scalars, "loss": logged_loss(logs)}, recorder.batch_losses(list(map(rows_of, batches)))
+
+    def logs(self, batches: list[Batch], execution: Execution, callbacks: Sequence[Any] = ()) -> dict[str, Any]:
+        """Of the model's own `evaluate`. A metric's value may be an array."""
+        self._use(execution)
+        data = backend.active().feed(self.model, Schedule(batches, len(batches)))
+        return self.model.evaluate(data, verbose=0, return_dict=True, callbacks=list(callbacks))
+
+    def predict(self, batch: Batch, execution: Execution) -> dict[str, np.ndarray]:
+        """The numeric outputs of the model's own `predict`, by their place in what it returns."""
+        model = self.model
+        self._use(execution)
+        if internals.overrides(model, "predict"):
+            outputs = model.predict(batch[0], batch_size=rows_of(batch), verbose=0)
+        else:
+            with internals.replaced(model, "predict_step", lambda _: self._predict_steps[execution]):
+                outputs = model.predict(backend.active().feed(model, Schedule([batch[:1]], 1)), verbose=0)
+        arrays = {"/".join(map(str, path)): leaf for path, leaf in keras.tree.flatten_with_path(outputs)}
+        return {name: a for name, a in arrays.items() if isinstance(a, np.ndarray) and a.dtype.kind not in "OSU"}
+
+    def set_loss_scale(self, scale: float) -> None:
+        for optimizer in filter(is_dynamic, self._optimizers):
+            optimizer.dynamic_scale.assign(scale)
 
     def _reset_optimizers(self, loss_scale: float | None) -> None:
         if self._trained:
             for variable, value in self._optimizer_start:
                 variable.assign(np.zeros(variable.shape, variable.dtype) if value is None else value)
         self._trained = True
-        for optimizer in filter(is_dynamic, self._optimizers):
-            if loss_scale is not None:
-                optimizer.dynamic_scale.assign(loss_scale)
+        if loss_scale is not None:
+            self.set_loss_scale(loss_scale)
 
     def _use(self, execution: Execution) -> None:
         model, framework, self.execution = self.model, backend.active(), execution
@@ -136,9 +173,17 @@ class Runner:
                     hooks.enter_context(internals.replaced(model, step, framework.unfused))
                 model.make_train_function(force=True)
                 model.make_test_function(force=True)
+            model.make_predict_function(force=True)
+            predict = framework.unfused(model.predict_step) if execution == Execution.UNFUSED else model.predict_step
+            self._predict_steps[execution] = _given_x_alone(predict)
             self._tap.attach()
-            self._functions[execution] = model.train_function, model.test_function
-        model.train_function, model.test_function = self._functions[execution]
+            self._functions[execution] = model.train_function, model.test_function, model.predict_function
+        model.train_function, model.test_function, model.predict_function = self._functions[execution]
+
+
+def _given_x_alone(predict_step: Function) -> Function:
+    """From a dataset the step gets `(x,)`, but from the arrays that users give `predict` it gets `x`."""
+    return lambda *args: predict_step(*args[:-1], keras.utils.pack_x_y_sample_weight(args[-1][0]))
 
 
 def state_of(variables: dict[str, keras.Variable]) -> State:
@@ -186,10 +231,13 @@ class EvaluationRecorder(keras.callbacks.Callback):
             return np.diff(np.array(self._means) * np.cumsum(rows), prepend=0) / rows
 
 
-def logged_loss(logs: dict[str, Any]) -> float:
+def loss_names(logs: dict[str, Any]) -> list[str]:
     """A custom step may name its loss otherwise, or log several that make up the whole."""
     whole: list[str] = [name for name in ("loss", "total_loss") if name in logs]
-    names = whole[:1] or [name for name in logs if "loss" in name]
-    if not names:
+    return whole[:1] or [name for name in logs if "loss" in name and not NOT_A_LOSS.search(name)]
+
+
+def logged_loss(logs: dict[str, Any]) -> float:
+    if not (names := loss_names(logs)):
         raise ModelError(f"The model's step logs {sorted(logs)}, but no loss. Return it under the key 'loss'.")
     return sum(float(np.mean(np.asarray(logs[name], np.float64))) for name in names)

@@ -1,0 +1,48 @@
+"""Before a failure is put down to the precision: does the builder make the same model every time?"""
+
+import numpy as np
+
+from mpexp.errors import ModelError, raise_if_out_of_memory, tolerated
+from mpexp.evidence import Evidence
+from mpexp.keras_support.tensors import flat
+from mpexp.numerics.closeness import relative_error
+from mpexp.replay.capture import Capture
+from mpexp.replay.crashes import summarise
+from mpexp.replay.pair import SAME
+from mpexp.settings import FLOAT32
+from mpexp.training.paired import PairedTrainer
+from mpexp.training.runner import Runner
+
+RULE = "An audit calls it several times, and it must make the same model each time."
+
+
+def require_repeatable(trainer: PairedTrainer, evidence: Evidence) -> None:
+    try:
+        twins = [trainer.build_again(FLOAT32) for _ in range(2)]
+    except Exception as error:
+        raise_if_out_of_memory(error)
+        raise ModelError(f"The builder raises when called again, even in float32. {RULE} {summarise(error)}") from error
+    if evidence.crash and evidence.crash.phase == "while building":
+        built = None
+        with tolerated():
+            built = trainer.build_again(evidence.policy)
+        if built:
+            raise ModelError(
+                f"The builder raised once, but not when it was called again. {RULE} {evidence.crash.error}"
+            )
+
+    def results(runner: Runner) -> np.ndarray:
+        runner.load(evidence.baseline.initial_state)
+        capture = Capture(runner, trainer.schedule[0], True)
+        return np.r_[capture.loss, flat(capture.outputs)]
+
+    shapes = [{name: tuple(variable.shape) for name, variable in twin.variables.items()} for twin in twins]
+    if shapes[0] != shapes[1]:
+        raise ModelError(f"Two calls of the builder give models with different weights. {RULE}")
+    first, again, other = map(results, (twins[0], twins[0], twins[1]))
+    # A model that draws unseeded numbers as it runs differs even from itself, and that is allowed.
+    if relative_error(first, again) < SAME and relative_error(first, other) > 10 * SAME:
+        raise ModelError(
+            f"Two float32 models from the builder give different outputs with the same weights. {RULE} "
+            "Seed its random constants, as in np.random.default_rng(0), or keep them in weights with add_weight."
+        )

@@ -1,0 +1,94 @@
+"""Finds where a harm arises by pinning ever smaller parts of the model, when no replay shows it."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+
+from mpexp.evidence import Evidence
+from mpexp.report import Culprit, Finding
+from mpexp.settings import Policy
+
+MOST_STAGES = 3
+"""A harm that needs more pins than this, and most of the model, is no one stage's."""
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """What was seen under one policy, what the checks made of it, and what is to blame."""
+
+    evidence: Evidence
+    findings: tuple[Finding, ...]
+    culprits: tuple[Culprit, ...]
+    cure: tuple[str, ...] = ()
+    """Pins that are already known to remove the harm."""
+
+    @property
+    def passed(self) -> bool:
+        return self.harmless and not self.failed
+
+    @property
+    def harmless(self) -> bool:
+        """Passed, or failed only because every layer is pinned. Dropping needless pins may still cure that."""
+        run = self.evidence.candidate
+        return run is not None and run.first_applied is not None and self.failed <= {"dtypes"}
+
+    @property
+    def failed(self) -> set[str]:
+        return {finding.check for finding in self.findings if finding.status == "fail"}
+
+
+Attempt = Callable[[Policy], Diagnosis]
+"""Audits a policy, and may stop at the first fault."""
+
+
+def pinned(policy: Policy, pins: Sequence[str]) -> Policy:
+    return replace(policy, keep_float32=(*policy.keep_float32, *pins))
+
+
+def shortest_cure(evidence: Evidence, attempt: Attempt, inside: str = "") -> tuple[str, ...]:
+    """The shortest run of neighbouring stages whose pins remove the harm. Empty if pinning all of them does not."""
+    stages = _stages(evidence, inside)
+
+    @cache
+    def cures(start: int, end: int) -> bool:
+        return attempt(pinned(evidence.policy, stages[start:end])).harmless
+
+    if not stages or not cures(0, len(stages)):
+        return ()
+    end = 1 + bisect_left(range(1, len(stages)), True, key=lambda end: cures(0, end))
+    start = bisect_left(range(1, end), True, key=lambda start: not cures(start, end))
+    run = tuple(stages[start:end])
+    if run == ("input",):  # Its pin covers the layers that read it, and one of those may be enough.
+        run = next(((stages[index],) for index in range(1, len(stages))[:MOST_STAGES] if cures(index, index + 1)), run)
+    return (len(run) == 1 and shortest_cure(evidence, attempt, f"{run[0]}/")) or run
+
+
+def locate_by_pins(failed: Diagnosis, attempt: Attempt) -> Diagnosis:
+    """A stage is blamed only if the harm goes when it is pinned, and stays when the rest of the model is."""
+    evidence = failed.evidence
+    if not (cure := shortest_cure(evidence, attempt)):
+        if not evidence.own_step:
+            return failed
+        message = "The harm remains with every layer in float32, so it arises in the step."
+        return replace(failed, culprits=(Culprit("train_step", "lost resolution", message, evidence.step_source),))
+    stages = _stages(evidence, "")
+    if len(cure) > max(MOST_STAGES, len(stages) / 2):
+        return replace(failed, cure=cure)
+    # Any pin changes the course of a training, and may tip a narrow verdict. A pin on the input covers its readers.
+    others = [stage for stage in stages[1:] if not any(f"{pin}/".startswith(f"{stage}/") for pin in cure)]
+    if cure[0] != "input" and attempt(pinned(evidence.policy, others)).harmless:
+        return replace(failed, cure=cure)
+    message = (
+        f"It is within rounding when replayed alone, yet the harm goes with {', '.join(cure)} in float32. "
+        f"What follows needs more digits of its output than {evidence.format.name} keeps."
+    )
+    return replace(failed, culprits=(Culprit(cure[0], "lost resolution", message),), cure=cure)
+
+
+def _stages(evidence: Evidence, inside: str) -> list[str]:
+    """Those that a pin could change, in their order."""
+    wide = {layer.where for layer in evidence.dtypes if layer.leaf and layer.compute == "float32"}
+    paths = [path for path in evidence.paths if path.startswith(inside) and "/" not in path.removeprefix(inside)]
+    layers = [path for path in paths if path not in wide]
+    return layers if inside else ["input", *layers, "loss"]
