@@ -193,6 +193,8 @@ class Prediction:
     """Of the rows that stand out, the worst that no jitter of float32 moves as far."""
     worst_row: tuple[int, int] | None = None
     """Its batch, of the training and then the validation batches, and its place in that."""
+    wrong_label: bool = False
+    """Whether a whole number differs in that row, which counts as an error of 1."""
     sampled: bool = False
     informative: bool = True
     """False where the loss hardly rises when the rows swap labels, so that the spread means nothing yet."""

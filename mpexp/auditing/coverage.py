@@ -4,7 +4,8 @@ from mpexp.checks import Needs
 from mpexp.evidence import Evidence
 from mpexp.keras_support import internals
 from mpexp.report import Coverage
-from mpexp.training.runner import NOT_A_LOSS, Runner
+from mpexp.training.recorders import loss_names
+from mpexp.training.runner import Runner
 
 STOPPED, UNASKED = "The audit stopped at a fault before it.", "None of the chosen checks asks for it."
 
@@ -18,8 +19,7 @@ def coverage_of(evidence: Evidence, reference: Runner, needs: Needs) -> Coverage
     if not evidence.predictions:
         evidence = evidence.without("predict_step", STOPPED if needs.predictions else UNASKED)
     for metric in internals.metrics_of(reference.model):
-        is_loss = "loss" in metric.name and not NOT_A_LOSS.search(metric.name)
-        if not is_loss and not any(found.name.endswith(metric.name) for found in evidence.metrics):
+        if not loss_names([metric.name]) and not any(found.name.endswith(metric.name) for found in evidence.metrics):
             unseen = "The model's evaluate does not report it." if evidence.predictions else STOPPED
             evidence = evidence.without(f"metric/{metric.name}", unseen if needs.metrics else UNASKED)
     # A recurrent layer is replayed whole, with its cell.

@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from mpexp import backend
 from mpexp.auditing.inference import plainest, with_metrics, with_predictions
 from mpexp.checks import Needs
@@ -160,6 +162,12 @@ def _with_repeats(
     """
     trials, worst = _settle(evidence, trainer, candidate, run, observer)
     evidence = replace(evidence, trials=(trials,))
+    if len(trials.candidate) > 1 and run.skipped.any() and not training_harmed(evidence, evidence.loss_margin):
+        # Skips set the run on another course. Without them it may meet a fault that lies on float32's.
+        scale = max(float(run.loss_scales.min()), 1.0)
+        settled = trainer.train(candidate, run.initial_state, run.execution, scale=scale)
+        more, worst = _settle(evidence, trainer, candidate, settled, observer, scale)
+        evidence = replace(evidence, trials=(trials, more))
     suspects = any(grade.replay.decisive for grade in limits.grades(evidence))
     gaps = [gap for short in evidence.short_runs for gap in (short.loss, *short.states.values())]
     suspects |= evidence.own_step and any(gap.exceeds(limits.limit * evidence.format.roundoff) for gap in gaps)
@@ -169,7 +177,7 @@ def _with_repeats(
         unfused = trainer.train(candidate, run.initial_state, Execution.UNFUSED)
         more, worst = _settle(evidence, trainer, candidate, unfused, observer)
         drifts = evidence.drifts and steps.drifts(evidence.baseline, unfused)
-        evidence = replace(evidence, trials=(trials, more), drifts=drifts)
+        evidence = replace(evidence, trials=(*evidence.trials, more), drifts=drifts)
     if not worst.finite:
         snapshots, broken = choose_snapshots(trainer, candidate, evidence.baseline, worst)
         return replace(evidence, broken_weight=broken), snapshots[1:]
@@ -179,24 +187,34 @@ def _with_repeats(
 
 
 def _settle(
-    evidence: Evidence, trainer: PairedTrainer, candidate: Runner, run: Run, observer: Observer
+    evidence: Evidence,
+    trainer: PairedTrainer,
+    candidate: Runner,
+    run: Run,
+    observer: Observer,
+    scale: float | None = None,
 ) -> tuple[Trials, Run]:
     """Repeats both trainings from weights jittered by one roundoff. Also returns the candidate's worst."""
     baseline, roundoff = evidence.baseline, evidence.format.roundoff
     trials, worst = Trials(run.execution, (baseline.metrics,), (run.metrics,)), run
-    # The skips by which the scale finds its level only delay a short run, so the repeats make up for them.
-    skips = round(math.log2(run.loss_scales[0] / max(float(run.loss_scales.min()), 1.0))) if run.dynamic_scale else 0
     while needs_repeats(trials, baseline, evidence.loss_margin):
         observer.begin("noise floor", None)
         done = len(trials.candidate) - 1
         for index in range(done, done + REPEATS):
-            reference = trainer.repeat_baseline(baseline, roundoff, index)
-            repeat = trainer.train(
-                candidate, jittered(baseline, roundoff, index), run.execution, extra_steps=max(skips, 0)
-            )
+            repeat = trainer.train(candidate, jittered(baseline, roundoff, index), run.execution, scale=scale)
+            reference = trainer.repeat_baseline(baseline, roundoff, index, _routine_skips(repeat))
             worst = max(worst, repeat, key=lambda one: (not one.finite, one.metrics["final_loss"]))
             trials = Trials(run.execution, (*trials.baseline, reference), (*trials.candidate, repeat.metrics))
     return trials, worst
+
+
+def _routine_skips(run: Run) -> frozenset[int]:
+    """Those by which the scale finds its level: before the first update, or of a batch that is applied later.
+
+    They delay a short run and change its course, which is no harm of the precision. So float32 misses them too.
+    """
+    skips, epoch = np.flatnonzero(run.skipped).tolist(), run.steps_per_epoch
+    return frozenset(s for s in skips if s < (run.first_applied or 0) or not run.skipped[s::epoch].all())
 
 
 def _loss_by_mode(trainer: PairedTrainer, candidate: Runner, run: Run, count: int) -> dict[Execution, float | str]:

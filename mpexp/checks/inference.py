@@ -45,7 +45,9 @@ class Predictions:
             return Finding("predictions", harm, message, typical.error, limit, where)
         if found.worst_row and found.worst_error > self.limit:
             row = f"in row {found.worst_row[1]} of batch {found.worst_row[0]}"
-            message = f"{subject} of predict is {_off(found.worst_error, row)}{caveat}"
+            label = found.wrong_label and math.isfinite(found.worst_error)
+            problem = f"another whole number than in float32 {row}." if label else _off(found.worst_error, row)
+            message = f"{subject} of predict is {problem}{caveat}"
             status = harm if found.worst_error > self.gross else "warn"
             return Finding("predictions", status, message, found.worst_error, self.gross, where)
         message = (

@@ -70,7 +70,7 @@ class LiveKernels:
         if not self.strict:
             # A kernel behind one that starts at zero, as in LoRA, comes alive at the second step.
             run = evidence.candidate
-            largest = dict(zip(run.weight_names, run.gradient_norms[~run.skipped].max(axis=0), strict=True))
+            largest = dict(zip(run.weight_names, np.nanmax(run.gradient_norms[~run.skipped], axis=0), strict=True))
             own |= {name: float(largest[name]) for name in dead if name not in lost}
             dead = [name for name in dead if not own[name] > self.least_norm]
         name = min(lost or own, key=own.__getitem__)

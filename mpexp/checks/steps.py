@@ -28,7 +28,7 @@ class StepScaling:
         if (trial := evidence.scaler_trial) is None:
             return _skipped("step_scaling", evidence, "The step was not tried under a loss scaler.")
         if trial.scaled.exceeds(self.limit):
-            message = f"Even in float32, the weights' change {_differs(trial.scaled)} between loss scales 1 and 32768."
+            message = f"Even in float32, training {_differs(trial.scaled)} between a loss scale of 1 and a large one."
             return [Finding("step_scaling", "fail", message, trial.scaled.error, self.limit, "train_step")]
         # The floor is the loss of half the steps, and a skip that only delays a step's counter loses fewer.
         if trial.skipped.exceeds(self.skip_limit, floor_factor=1.5):

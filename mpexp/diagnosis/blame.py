@@ -209,6 +209,8 @@ def _of_scaling(evidence: Evidence, failed: dict[str, Finding]) -> Culprit | Non
         return None
     if step.value == trial.scaled.error:
         mistake = "A term is added after scale_loss, or the step measures or limits gradients that are still scaled."
+        if not trial.scales_loss:
+            mistake = "An optimizer divides by its own scale, but the step never calls its scale_loss."
         return Culprit("train_step", LOSS_SCALING, f"{step.message} {mistake}", evidence.step_source)
     mistake = "The step keeps something from gradients that overflowed, or counts on an update that never took place."
     return Culprit("train_step", SKIPPED_STEP, f"{step.message} {mistake}", evidence.step_source)

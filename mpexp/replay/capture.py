@@ -17,7 +17,8 @@ from mpexp.evidence import Evidence, LayerDtypes
 from mpexp.keras_support import internals
 from mpexp.keras_support.tensors import dtype_of, flat, floats_in, is_float, is_tensor, keep_mask, tensors_in
 from mpexp.training.batches import Batch, rows_of
-from mpexp.training.runner import Runner, logged_loss
+from mpexp.training.recorders import logged_loss
+from mpexp.training.runner import Runner
 
 MODEL, LOSS = "", "/loss"
 """The keys of the two stages that have no layer path."""

@@ -20,7 +20,8 @@ from mpexp.replay.shaking import SHAKE, Shaker
 from mpexp.settings import Execution
 from mpexp.training.batches import Batch
 from mpexp.training.paired import PairedTrainer
-from mpexp.training.runner import Runner, loss_names
+from mpexp.training.recorders import loss_names
+from mpexp.training.runner import Runner
 
 CLOSER_LOOK = 0.01
 """Of float32's value. A smaller error is given no floor."""

@@ -65,6 +65,8 @@ class Predictions:
         yardsticks, least = output.yardsticks(), STANDS_OUT * output.median
         shares = {batch: errors / yardsticks[batch] for batch, errors in output.errors.items()}
         suspects = {b: (shares[b] > CLOSER_LOOK) & (errors >= least) for b, errors in output.errors.items()}
+        for batch, wrong in output.mislabelled.items():
+            shares[batch], suspects[batch] = np.maximum(shares[batch], wrong), suspects[batch] | wrong
         doubtful = found.typical.error > CLOSER_LOOK or found.size_error > PLAIN_ROUNDING
         if not doubtful and not any(map(np.any, suspects.values())):
             return found
@@ -83,6 +85,7 @@ class Predictions:
         if left:
             share, batch, row = max(left)
             found = replace(found, worst_error=float(share), worst_row=(batch, int(row)))
+            found = replace(found, wrong_label=bool(output.mislabelled[batch][row]))
         if not left and not found.typical.exceeds(CLOSER_LOOK):
             return found
         self._load()

@@ -48,7 +48,7 @@ def replay_all(probe: Probe) -> tuple[list[Replay], list[Unexamined]]:
         except Exception as error:
             raise_if_out_of_memory(error)
             unexamined.append(Unexamined(_name(pair), f"It cannot be run again. {summarise(error)}"))
-    return ([_measure_input(probe, list(cast_inputs.values()))] if cast_inputs else []) + replays, unexamined
+    return ([_measure_input(probe, list(cast_inputs.values()), replays)] if cast_inputs else []) + replays, unexamined
 
 
 def _replay(whole: StagePair) -> Replay:
@@ -219,9 +219,15 @@ def _explain(pair: StagePair, replay: Replay, scale: float) -> Mechanism:
     return replace(found, source=found.source or definition or wired)
 
 
-def _measure_input(probe: Probe, arrays: list[np.ndarray]) -> Replay:
+def _measure_input(probe: Probe, given: list[np.ndarray], replays: list[Replay]) -> Replay:
     """The cast of the model's inputs. A column's error is weighed against its variation, which is what is learned."""
-    format_ = probe.format
+    format_, arrays = probe.format, given
+    # Infinity serves as well as a huge value for a mask, or for an outlier that is clipped at once.
+    readers = [replay for replay in replays if "input" in replay.sources]
+    unharmed = all(replay.negligible or replay.output_error <= CLOSER_LOOK for replay in readers)
+    only_masks = max(array.max() for array in given) < format_.largest
+    if math.isfinite(probe.candidate.loss) and (only_masks or (readers and unharmed)):
+        arrays = [np.clip(array, -format_.largest, format_.largest) for array in given]
     error = measures.worst_error(arrays, [format_.round(array) for array in arrays], [0.0] * len(arrays))
     column, spread = max((measures.spread_error(array, format_) for array in arrays), key=lambda found: found[1])
     return Replay(
@@ -229,20 +235,13 @@ def _measure_input(probe: Probe, arrays: list[np.ndarray]) -> Replay:
         error / format_.roundoff,
         None,
         None,
-        *measures.value_range(arrays, format_),
+        *measures.value_range(given, format_),
         role="input",
         probe=probe.name,
         worst_channel=column,
         worst_channel_error=spread / format_.roundoff,
         weighted_error=max(error, spread) / format_.roundoff,
-        negligible=_is_harmless_mask(arrays, probe),
     )
-
-
-def _is_harmless_mask(arrays: list[np.ndarray], probe: Probe) -> bool:
-    """An additive mask of -1e9 becomes minus infinity, which serves as well."""
-    low, high = min(array.min() for array in arrays), max(array.max() for array in arrays)
-    return -low > probe.format.largest > high and math.isfinite(probe.candidate.loss)
 
 
 def _only_wires_layers(layer: keras.Layer) -> bool:

@@ -25,6 +25,12 @@ def row_errors(reference: np.ndarray, candidate: np.ndarray, format_: Format) ->
     return row_sizes(np.where(constant & (np.abs(delta) <= 2 * format_.roundoff * np.abs(reference)), 0.0, delta))
 
 
+def wrong_labels(reference: np.ndarray, candidate: np.ndarray) -> np.ndarray:
+    """The rows that differ in a column of whole numbers. An id that is off by one is as wrong as any other."""
+    whole = ((reference == np.round(reference)) & (reference >= 0) & (reference < 2**23)).all(axis=0)
+    return (whole & (reference != reference[0]).any(axis=0) & (np.abs(candidate - reference) >= 1)).any(axis=1)
+
+
 def distribution_gap(references: list[np.ndarray], candidates: list[np.ndarray]) -> np.ndarray:
     """From two independent draws on each side, half the energy distance of each row.
 
@@ -36,18 +42,20 @@ def distribution_gap(references: list[np.ndarray], candidates: list[np.ndarray])
 
 
 class RowErrors:
-    """Keeps two numbers a row, because the outputs of a whole dataset may not fit in memory."""
+    """Keeps a few numbers a row, because the outputs of a whole dataset may not fit in memory."""
 
     def __init__(self, format_: Format) -> None:
         self._format = format_
         self.errors: dict[int, np.ndarray] = {}
         """By batch."""
+        self.mislabelled: dict[int, np.ndarray] = {}
         self._sizes: dict[int, np.ndarray] = {}
         self._moments: dict[int, tuple[int, np.ndarray, np.ndarray, float]] = {}
         """By the width of a row: the count, the first row, and the sum and squares of the distances from that."""
 
     def add(self, batch: int, reference: np.ndarray, candidate: np.ndarray) -> None:
         self.errors[batch] = row_errors(reference, candidate, self._format)
+        self.mislabelled[batch] = wrong_labels(reference, candidate)
         finite = np.where(np.isfinite(reference), reference, 0.0)
         self._sizes[batch] = row_sizes(finite)
         count, first, total, squares = self._moments.get(finite.shape[1], (0, finite[0], np.zeros(()), 0.0))

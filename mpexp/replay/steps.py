@@ -98,12 +98,17 @@ def scaler_trial(evidence: Evidence, trainer: PairedTrainer, mode: Execution) ->
     pin_layer(runner.model)
     start, batches, seed = evidence.baseline.initial_state, [trainer.schedule[0]], trainer.schedule.seed
 
-    def train(scale: float, steps: int = TRIAL_STEPS, callbacks: tuple = ()) -> Run:
-        return runner.train(Schedule(batches, steps, seed), start, mode, Silent(), scale, callbacks)
+    def train(steps: int = TRIAL_STEPS, between: Callable[[int], None] | None = None) -> Run:
+        return runner.train(Schedule(batches, steps, seed), start, mode, Silent(), 1.0, between)
 
-    def carry_on() -> None:
-        runner.set_loss_scale(1.0)
-        runner.load({name: start[name] for name in runner.seeds}, seed)
+    def scale_up(taken: int) -> None:
+        if taken == 0:  # The scales of several optimizers part as soon as one of them skips a step.
+            runner.set_loss_scale(LARGE_SCALE, ratio=1 / 16)
+
+    def overflow_once(taken: int) -> None:
+        if taken <= 1:
+            runner.set_loss_scale(1.0 if taken else math.inf)
+            runner.load({name: start[name] for name in runner.seeds}, seed)
 
     def inference_loss(run: Run) -> np.ndarray:
         runner.load(run.final_state)
@@ -114,9 +119,9 @@ def scaler_trial(evidence: Evidence, trainer: PairedTrainer, mode: Execution) ->
     with ExitStack() as hooks:
         for scaler in scalers:
             hooks.enter_context(internals.replaced(scaler, "scale_loss", lambda method: _noting(method, called)))
-        plain = train(1.0)
-    again, halfway = train(1.0), train(1.0, TRIAL_STEPS // 2)
-    scaled, skipping = train(LARGE_SCALE), train(math.inf, TRIAL_STEPS + 1, (_AfterFirstStep(carry_on),))
+        plain = train()
+    again, halfway = train(), train(TRIAL_STEPS // 2)
+    scaled, skipping = train(between=scale_up), train(TRIAL_STEPS + 1, overflow_once)
     noise, off, delay, after = (_change_error(plain, r, plain.weight_names) for r in (again, scaled, halfway, skipping))
     gaps = [Gap(after, max(noise, delay))]
     if _states(plain, plain) and internals.can_evaluate(runner.model):
@@ -126,17 +131,6 @@ def scaler_trial(evidence: Evidence, trainer: PairedTrainer, mode: Execution) ->
         gaps.append(Gap(error, max(floors)))
     worst = max(gaps, key=lambda gap: gap.error - 1.5 * gap.floor)
     return ScalerTrial(Gap(off, noise), worst, len(called) == len(scalers))
-
-
-class _AfterFirstStep(keras.callbacks.Callback):
-    def __init__(self, action: Callable[[], None]) -> None:
-        super().__init__()
-        self._action = action
-
-    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        if batch == 1:
-            _ = self.model  # On JAX, asking for the model copies the step's state back into its variables.
-            self._action()
 
 
 def _noting(method: Any, called: set[int]) -> Callable[..., Any]:

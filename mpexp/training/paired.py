@@ -41,7 +41,7 @@ class PairedTrainer:
             self.validation = [] if held_out is None else make_batches(held_out, training.batch_size, training.seed)
         self.schedule = Schedule(batches, training.epochs * len(batches), training.seed, dataset.augment)
         self._runners: dict[Policy, Runner] = {}
-        self._repeats: dict[tuple[float, int], dict[str, float]] = {}
+        self._repeats: dict[tuple[float, int, frozenset[int]], dict[str, float]] = {}
 
     @cached_property
     def _first_build(self) -> tuple[Runner, State, dict[Any, str]]:
@@ -94,12 +94,12 @@ class PairedTrainer:
                     raise
         return self.train(reference, start, last_resort, observer)
 
-    def repeat_baseline(self, baseline: Run, roundoff: float, index: int) -> dict[str, float]:
-        """The metrics of float32 from `jittered` weights. Every candidate is held against the same ones."""
-        if (roundoff, index) not in self._repeats:
-            run = self.train(self.reference, jittered(baseline, roundoff, index), baseline.execution)
-            self._repeats[roundoff, index] = run.metrics
-        return self._repeats[roundoff, index]
+    def repeat_baseline(self, baseline: Run, roundoff: float, index: int, undone: frozenset[int]) -> dict[str, float]:
+        """The metrics of float32 from `jittered` weights, without the updates of the steps in `undone`."""
+        if (key := (roundoff, index, undone)) not in self._repeats:
+            run = self.train(self.reference, jittered(baseline, roundoff, index), baseline.execution, undone=undone)
+            self._repeats[key] = run.metrics
+        return self._repeats[key]
 
     def train(
         self,
@@ -107,13 +107,15 @@ class PairedTrainer:
         start: State,
         mode: Execution,
         observer: Observer | None = None,
-        extra_steps: int = 0,
+        scale: float | None = None,
+        undone: frozenset[int] = frozenset(),
     ) -> Run:
         """Trains and scores. An observed run is one for the record, and also gets the dataset's own metrics."""
         on_gpu = self.device.kind == "gpu"
         if on_gpu:
             backend.active().take_peak_memory()
-        run = runner.train(self.schedule.first(len(self.schedule) + extra_steps), start, mode, observer or Silent())
+        between = runner.undoing(undone) if undone else None
+        run = runner.train(self.schedule, start, mode, observer or Silent(), scale, between)
         metrics = dict(run.metrics)
         if on_gpu and (peak := backend.active().take_peak_memory()):
             metrics["peak_memory_bytes"] = peak

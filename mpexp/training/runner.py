@@ -1,9 +1,7 @@
 """One built model that can be trained again and again from any weights, without compiling again."""
 
-import re
-import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -13,19 +11,16 @@ from keras import ops
 
 from mpexp import backend
 from mpexp.backend.gradients import is_dynamic, optimizers_of
-from mpexp.backend.protocol import Function, GradientTap, StepGradients
+from mpexp.backend.protocol import Function
 from mpexp.errors import ModelError
 from mpexp.evidence import Run, State
 from mpexp.keras_support import internals
 from mpexp.keras_support.paths import layer_paths, variable_paths
-from mpexp.monitor import step_metrics
 from mpexp.numerics.formats import HALF
 from mpexp.settings import Execution
 from mpexp.training.batches import Batch, Schedule, rows_of
 from mpexp.training.progress import Observer
-
-NOT_A_LOSS = re.compile(r"loss.?(scal|weight|factor)|(?<![a-z])scaled")
-"""Logs such as `loss_scale` and `scaled_loss`."""
+from mpexp.training.recorders import BetweenSteps, EvaluationRecorder, TrainingRecorder, logged_loss
 
 
 class Runner:
@@ -88,9 +83,9 @@ class Runner:
         execution: Execution,
         observer: Observer,
         scale: float | None = None,
-        callbacks: Sequence[keras.callbacks.Callback] = (),
+        between: Callable[[int], None] | None = None,
     ) -> Run:
-        """`scale` replaces the first value of a dynamic loss scale."""
+        """`scale` replaces the first value of a dynamic loss scale. `between` gets the count of steps taken so far."""
         self.steps_taken = 0
         self._use(execution)
         self.load(start, schedule.seed)
@@ -98,14 +93,17 @@ class Runner:
         before_last: State = {}
         names = tuple(self._weights)
         recorder = TrainingRecorder(self._tap, names, observer, len(schedule), lambda: before_last.update(self.state()))
+        steering = [BetweenSteps(between)] if between else []
         try:
             data = backend.active().feed(self.model, schedule)
-            self.model.fit(data, epochs=1, shuffle=False, verbose=0, callbacks=[recorder, *callbacks])
+            self.model.fit(data, epochs=1, shuffle=False, verbose=0, callbacks=[*steering, recorder])
         finally:
             self.steps_taken = len(recorder.losses)
+        if between:
+            between(len(schedule))
         final = self.state()
         losses, epoch = np.array(recorder.losses), len(schedule.batches)
-        rows = [rows_of(schedule.batches[step % epoch]) for step in range(len(losses))[-epoch:]]
+        rows = [rows_of(batch) for batch in schedule.batches][: len(losses)]
         with np.errstate(invalid="ignore"):
             final_loss = float(np.average(losses[-epoch:], weights=rows))
         return Run(
@@ -150,9 +148,24 @@ class Runner:
         arrays = {"/".join(map(str, path)): leaf for path, leaf in keras.tree.flatten_with_path(outputs)}
         return {name: a for name, a in arrays.items() if isinstance(a, np.ndarray) and a.dtype.kind not in "OSU"}
 
-    def set_loss_scale(self, scale: float) -> None:
-        for optimizer in filter(is_dynamic, self._optimizers):
-            optimizer.dynamic_scale.assign(scale)
+    def set_loss_scale(self, scale: float, ratio: float = 1.0) -> None:
+        """Each further scaler gets `ratio` times the scale of the one before."""
+        for index, optimizer in enumerate(filter(is_dynamic, self._optimizers)):
+            optimizer.dynamic_scale.assign(scale * ratio**index)
+
+    def undoing(self, steps: Container[int]) -> Callable[[int], None]:
+        """For `between`: takes back the updates of these steps, as a loss scaler that skips them would."""
+        variables = [*self._weights.values(), *(variable for variable, _ in self._optimizer_start)]
+        saved: list[np.ndarray] = []
+
+        def between(taken: int) -> None:
+            if taken - 1 in steps:
+                for variable, value in zip(variables, saved, strict=True):
+                    variable.assign(value)
+            elif taken in steps:
+                saved[:] = [np.array(variable.numpy()) for variable in variables]
+
+        return between
 
     def _reset_optimizers(self, loss_scale: float | None) -> None:
         if self._trained:
@@ -189,55 +202,3 @@ def _given_x_alone(predict_step: Function) -> Function:
 def state_of(variables: dict[str, keras.Variable]) -> State:
     values = {name: np.array(variable.numpy()) for name, variable in variables.items()}
     return {name: v.astype(np.float32) if v.dtype.name in HALF else v for name, v in values.items()}
-
-
-class TrainingRecorder(keras.callbacks.Callback):
-    def __init__(
-        self, tap: GradientTap, names: tuple[str, ...], observer: Observer, steps: int, before_last: Callable[[], None]
-    ) -> None:
-        super().__init__()
-        self._tap, self._names, self._observer = tap, names, observer
-        self._steps, self._before_last, self._skipped = steps, before_last, 0
-        self.losses: list[float] = []
-        self.gradients: list[StepGradients] = []
-        self.seconds: list[float] = []
-
-    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        if batch == self._steps - 1:
-            _ = self.model  # On JAX, asking for the model copies the step's state back into its variables.
-            self._before_last()
-        self._start = time.perf_counter()
-
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        loss, gradients = logged_loss(logs), self._tap.read()
-        self.seconds.append(time.perf_counter() - self._start)
-        self.losses.append(loss)
-        self.gradients.append(gradients)
-        self._skipped += gradients.skipped
-        self._observer.step(batch, {"loss": loss, **step_metrics(gradients, self._names, self._skipped)})
-
-
-class EvaluationRecorder(keras.callbacks.Callback):
-    def __init__(self) -> None:
-        super().__init__()
-        self._means: list[float] = []
-
-    def on_test_batch_end(self, batch: int, logs: Any = None) -> None:
-        self._means.append(logged_loss(logs))
-
-    def batch_losses(self, rows: list[int]) -> np.ndarray:
-        """Undoes Keras's running mean. Every loss after a non-finite one is non-finite too."""
-        with np.errstate(invalid="ignore"):
-            return np.diff(np.array(self._means) * np.cumsum(rows), prepend=0) / rows
-
-
-def loss_names(logs: dict[str, Any]) -> list[str]:
-    """A custom step may name its loss otherwise, or log several that make up the whole."""
-    whole: list[str] = [name for name in ("loss", "total_loss") if name in logs]
-    return whole[:1] or [name for name in logs if "loss" in name and not NOT_A_LOSS.search(name)]
-
-
-def logged_loss(logs: dict[str, Any]) -> float:
-    if not (names := loss_names(logs)):
-        raise ModelError(f"The model's step logs {sorted(logs)}, but no loss. Return it under the key 'loss'.")
-    return sum(float(np.mean(np.asarray(logs[name], np.float64))) for name in names)

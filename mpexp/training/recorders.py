@@ -1,0 +1,79 @@
+"""The callbacks through which a `Runner` watches and steers Keras's loops, and what they read from the logs."""
+
+import re
+import time
+from collections.abc import Callable, Collection
+from typing import Any
+
+import keras
+import numpy as np
+
+from mpexp.backend.protocol import GradientTap, StepGradients
+from mpexp.errors import ModelError
+from mpexp.monitor import step_metrics
+from mpexp.training.progress import Observer
+
+NOT_A_LOSS = re.compile(r"loss.?(scal|weight|factor)|(?<![a-z])scaled")
+"""Logs such as `loss_scale` and `scaled_loss`."""
+
+
+class BetweenSteps(keras.callbacks.Callback):
+    def __init__(self, action: Callable[[int], None]) -> None:
+        super().__init__()
+        self._action = action
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        _ = self.model  # On JAX, asking for the model copies the step's state back into its variables.
+        self._action(batch)
+
+
+class TrainingRecorder(keras.callbacks.Callback):
+    def __init__(
+        self, tap: GradientTap, names: tuple[str, ...], observer: Observer, steps: int, before_last: Callable[[], None]
+    ) -> None:
+        super().__init__()
+        self._tap, self._names, self._observer = tap, names, observer
+        self._steps, self._before_last, self._skipped = steps, before_last, 0
+        self.losses: list[float] = []
+        self.gradients: list[StepGradients] = []
+        self.seconds: list[float] = []
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if batch == self._steps - 1:
+            _ = self.model  # On JAX, asking for the model copies the step's state back into its variables.
+            self._before_last()
+        self._start = time.perf_counter()
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        loss, gradients = logged_loss(logs), self._tap.read()
+        self.seconds.append(time.perf_counter() - self._start)
+        self.losses.append(loss)
+        self.gradients.append(gradients)
+        self._skipped += gradients.skipped
+        self._observer.step(batch, {"loss": loss, **step_metrics(gradients, self._names, self._skipped)})
+
+
+class EvaluationRecorder(keras.callbacks.Callback):
+    def __init__(self) -> None:
+        super().__init__()
+        self._means: list[float] = []
+
+    def on_test_batch_end(self, batch: int, logs: Any = None) -> None:
+        self._means.append(logged_loss(logs))
+
+    def batch_losses(self, rows: list[int]) -> np.ndarray:
+        """Undoes Keras's running mean. Every loss after a non-finite one is non-finite too."""
+        with np.errstate(invalid="ignore"):
+            return np.diff(np.array(self._means) * np.cumsum(rows), prepend=0) / rows
+
+
+def loss_names(logs: Collection[str]) -> list[str]:
+    """A custom step may name its loss otherwise, or log several that make up the whole."""
+    whole: list[str] = [name for name in ("loss", "total_loss") if name in logs]
+    return whole[:1] or [name for name in logs if "loss" in name and not NOT_A_LOSS.search(name)]
+
+
+def logged_loss(logs: dict[str, Any]) -> float:
+    if not (names := loss_names(logs)):
+        raise ModelError(f"The model's step logs {sorted(logs)}, but no loss. Return it under the key 'loss'.")
+    return sum(float(np.mean(np.asarray(logs[name], np.float64))) for name in names)
