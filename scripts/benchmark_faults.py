@@ -158,7 +158,7 @@ def main() -> int:
     )
     for tool, total in totals.items():
         pairs = ("found", "faults"), ("silent_found", "silent"), ("located", "faults"), ("repaired", "tried")
-        cells = [f"{total[part]:d} of {total[whole]}" for part, whole in (*pairs, ("false_alarms", "healthy"))]
+        cells = [f"{total[part]:d} of {total[whole]:d}" for part, whole in (*pairs, ("false_alarms", "healthy"))]
         print(f"| {tool} | {' | '.join(cells)} |")
     return int(totals.get("mpexp", Counter())["wrong"] > 0)
 

@@ -88,7 +88,11 @@ class FiniteForward:
         if share is None:
             return [Finding("finite_forward", "skip", "The model produced no outputs to inspect.")]
         message = f"{share:.1%} of the first outputs are NaN or infinite." if share else "The first outputs are finite."
-        return [Finding("finite_forward", "fail" if share else "pass", message, share, 0)]
+        status: Status = "fail" if share else "pass"
+        errors = [max(found.typical.error, found.worst_error) for found in evidence.predictions]
+        if share and errors and max(errors) < math.inf:
+            status, message = "warn", f"{message} They are masks, or are not finite in float32 either."
+        return [Finding("finite_forward", status, message, share, 0)]
 
 
 @dataclass(frozen=True)

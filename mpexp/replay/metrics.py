@@ -36,7 +36,7 @@ def compare_metrics(
     reference, batches = trainer.reference, trainer.batches
     for side in (reference, candidate):
         side.load(state)
-    exact, own = reference.logs(batches, baseline.execution), candidate.logs(batches, mode)
+    exact, own = reference.logs(batches, mode), candidate.logs(batches, mode)
     gaps = {name: Gap(_error(exact, own, name)) for name in exact if name in own and name not in loss_names(exact)}
 
     # A threshold inside a metric tips under any rounding, so see how far a jitter moves float32's.
@@ -45,7 +45,7 @@ def compare_metrics(
         if not any(gap.error < math.inf and gap.exceeds(CLOSER_LOOK, 2) for gap in gaps.values()):
             break
         shaker.shake_weights(SHAKE, index)
-        moved = reference.logs([shaker.shaken(batch, SHAKE, index) for batch in batches], baseline.execution)
+        moved = reference.logs([shaker.shaken(batch, SHAKE, index) for batch in batches], mode)
         gaps = {name: Gap(gap.error, max(gap.floor, _error(exact, moved, name))) for name, gap in gaps.items()}
 
     reference.load(state)

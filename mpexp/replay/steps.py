@@ -53,7 +53,8 @@ def _short_run(
     # A skipped step would set the two sides apart.
     while (own := candidate.train(schedule, start, mode, Silent(), scale)).skipped.any() and scale > 1:
         scale = max(float(own.loss_scales.min()) / 16, 1.0)
-    exact = trainer.reference.train(schedule, start, baseline.execution, Silent())
+    # In the same mode, because XLA draws other random numbers from a seed.
+    exact = trainer.reference.train(schedule, start, mode, Silent())
     states = [name for name in _states(exact, own) if not own.skipped.any() and _rounded(name, exact, own, roundoff)]
     # Later on, a step may hold gradients back that were scaled otherwise than float32's.
     updates = start is baseline.initial_state and not own.skipped.any()
@@ -68,7 +69,7 @@ def _short_run(
     for index in range(JITTERS):
         if not any(gap.exceeds(CLOSER_LOOK * roundoff) for gap in gaps):
             break
-        moved = trainer.reference.train(schedule, jittered(baseline, roundoff, index, start), exact.execution, Silent())
+        moved = trainer.reference.train(schedule, jittered(baseline, roundoff, index, start), mode, Silent())
         gaps = [Gap(gap.error, max(gap.floor, floor)) for gap, floor in zip(gaps, errors(moved).tolist(), strict=True)]
     ratio = norm(_change(own, own.weight_names)) / (norm(_change(exact, exact.weight_names)) or math.inf)
     return ShortRun(probe, gaps[0], gaps[1], gaps[2], ratio, dict(zip(states, gaps[3:], strict=True)))
