@@ -38,7 +38,7 @@ def raise_if_out_of_memory(error: BaseException) -> None:
                 "replay peaks at about three times a training's memory. Reduce batch_size (train.batch_size on the "
                 "command line) or the size of each row, or use device=cpu."
             ) from error
-        cause = cause.__cause__
+        cause = cause.__cause__ or cause.__context__
 
 
 @contextmanager

@@ -1,5 +1,7 @@
 """Small models and data for tests that train."""
 
+from pathlib import Path
+
 import keras
 import numpy as np
 import pytest
@@ -30,3 +32,10 @@ def statuses(report):
 
 def blamed(report):
     return [(culprit.where, culprit.cause) for culprit in report.culprits]
+
+
+def line_of(code, file):
+    """`file:line` of the one line that holds `code`, other than the test's own mention of it."""
+    lines = enumerate(Path(file).read_text().splitlines(), 1)
+    (number,) = [number for number, line in lines if code in line and "line_of(" not in line]
+    return f"{file}:{number}"

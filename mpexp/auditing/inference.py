@@ -10,7 +10,7 @@ from mpexp.keras_support import internals
 from mpexp.replay.crashes import line_of, summarise
 from mpexp.replay.metrics import compare_metrics
 from mpexp.replay.predictions import Predictions
-from mpexp.replay.snapshots import Snapshot, trained_state
+from mpexp.replay.snapshots import Snapshot, snapshots_of_rows, trained_state
 from mpexp.settings import Execution
 from mpexp.training.paired import PairedTrainer
 from mpexp.training.runner import Runner
@@ -45,13 +45,7 @@ def with_predictions(
     if any(prediction.sampled for prediction in found):
         evidence = evidence.without("predict_step/samples", "They are compared in distribution, not row by row.")
     rows = {prediction.worst_row for prediction in found if prediction.worst_row and internals.has_loss(model)}
-    snapshots = [
-        Snapshot(
-            f"in row {row} of batch {batch}", state, trainer.batches[batch], 1.0, False, baseline.inference_settled, row
-        )
-        for batch, row in sorted(rows)
-    ]
-    return replace(evidence, predictions=found), snapshots
+    return replace(evidence, predictions=found), snapshots_of_rows(trainer, baseline, run, rows)
 
 
 def _unless_the_policy_crashes(

@@ -11,7 +11,7 @@ def outside_layers(evidence: Evidence, failed: dict[str, Finding], suspected: bo
     """With a stage `suspected`, what may only be inherited from it is left out."""
     found = (
         _of_state(evidence, failed),
-        None if suspected and not evidence.step_mechanism else _of_step(evidence, failed),
+        None if suspected and not (evidence.step_mechanism and "step_error" in failed) else _of_step(evidence, failed),
         _of_predict_step(evidence, failed),
         _of_metric(evidence, failed, suspected),
     )

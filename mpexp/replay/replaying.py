@@ -206,12 +206,13 @@ def _jumps(pair: StagePair) -> list[Result]:
 def _explain(pair: StagePair, replay: Replay, scale: float) -> Mechanism:
     finite = math.isfinite(_excess(replay, pair.probe))
     operations: list[Operation] = []
+    found = None
     whole_block = replay.role == "block" and pair.call.passed is None
     if _own_excess(replay, pair.probe) > 1 or (not whole_block and _excess(replay, pair.probe) > 2):
         backward = pair.cotangents if (replay.gradient_error or 0) > _kinks(pair.probe) else None
         with tolerated():  # Without the operations, the culprit's message is only less specific.
             operations = pair.candidate_stage.operations(pair.given, backward, scale)
-    found = find_mechanism(operations, pair.probe.format, finite)
+            found = find_mechanism(operations, pair.probe.format, finite)
     found = found or Mechanism("lost resolution" if finite else "overflow", "")
     definition = None if pair.path == LOSS else definition_of(pair.candidate_stage.layer)
     # A Functional model has no `call` to point at, only the lines that wired its operations.

@@ -1,7 +1,7 @@
 """Chooses the weights and batches at which to replay, and replays them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -57,6 +57,17 @@ def trained_state(baseline: Run, run: Run) -> State:
     """The candidate's last weights, unless it never took a step or broke them."""
     usable = run.first_applied is not None and not _non_finite(run.final_state, tuple(run.final_state))
     return (run if usable else baseline).final_state
+
+
+def snapshots_of_rows(
+    trainer: PairedTrainer, baseline: Run, run: Run, rows: Iterable[tuple[int, int]]
+) -> list[Snapshot]:
+    """Each row is a batch and a place in it. Until inference has settled, only training mode can decide."""
+    state, scale, settled = trained_state(baseline, run), _scale(run, -1), baseline.inference_settled
+    return [
+        Snapshot(f"in row {row} of batch {batch}", state, trainer.batches[batch], scale, not settled, True, row)
+        for batch, row in sorted(rows)
+    ]
 
 
 def snapshots_between(trainer: PairedTrainer, candidate: Runner, run: Run) -> list[Snapshot]:

@@ -170,3 +170,23 @@ def test_the_tap_reads_unscaled_norms_and_skips(scale):
     norm = np.inf if overflows else np.linalg.norm(2 * X.T @ (X.sum(1, keepdims=True) - Y) / 4)
     assert np.nan_to_num(step.norms, nan=np.inf, posinf=np.inf) == pytest.approx([norm])
     assert (step.loss_scale, step.skipped, tap.updates) == (scale, overflows, {(0,)})
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape", "count"),
+    [
+        (lambda: keras.layers.Dense(5), (2, 3, 4), 2 * 3 * 4 * 5),
+        (lambda: keras.layers.EinsumDense("abc,cde->abde", (3, 2, 5)), (2, 3, 4), 2 * 3 * 4 * 2 * 5),
+        (lambda: keras.layers.Conv2D(5, 3), (2, 6, 6, 4), 2 * 4 * 4 * 5 * 9 * 4),
+        (lambda: keras.layers.DepthwiseConv2D(3), (2, 6, 6, 4), 2 * 4 * 4 * 4 * 9),
+        (lambda: keras.layers.Conv2DTranspose(5, 2, strides=2), (2, 6, 6, 4), 2 * 6 * 6 * 4 * 4 * 5),
+        (lambda: keras.layers.SimpleRNN(5), (2, 3, 4), 2 * 3 * (4 + 5) * 5),
+    ],
+)
+def test_multiply_adds_are_counted_by_dtype(layer, shape, count):
+    layer, x = layer(), keras.ops.ones(shape)
+    layer(x)
+    counted = backend.active().multiply_adds(lambda: layer(x))
+    assert set(counted) == {"float32"}
+    # TensorFlow runs one step of a recurrent cell in advance, for its shapes.
+    assert counted["float32"] in (count, count * 4 // 3 if isinstance(layer, keras.layers.RNN) else count)

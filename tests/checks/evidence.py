@@ -4,7 +4,19 @@ from dataclasses import replace
 
 import numpy as np
 
-from mpexp.evidence import Evidence, LayerDtypes, Replay, Run, Trials
+from mpexp.evidence import (
+    Evidence,
+    Gap,
+    LayerDtypes,
+    MetricGap,
+    Prediction,
+    Replay,
+    Run,
+    ScalerTrial,
+    ShortRun,
+    Trials,
+    Work,
+)
 from mpexp.settings import Policy
 
 STEPS = 40
@@ -43,6 +55,14 @@ def replay(where="hidden", **changes):
     return replace(Replay(where, 0.7, 0.9, None, 3.0, 0.01, 0.0, lost_gradient=0.0), **changes)
 
 
+def predicted(**changes):
+    return (replace(Prediction("", 128, Gap(0.001), size_error=1.0), **changes),)
+
+
+def short_run(**changes):
+    return (replace(ShortRun("at the first weights", Gap(1e-4), Gap(1e-3), Gap(1e-2), 1.0, {}), **changes),)
+
+
 def evidence(*replays, candidate=None, baseline=None, policy="mixed_float16", **changes):
     baseline, candidate, replays = baseline or run(), candidate or scaled(), replays or (replay(),)
     healthy = Evidence(
@@ -60,5 +80,12 @@ def evidence(*replays, candidate=None, baseline=None, policy="mixed_float16", **
         non_finite_outputs=0.0,
         modes={"xla": 0.6, "graph": 0.6001, "eager": 0.6001},
         trials=(Trials("xla", (baseline.metrics,), (candidate.metrics,)),),
+        predictions=predicted(),
+        metrics=(MetricGap("accuracy", 0.9, 0.901, Gap(0.001)),),
+        own_step=True,
+        short_runs=short_run(),
+        drifts={"hidden/mean": Gap(0.01, 0.01)},
+        scaler_trial=ScalerTrial(Gap(0.0), Gap(0.13, 0.5), scales_loss=True),
+        work=Work(100, 90, {}),
     )
     return replace(healthy, **changes)

@@ -5,13 +5,14 @@ import pytest
 
 from mpexp import checks
 from mpexp.errors import MpexpError
-from mpexp.evidence import LayerDtypes
-from tests.checks.evidence import LOSSES, STEPS, evidence, metrics, replay, run, scaled
+from mpexp.evidence import Gap, LayerDtypes, MetricGap, ScalerTrial, Work
+from tests.checks.evidence import LOSSES, STEPS, evidence, metrics, predicted, replay, run, scaled, short_run
 
 NAN = np.full(STEPS, np.nan)
 WORSE = {"metrics": metrics(1.5)}
 HALF_WEIGHTS = {"hidden/kernel": "bfloat16", "head/kernel": "float32"}
 DEAD = np.tile([0.0, 1.0], (STEPS, 1))
+KERNEL = replay("pool", kernel_error=255.0)
 
 
 def findings(found, suite=checks.STANDARD):
@@ -50,13 +51,30 @@ def test_there_are_seven_smoke_checks():
         ("execution_modes", "fail", None, evidence(modes={"xla": 0.6, "graph": "TypeError", "eager": 0.6})),
         ("execution_modes", "fail", None, evidence(modes={"xla": 0.6, "graph": 0.6, "eager": np.nan})),
         ("execution_modes", "warn", None, evidence(modes={"xla": 0.6, "graph": 0.6, "eager": 0.63})),
-        ("device_kernels", "warn", "pool", evidence(replay(), replay("pool", kernel_error=255.0))),
+        ("device_kernels", "warn", "pool", evidence(KERNEL, candidate=run(execution="graph"))),
+        ("device_kernels", "pass", "pool", evidence(KERNEL)),
+        ("policy_reach", "warn", "head", evidence(work=Work(100, 49, {"head": 51}))),
+        ("predictions", "fail", None, evidence(predictions=predicted(typical=Gap(0.2, 0.01)))),
+        ("predictions", "pass", None, evidence(predictions=predicted(typical=Gap(0.2, 0.1)))),
+        ("predictions", "warn", None, evidence(predictions=predicted(typical=Gap(0.7, 0.5)))),
+        ("predictions", "pass", None, evidence(predictions=predicted(typical=Gap(0.7), informative=False))),
+        ("predictions", "fail", None, evidence(predictions=predicted(worst_error=0.6, worst_row=(3, 1)))),
+        ("predictions", "warn", None, evidence(predictions=predicted(worst_error=0.3, worst_row=(3, 1)))),
+        ("metrics", "fail", "metric/auc", evidence(metrics=(MetricGap("auc", 0.9, 0.8, Gap(0.11, 0.01)),))),
+        ("metrics", "pass", "metric/auc", evidence(metrics=(MetricGap("auc", 0.9, 0.8, Gap(0.11, 0.1)),))),
+        ("step_scaling", "fail", "train_step", evidence(scaler_trial=ScalerTrial(Gap(0.05), Gap(0.0), True))),
+        ("step_scaling", "pass", "train_step", evidence(scaler_trial=ScalerTrial(Gap(0.3, 0.3), Gap(0.0), True))),
+        ("step_scaling", "fail", "train_step", evidence(scaler_trial=ScalerTrial(Gap(0.0), Gap(1.0, 0.5), True))),
+        ("step_error", "fail", "train_step", evidence(short_runs=short_run(loss=Gap(0.05)))),
+        ("step_error", "warn", "train_step", evidence(short_runs=short_run(gradient=Gap(0.2)))),
+        ("step_error", "fail", "train_step", evidence(short_runs=short_run(update=Gap(0.9, 0.1)))),
         ("baseline_learns", "warn", None, evidence(baseline=run(losses=np.ones(STEPS)))),
         ("first_epoch_float32", "fail", None, evidence(baseline=run(losses=NAN))),
         ("first_epoch_mixed_float16", "fail", None, evidence(candidate=run(losses=NAN))),
         ("first_epoch_mixed_bfloat16", "fail", None, evidence(candidate=run(losses=NAN), policy="mixed_bfloat16")),
         ("live_kernels", "fail", "hidden", evidence(candidate=run(gradient_norms=DEAD))),
-        ("finite_forward", "fail", None, evidence(non_finite_outputs=0.01)),
+        ("finite_forward", "fail", None, evidence(non_finite_outputs=0.01, predictions=())),
+        ("finite_forward", "warn", None, evidence(non_finite_outputs=0.01)),
         ("loss_ratio", "fail", None, evidence(candidate=run(losses=NAN))),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -86,6 +104,7 @@ def test_the_mode_that_differs_is_named():
 
 def test_after_a_crash_nothing_that_needs_the_candidate_passes():
     crashed = replace(evidence(dtypes=(), heads={}, modes={}, trials=(), measurements=()), candidate=None)
+    crashed = replace(crashed, predictions=(), metrics=(), short_runs=(), scaler_trial=None, work=None)
     passed = {name for name, f in findings(replace(crashed, non_finite_outputs=None)).items() if f.status != "skip"}
     assert passed == {"baseline_learns", "first_epoch_float32"}
 

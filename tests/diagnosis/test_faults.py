@@ -273,13 +273,14 @@ def test_a_cpu_kernel_that_adds_up_in_half_precision_is_not_the_layers_fault(dty
         tile = layers.Lambda(lambda x: ops.tile(ops.sigmoid(x)[:, None], (1, 4096, 1)))
         return stack(tile, layers.AveragePooling1D(4096, name="pool"), layers.Flatten())
 
-    # A CPU with instructions for the format adds up in float32, and then there is nothing to warn of.
+    # A CPU with instructions for the format adds up in float32, and then there is no error to excuse.
     with keras.device("cpu"):
         mean = ops.average_pool(ops.full((32, 4096, 8), 0.7, dtype), 4096)
     in_half = abs(float(ops.max(mean)) - 0.7) > 0.05
     report = mpexp.audit(build, data(64), f"mixed_{dtype}", epochs=2, device="cpu")
     assert report.passed, report
-    assert statuses(report)["device_kernels"] == ("warn" if in_half else "pass")
+    assert statuses(report)["device_kernels"] == "pass"  # XLA ran it, so there is nothing to advise.
+    assert any(replay.kernel_error for replay in report.evidence.measurements) == in_half
 
 
 @tensorflow_only
