@@ -11,6 +11,8 @@ from mpexp.numerics.closeness import norm
 from mpexp.report import Finding, Status
 
 STOCK_STEP = "The model trains with Keras's own step."
+TWICE = 2.0
+"""Rounding a half-precision weight can at most double its update."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,9 @@ class StepError:
         require_limits("step_error", self)
 
     def __call__(self, evidence: Evidence) -> list[Finding]:
+        if not evidence.own_step and evidence.short_runs and (ratio := evidence.short_runs[0].update_ratio) > TWICE:
+            message = f"From the same weights, its first updates are {ratio:.3g} times as large as float32's."
+            return [Finding("step_error", "warn", message, ratio, TWICE, "optimizer")]
         if not evidence.own_step or not evidence.short_runs:
             return _skipped("step_error", evidence, "The audit did not get as far as the step.")
         roundoff = evidence.format.roundoff

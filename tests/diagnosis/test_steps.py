@@ -163,7 +163,10 @@ def test_adams_epsilon_is_told_from_a_stall():
         model.compile(keras.optimizers.Adam(1e-3), "mse")
         return model
 
-    report = audit(build, "float16", epochs=24)
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(384, 6))
+    report = mpexp.audit(build, (x, np.tanh(x[:, :1] - x[:, 1:2]) + 0.2 * rng.normal(size=(384, 1))), "float16")
+    assert statuses(report)["step_error"] == "warn"
     assert blamed(report) == [("optimizer", "underflow")]
     assert "epsilon" in report.culprits[0].message
 
