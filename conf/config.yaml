@@ -12,7 +12,7 @@ defaults:
   - override hydra/hydra_logging: none
   - override hydra/job_logging: none
 
-task: audit # or compare, which summarises stored runs, or calibrate, which measures an operator's tolerance
+task: audit # or scan (no training), compare (summarises stored runs) or calibrate (an operator's tolerance)
 seed: 0
 device: auto # auto, gpu or cpu
 backend: ${oc.env:KERAS_BACKEND,tensorflow} # tensorflow or jax
@@ -21,6 +21,7 @@ repair: false # after a failure, search for the layers to keep in float32
 train:
   epochs: 8
   batch_size: 32
+  steps_per_epoch: null # the batches to take from the data; an endless source needs it
   execution: auto # auto (XLA wherever the model compiles, else graph), xla, graph or eager
 
 tracking:

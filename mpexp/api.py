@@ -1,4 +1,4 @@
-"""`mpexp.audit`: an audit without Hydra, MLflow or files."""
+"""`mpexp.audit` and `mpexp.scan`, without Hydra, MLflow or files."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,9 +12,9 @@ from mpexp.checks.check import select
 from mpexp.data.dataset import Dataset
 from mpexp.keras_support.building import Builder, require_builder
 from mpexp.report import Report
+from mpexp.reports.messages import ProgressBar
 from mpexp.settings import Policy, Training, chosen_execution
 from mpexp.training.paired import PairedTrainer
-from mpexp.training.progress import Silent
 
 
 def audit(
@@ -34,12 +34,16 @@ def audit(
     device: str = "auto",
     loss: Any = None,
     optimizer: str | keras.Optimizer = "adam",
+    steps_per_epoch: int | None = None,
+    validation_steps: int | None = None,
+    class_weight: dict[int, float] | None = None,
+    progress: bool = True,
 ) -> Report:
     """Trains `build()` in float32 and under `policy`, and reports whether the policy is safe, and if not, why.
 
     `build` takes no arguments and returns a new Keras model. If that is not compiled, it gets `loss` and a copy of
-    `optimizer`. `data` is `(x, y)` or `(x, y, sample_weight)` of arrays, dicts or tuples, a `PyDataset` or a
-    `tf.data.Dataset`. `checks` takes the command line's names, and callables.
+    `optimizer`. `data` is `x`, `(x, y)` or `(x, y, sample_weight)`, as `fit` takes them. `checks` takes the command
+    line's names, and callables. `progress` shows only in a terminal or a notebook.
     Raises `MpexpError` for unusable data, and for a model that does not run even in float32.
     """
     require_builder(build)
@@ -54,5 +58,35 @@ def audit(
         return model
 
     training = Training(seed, epochs, batch_size, chosen_execution("execution", execution))
-    trainer = PairedTrainer(compiled, Dataset(data, validation_data), training, select_device(device))
-    return run_audit(trainer, precision, selected, repair, Silent())
+    dataset = Dataset(data, validation_data, None, None, None, steps_per_epoch, validation_steps, class_weight)
+    trainer = PairedTrainer(compiled, dataset, training, select_device(device))
+    with ProgressBar(f"audit of {policy}", animate=progress, log_stages=False) as bar:
+        return run_audit(trainer, precision, selected, repair, bar)
+
+
+def scan(
+    build: Builder,
+    data: Any,
+    policy: str = "mixed_float16",
+    *,
+    seed: int = 0,
+    batch_size: int = 32,
+    repair: bool = False,
+    keep_float32: Sequence[str] = (),
+    checks: str | Sequence[str | Check] = "standard",
+    execution: str = "auto",
+    device: str = "auto",
+    steps: int | None = None,
+    progress: bool = True,
+) -> Report:
+    """Reports whether `build()`, with the weights that it comes with, predicts every row under `policy` as in float32.
+
+    Nothing is trained, so it needs no labels and no `compile`. `steps` limits the batches, as in `predict`. The other
+    arguments are `audit`'s.
+    """
+    require_builder(build)
+    selected, precision = select(checks), Policy(policy, "auto", keep_float32)  # type: ignore[arg-type]
+    training = Training(seed, 1, batch_size, chosen_execution("execution", execution))
+    trainer = PairedTrainer(build, Dataset(data, steps_per_epoch=steps), training, select_device(device), trains=False)
+    with ProgressBar(f"scan of {policy}", animate=progress, log_stages=False) as bar:
+        return run_audit(trainer, precision, selected, repair, bar)

@@ -16,7 +16,7 @@ FLOOR_FACTOR = 4.0
 
 @dataclass(frozen=True)
 class Run:
-    """One training."""
+    """One training. The baseline of a scan has no steps."""
 
     execution: Execution
     steps_per_epoch: int
@@ -56,6 +56,8 @@ class Run:
     @property
     def inference_settled(self) -> bool:
         """Whether inference has made half the progress of training. Moving statistics lag far behind in a short run."""
+        if not len(self.losses):  # A scan takes the statistics as they are given.
+            return True
         first, final = float(self.losses[0]), self.metrics["final_loss"]
         allowed = max((first + final) / 2, final + abs(final) / 2)
         return self.metrics.get("inference_loss", np.nan) <= allowed
@@ -200,6 +202,8 @@ class Prediction:
     """False where the loss hardly rises when the rows swap labels, so that the spread means nothing yet."""
     step: Mechanism | None = None
     """Set where the error arises in the model's own `predict_step`, and not in its `call`."""
+    worst_batch: int = 0
+    """The one with the largest error in a row, whether or not that stands out."""
 
 
 @dataclass(frozen=True)
@@ -266,7 +270,7 @@ class Evidence:
     policy: Policy
     baseline: Run
     candidate: Run | None
-    """None when the model crashed under the policy. Under `float32` it is the baseline itself."""
+    """None when the model crashed under the policy, and in a scan. Under `float32` it is the baseline itself."""
     dtypes: tuple[LayerDtypes, ...] = ()
     replays: tuple[Replay, ...] = ()
     """Each stage's worst replay, in the order the stages run."""
@@ -319,6 +323,10 @@ class Evidence:
     @property
     def is_reference(self) -> bool:
         return self.policy.name == "float32"
+
+    @property
+    def is_scan(self) -> bool:
+        return not len(self.baseline.losses)
 
     def without(self, where: str, reason: str) -> "Evidence":
         """Records that something was not examined."""

@@ -14,6 +14,8 @@ from mpexp.settings import Execution
 
 SCHEMA_VERSION = 1
 PYTEST_REPR_LIMIT = 240
+TRAINING = "training"
+"""Among the unexamined places of a scan."""
 
 Status = Literal["pass", "warn", "fail", "skip"]
 
@@ -41,7 +43,7 @@ class Culprit:
 class Repair:
     keep_float32: tuple[str, ...]
     verified: bool
-    """Whether a whole audit passed with these pins."""
+    """Whether a whole audit, or for a scan a whole scan, passed with these pins."""
     half_share: float | None = None
     """The share of layers that still compute in half precision."""
     override: str | None = None
@@ -64,7 +66,7 @@ class Coverage:
         parts = [f"{self.rows:,} rows compared"] * bool(self.rows)
         if self.work_share is not None:
             parts.append(f"{share_text(self.work_share)} of the work in half precision")
-        if places := [one.where for one in self.unexamined]:
+        if places := sorted((one.where for one in self.unexamined), key=lambda where: where != TRAINING):
             parts.append(f"not examined: {', '.join(places[:3])}" + f" and {len(places) - 3} more" * (len(places) > 3))
         return "; ".join(parts)
 
@@ -99,6 +101,22 @@ class Report:
     @property
     def passed(self) -> bool:
         return self.verdict == "pass"
+
+    @property
+    def is_scan(self) -> bool:
+        return self.coverage is not None and any(one.where == TRAINING for one in self.coverage.unexamined)
+
+    @property
+    def confirmation(self) -> str:
+        """Of the repair."""
+        how = "a scan" if self.is_scan else "training"
+        return f"confirmed by {how}" if self.repair and self.repair.verified else "not confirmed"
+
+    def _repr_html_(self) -> str:
+        """A notebook shows the report as its page."""
+        from mpexp.reports.html import framed_html
+
+        return framed_html(self)
 
     def to_dict(self) -> dict[str, Any]:
         """The content of `report.json`: strict JSON, with None for a non-finite number."""
@@ -143,7 +161,7 @@ class Report:
                 place = f"{finding.where}: " if finding.where else ""
                 lines.append(f"{finding.status.upper()}  {finding.check}  {place}{finding.message}")
         if self.repair:
-            lines.append("Repair, confirmed by training:" if self.repair.verified else "Repair, not confirmed:")
+            lines.append(f"Repair, {self.confirmation}:")
             lines.extend(f"  {line}" for line in self.repair.advice)
         return "\n".join(lines)
 

@@ -8,11 +8,12 @@ from numbers import Integral, Real
 from mpexp.errors import MpexpError
 
 POLICIES = ("float32", "mixed_float16", "mixed_bfloat16", "float16", "bfloat16")
-TASKS = ("audit", "calibrate", "compare")
+TASKS = ("audit", "scan", "calibrate", "compare")
 DEVICES = ("auto", "gpu", "cpu")
 BACKENDS = ("tensorflow", "jax")
 LOSS_MARGIN = 0.25
 """How far above float32's a loss may end, as a share of it. conf/checks/loss_curve.yaml gives the reason."""
+SCAN_OF_FLOAT32 = "A scan compares a policy with float32, so float32 has nothing to show. Choose another policy."
 
 
 class Execution(StrEnum):
@@ -83,6 +84,8 @@ class Training:
     batch_size: int = 32
     """Applies to arrays. A `PyDataset` or `tf.data.Dataset` comes batched."""
     execution: Execution = Execution.AUTO
+    steps_per_epoch: int | None = None
+    """Takes the place of the dataset's own."""
 
     def __post_init__(self) -> None:
         require_integer("seed", self.seed, 0, 2**32 - 1)

@@ -1,8 +1,8 @@
-"""Before a failure is put down to the precision: does the builder make the same model every time?"""
+"""Before a failure is put down to the precision: is it the builder's fault, or mpexp's own?"""
 
 import numpy as np
 
-from mpexp.errors import ModelError, raise_if_out_of_memory, tolerated
+from mpexp.errors import ModelError, MpexpError, raise_if_out_of_memory, tolerated
 from mpexp.evidence import Evidence
 from mpexp.keras_support.tensors import flat
 from mpexp.numerics.closeness import relative_error
@@ -33,7 +33,7 @@ def require_repeatable(trainer: PairedTrainer, evidence: Evidence) -> None:
 
     def results(runner: Runner) -> np.ndarray:
         runner.load(evidence.baseline.initial_state)
-        capture = Capture(runner, trainer.schedule[0], True)
+        capture = Capture(runner, trainer.schedule[0], not evidence.is_scan)
         return np.r_[capture.loss, flat(capture.outputs)]
 
     shapes = [{name: tuple(variable.shape) for name, variable in twin.variables.items()} for twin in twins]
@@ -46,3 +46,16 @@ def require_repeatable(trainer: PairedTrainer, evidence: Evidence) -> None:
             f"Two float32 models from the builder give different outputs with the same weights. {RULE} "
             "Seed its random constants, as in np.random.default_rng(0), or keep them in weights with add_weight."
         )
+
+
+def whose_fault(trainer: PairedTrainer, failure: BaseException) -> MpexpError:
+    """For a float32 model that did not run in mpexp's hands."""
+    try:
+        trainer.run_plainly()
+    except Exception as error:
+        raise_if_out_of_memory(error)
+        return ModelError(f"The model does not run even in float32. {summarise(failure)}")
+    return MpexpError(
+        f"The model's own {'fit' if trainer.feed.trains else 'predict'} works in float32, but mpexp could not run it, "
+        f"so the fault is mpexp's. Try execution=eager, and report this with its traceback. {summarise(failure)}"
+    )

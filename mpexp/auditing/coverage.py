@@ -3,7 +3,7 @@
 from mpexp.checks import Needs
 from mpexp.evidence import Evidence
 from mpexp.keras_support import internals
-from mpexp.report import Coverage
+from mpexp.report import TRAINING, Coverage
 from mpexp.training.recorders import loss_names
 from mpexp.training.runner import Runner
 
@@ -13,15 +13,14 @@ STOPPED, UNASKED = "The audit stopped at a fault before it.", "None of the chose
 def coverage_of(evidence: Evidence, reference: Runner, needs: Needs) -> Coverage | None:
     if evidence.is_reference:
         return None
-    run = evidence.candidate
-    if run is None or (evidence.own_step and not evidence.short_runs):
-        evidence = evidence.without("train_step", STOPPED if needs.steps or run is None else UNASKED)
+    if evidence.is_scan:
+        evidence = evidence.without(TRAINING, "A scan runs no loss, metric, gradient or update. An audit does.")
+    else:
+        evidence = _without_steps(evidence, reference, needs)
     if not evidence.predictions:
         evidence = evidence.without("predict_step", STOPPED if needs.predictions else UNASKED)
-    for metric in internals.metrics_of(reference.model):
-        if not loss_names([metric.name]) and not any(found.name.endswith(metric.name) for found in evidence.metrics):
-            unseen = "The model's evaluate does not report it." if evidence.predictions else STOPPED
-            evidence = evidence.without(f"metric/{metric.name}", unseen if needs.metrics else UNASKED)
+    if reference.feed.makes_floats:
+        evidence = evidence.without("preprocessing", "It ran once, in float32, and both models got its results.")
     # A recurrent layer is replayed whole, with its cell.
     whole = tuple(f"{replay.where}/" for replay in evidence.replays if replay.role == "layer")
     for layer in evidence.dtypes if evidence.replays else ():
@@ -36,3 +35,14 @@ def coverage_of(evidence: Evidence, reference: Runner, needs: Needs) -> Coverage
     work = evidence.work
     rows = max((prediction.rows for prediction in evidence.predictions), default=0)
     return Coverage(work.low / work.total if work and work.total else None, rows, evidence.unexamined)
+
+
+def _without_steps(evidence: Evidence, reference: Runner, needs: Needs) -> Evidence:
+    run = evidence.candidate
+    if run is None or (evidence.own_step and not evidence.short_runs):
+        evidence = evidence.without("train_step", STOPPED if needs.steps or run is None else UNASKED)
+    for metric in internals.metrics_of(reference.model):
+        if not loss_names([metric.name]) and not any(found.name.endswith(metric.name) for found in evidence.metrics):
+            unseen = "The model's evaluate does not report it." if evidence.predictions else STOPPED
+            evidence = evidence.without(f"metric/{metric.name}", unseen if needs.metrics else UNASKED)
+    return evidence

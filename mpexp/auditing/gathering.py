@@ -19,7 +19,14 @@ from mpexp.keras_support.building import Construction
 from mpexp.replay import steps
 from mpexp.replay.capture import Capture, with_dtypes
 from mpexp.replay.crashes import line_of, locate_crash, summarise
-from mpexp.replay.snapshots import Snapshot, choose_snapshots, snapshots_between, with_replays
+from mpexp.replay.snapshots import (
+    Snapshot,
+    choose_snapshots,
+    snapshots_between,
+    snapshots_of_rows,
+    snapshots_of_scan,
+    with_replays,
+)
 from mpexp.replay.work import count_work
 from mpexp.settings import Execution, Policy
 from mpexp.training.paired import PairedTrainer, jittered
@@ -39,7 +46,7 @@ def gather(
         return _with_first_pass(replace(evidence, candidate=baseline), trainer, trainer.reference, False), []
     reference, construction = trainer.reference, Construction(policy)
     evidence = replace(evidence, paths=tuple(reference.layers), step_source=line_of(type(reference.model).train_step))
-    evidence = replace(evidence, own_step=internals.overrides(reference.model, "train_step"))
+    evidence = replace(evidence, own_step=not evidence.is_scan and internals.overrides(reference.model, "train_step"))
 
     def crashed(error: Exception, phase: str) -> tuple[Evidence, list[Snapshot]]:
         raise_if_out_of_memory(error)
@@ -63,6 +70,14 @@ def gather(
         return crashed(error, "in the forward pass")
     if needs.layer_limits.failures(screened):
         return screened, []
+    if evidence.is_scan:
+        observer.begin("scan", None)
+        try:
+            evidence = with_predictions(evidence, trainer, candidate)
+        except Exception as error:
+            return crashed(error, "in predict")
+        snapshots = snapshots_of_scan(trainer, evidence)
+        return with_replays(evidence, trainer, candidate, snapshots), snapshots
 
     # Train.
     try:
@@ -86,9 +101,10 @@ def gather(
     # No stage is plainly at fault, so compare what the user would get from the trained model.
     if needs.predictions:
         try:
-            evidence, rows = with_predictions(evidence, trainer, candidate, run)
+            evidence = with_predictions(evidence, trainer, candidate)
         except Exception as error:
             return crashed(error, "in predict")
+        rows = snapshots_of_rows(trainer, evidence)
         evidence, snapshots = with_replays(evidence, trainer, candidate, rows), snapshots + rows
         if needs.layer_limits.failures(evidence):
             return evidence, snapshots
@@ -106,7 +122,7 @@ def gather(
 
 def _with_first_pass(evidence: Evidence, trainer: PairedTrainer, runner: Runner, counts_work: bool) -> Evidence:
     runner.load(evidence.baseline.initial_state)
-    capture = Capture(runner, trainer.schedule[0], True)
+    capture = Capture(runner, trainer.schedule[0], not evidence.is_scan)
     work = count_work(capture, evidence.format.name) if counts_work else None
     return replace(with_dtypes(evidence, capture), work=work)
 
@@ -144,11 +160,11 @@ def _with_steps(evidence: Evidence, trainer: PairedTrainer, candidate: Runner, r
 def _require_replayable(trainer: PairedTrainer) -> None:
     """A crash that float32 shares is not the policy's."""
     try:
-        Capture(trainer.reference, trainer.schedule[0], True)
+        Capture(trainer.reference, trainer.schedule[0], trainer.feed.trains)
     except Exception as error:
         raise_if_out_of_memory(error)
         raise ModelError(
-            "The model trains, but cannot be replayed even in float32. Its layers must run eagerly and keep their "
+            "The model runs, but cannot be replayed even in float32. Its layers must run eagerly and keep their "
             f"state in Keras variables. {summarise(error)}"
         ) from error
 

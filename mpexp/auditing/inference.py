@@ -10,7 +10,7 @@ from mpexp.keras_support import internals
 from mpexp.replay.crashes import line_of, summarise
 from mpexp.replay.metrics import compare_metrics
 from mpexp.replay.predictions import Predictions
-from mpexp.replay.snapshots import Snapshot, snapshots_of_rows, trained_state
+from mpexp.replay.snapshots import trained_state
 from mpexp.settings import Execution
 from mpexp.training.paired import PairedTrainer
 from mpexp.training.runner import Runner
@@ -21,16 +21,14 @@ def plainest(mode: Execution) -> Execution:
     return mode if mode == Execution.EAGER else Execution.UNFUSED
 
 
-def with_predictions(
-    evidence: Evidence, trainer: PairedTrainer, candidate: Runner, run: Run
-) -> tuple[Evidence, list[Snapshot]]:
-    """Also returns the worst rows, to replay. Raises what the candidate's `predict` raises where float32's runs."""
+def with_predictions(evidence: Evidence, trainer: PairedTrainer, candidate: Runner) -> Evidence:
+    """At the last weights. Raises what the candidate's `predict` raises where float32's runs."""
     model, baseline = trainer.reference.model, evidence.baseline
     if not (internals.has_call(model) or internals.overrides(model, "predict_step")):
-        return evidence.without("predict_step", "The model has neither a call nor a predict_step."), []
-    state, failure = trained_state(baseline, run), None
+        return evidence.without("predict_step", "The model has neither a call nor a predict_step.")
+    state, failure = trained_state(baseline, evidence.candidate), None
     # A device may lack a kernel outside XLA, which is no fault of the model.
-    for mode in dict.fromkeys((plainest(run.execution), run.execution)):
+    for mode in dict.fromkeys((plainest(baseline.execution), baseline.execution)):
         try:
             found = Predictions(trainer, candidate, baseline, state, mode, evidence.format).compare()
             break
@@ -39,22 +37,22 @@ def with_predictions(
             failure = error
     else:
         assert failure is not None
-        return _unless_the_policy_crashes(evidence, trainer, candidate, run, failure), []
+        return _unless_the_policy_crashes(evidence, trainer, candidate, failure)
     if not found:
-        return evidence.without("predict_step", "It returns no array of numbers."), []
+        return evidence.without("predict_step", "It returns no array of numbers.")
     if any(prediction.sampled for prediction in found):
         evidence = evidence.without("predict_step/samples", "They are compared in distribution, not row by row.")
-    rows = {prediction.worst_row for prediction in found if prediction.worst_row and internals.has_loss(model)}
-    return replace(evidence, predictions=found), snapshots_of_rows(trainer, baseline, run, rows)
+    return replace(evidence, predictions=found)
 
 
 def _unless_the_policy_crashes(
-    evidence: Evidence, trainer: PairedTrainer, candidate: Runner, run: Run, failure: Exception
+    evidence: Evidence, trainer: PairedTrainer, candidate: Runner, failure: Exception
 ) -> Evidence:
+    run = evidence.baseline
     trainer.reference.load(run.initial_state)
     try:
         for batch in trainer.batches:
-            trainer.reference.predict(batch, evidence.baseline.execution)
+            trainer.reference.predict(batch, run.execution)
     except Exception as error:
         raise_if_out_of_memory(error)
         return evidence.without("predict_step", f"It does not run on this data even in float32. {summarise(error)}")

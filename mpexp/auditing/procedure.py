@@ -1,4 +1,4 @@
-"""One audit, from a builder and data to a report."""
+"""One audit or scan, from a builder and data to a report."""
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -11,20 +11,19 @@ import keras
 import numpy as np
 
 from mpexp import backend
-from mpexp.auditing.builder import require_repeatable
+from mpexp.auditing.builder import require_repeatable, whose_fault
 from mpexp.auditing.coverage import coverage_of
 from mpexp.auditing.gathering import gather
 from mpexp.checks.check import Check, apply_checks, needs_of
 from mpexp.diagnosis.blame import find_culprits, merge_repeats
 from mpexp.diagnosis.halving import Diagnosis, locate_by_pins
 from mpexp.diagnosis.repair import find_repair
-from mpexp.errors import ModelError, MpexpError, raise_if_out_of_memory
+from mpexp.errors import MpexpError, raise_if_out_of_memory
 from mpexp.evidence import Evidence, Run
 from mpexp.keras_support import internals
 from mpexp.keras_support.building import check_pins, preserved_random_state
-from mpexp.replay.crashes import summarise
 from mpexp.report import Finding, Report
-from mpexp.settings import Policy
+from mpexp.settings import SCAN_OF_FLOAT32, Policy
 from mpexp.training.draws import paired_draws
 from mpexp.training.paired import PairedTrainer
 from mpexp.training.progress import Observer, Silent
@@ -45,9 +44,11 @@ def run_audit(
 ) -> Report:
     """`obtain_baseline` is given the function that trains it, and may return another job's instead."""
     device, needs = trainer.device, needs_of(checks)
+    if policy.name == "float32" and not trainer.feed.trains:
+        raise MpexpError(SCAN_OF_FLOAT32)
 
     def train_baseline() -> Run:
-        with _float32_errors():
+        with _float32_errors(trainer):
             observer.begin("baseline", len(trainer.schedule))
             return trainer.train_baseline(observer)
 
@@ -65,12 +66,12 @@ def run_audit(
         return replace(found, evidence=replace(found.evidence, candidate=run))
 
     with _isolated(device) as stand_ins:
-        with _float32_errors():
+        observer.begin("building", None)
+        with _float32_errors(trainer):
             check_pins(policy, trainer.reference.model)
-        baseline = obtain_baseline(train_baseline)
-        report = Report(
-            "error", policy.name, trainer.training.seed, device.name, keras.backend.backend(), baseline.execution
-        )
+        baseline = obtain_baseline(train_baseline) if trainer.feed.trains else trainer.untrained()
+        execution = baseline.execution if trainer.feed.trains else None
+        report = Report("error", policy.name, trainer.training.seed, device.name, keras.backend.backend(), execution)
         if not baseline.finite and policy.name != "float32":
             return replace(report, metrics={"baseline": baseline.metrics}, error=_not_finite(baseline))
         evidence, snapshots = gather(trainer, baseline, policy, needs, observer, screen=())
@@ -106,7 +107,13 @@ def _conclude(report: Report, diagnosis: Diagnosis, cautions: list[str | None]) 
     if all(finding.status == "skip" for finding in diagnosis.findings):
         return replace(report, error="None of the chosen checks had anything to compare. Use checks=standard.")
     if not diagnosis.failed and not diagnosis.passed:
-        return replace(report, error=NO_UPDATE)
+        unseen = "".join(f" {one.reason}" for one in diagnosis.evidence.unexamined if one.where == "predict_step")
+        return replace(
+            report,
+            error=f"The scan could not compare predict.{unseen}"
+            if unseen and diagnosis.evidence.is_scan
+            else NO_UPDATE,
+        )
     return replace(report, verdict="pass" if diagnosis.passed else "fail")
 
 
@@ -147,10 +154,11 @@ def _each_warning_once() -> Iterator[None]:
 
 
 @contextmanager
-def _float32_errors() -> Iterator[None]:
+def _float32_errors(trainer: PairedTrainer) -> Iterator[None]:
     try:
         yield
     except MpexpError:
         raise
     except Exception as error:
-        raise ModelError(f"The model does not run even in float32. {summarise(error)}") from error
+        raise_if_out_of_memory(error)
+        raise whose_fault(trainer, error) from error

@@ -62,7 +62,7 @@ def needs_of(checks: Sequence[Check]) -> Needs:
 def not_compared(check: str, evidence: Evidence) -> list[Finding]:
     """The finding of a check that needs a half-precision training, when there was none."""
     reason = "The policy is float32 itself." if evidence.is_reference else "The model did not train under the policy."
-    return [Finding(check, "skip", reason)]
+    return [Finding(check, "skip", "A scan does not train." if evidence.is_scan and not evidence.crash else reason)]
 
 
 def require_limits(name: str, check: Any) -> None:

@@ -65,7 +65,7 @@ class DeviceKernels:
         error, where = max((replay.kernel_error or 0.0, replay.where) for replay in evidence.measurements)
         if not error:
             return [Finding("device_kernels", "pass", "No replayed error comes from this device's kernels.", 0.0)]
-        if evidence.candidate is not None and evidence.candidate.execution == Execution.XLA:
+        if (evidence.candidate or evidence.baseline).execution == Execution.XLA:
             message = f"XLA ran the model, and avoids this device's kernels that add up in {evidence.format.name}."
             return [Finding("device_kernels", "pass", message, error, None, where)]
         message = (

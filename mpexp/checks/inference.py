@@ -93,7 +93,7 @@ def _off(error: float, rows: str) -> str:
 
 
 def _skipped(check: str, where: str, evidence: Evidence, otherwise: str) -> list[Finding]:
-    if evidence.candidate is None or evidence.is_reference:
+    if (evidence.candidate is None and not (evidence.is_scan and where == "predict_step")) or evidence.is_reference:
         return not_compared(check, evidence)
     reasons = (one.reason for one in evidence.unexamined if one.where.partition("/")[0] == where)
     return [Finding(check, "skip", next(reasons, otherwise))]

@@ -130,6 +130,8 @@ class BaselineLearns:
         require_limits("baseline_learns", self)
 
     def __call__(self, evidence: Evidence) -> list[Finding]:
+        if evidence.is_scan:
+            return not_compared("baseline_learns", evidence)
         run = evidence.baseline
         if len(run.losses) < 2:
             return [Finding("baseline_learns", "warn", "One step cannot show learning. Train for more epochs.")]

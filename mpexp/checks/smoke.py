@@ -16,6 +16,8 @@ class FirstEpoch:
     """One epoch ends with a finite loss under float32 and each mixed policy. Only the audited policy is trained."""
 
     def __call__(self, evidence: Evidence) -> list[Finding]:
+        if evidence.is_scan:
+            return not_compared("first_epoch", evidence)
         runs = {evidence.policy.name: evidence.candidate, "float32": evidence.baseline}
         findings = []
         for policy in dict.fromkeys(("float32", "mixed_float16", "mixed_bfloat16", evidence.policy.name)):
@@ -36,6 +38,8 @@ class HeadDtype:
     strict: bool = False
 
     def __call__(self, evidence: Evidence) -> list[Finding]:
+        if evidence.is_scan:  # The rule is about what reaches the loss.
+            return not_compared("head_dtype", evidence)
         if not evidence.heads:
             return [Finding("head_dtype", "skip", "The model produced no outputs to inspect.")]
         half = [where for where, dtype in evidence.heads.items() if dtype in HALF]

@@ -4,14 +4,16 @@ from mpexp.data.dataset import Dataset
 from mpexp.errors import DataError
 from mpexp.parts.sources import load_function
 
+KEYS = {"train", "validation", "steps_per_epoch", "validation_steps", "class_weight"}
+
 
 def custom(*, source: str) -> Dataset:
-    """The function takes no arguments and returns training data, or `{"train": ..., "validation": ...}`."""
+    """The function takes no arguments and returns training data, or a dict with `train` and other `KEYS`."""
     function = load_function(source)
     try:
         data = function()
     except Exception as error:
         raise DataError(f"{source} raised {type(error).__name__}: {error}") from error
-    if isinstance(data, dict) and "train" in data and set(data) <= {"train", "validation"}:
+    if isinstance(data, dict) and "train" in data and set(data) <= KEYS:
         return Dataset(**data)
     return Dataset(data)

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from mpexp.errors import DataError
+from mpexp.settings import require_integer
 
 
 @dataclass(frozen=True)
 class Dataset:
     train: Any
-    """`(x, y)` or `(x, y, sample_weight)` of arrays, dicts or tuples, a `PyDataset` or a `tf.data.Dataset`."""
+    """`x`, `(x, y)` or `(x, y, sample_weight)` of arrays or tables, or any source of such batches that `fit` takes."""
     validation: Any = None
     """Held-out data in the same form."""
     classes: int | None = None
@@ -21,6 +22,15 @@ class Dataset:
     """Scores a trained model where `evaluate` cannot, as in `val_accuracy` over a cloud's points."""
     augment: Callable[[Any, Any], Any] | None = None
     """Maps a training batch's `x` and a seeded `np.random.Generator` to the `x` that both models train on."""
+    steps_per_epoch: int | None = None
+    """This and the next two are `fit`'s own."""
+    validation_steps: int | None = None
+    class_weight: dict[int, float] | None = None
+
+    def __post_init__(self) -> None:
+        for key in ("steps_per_epoch", "validation_steps"):
+            if getattr(self, key) is not None:
+                require_integer(key, getattr(self, key), 1)
 
 
 def check_arrays(arrays: dict[str, np.ndarray]) -> None:

@@ -31,7 +31,8 @@ class Diagnosis:
     def harmless(self) -> bool:
         """Passed, or failed only because every layer is pinned. Dropping needless pins may still cure that."""
         run = self.evidence.candidate
-        return run is not None and run.first_applied is not None and self.failed <= {"dtypes"}
+        ran = bool(self.evidence.predictions) if self.evidence.is_scan else run and run.first_applied is not None
+        return bool(ran) and self.failed <= {"dtypes"}
 
     @property
     def failed(self) -> set[str]:

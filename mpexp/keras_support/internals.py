@@ -9,21 +9,34 @@ from contextlib import contextmanager
 from typing import Any
 
 import keras
-from keras.src import backend
-from keras.src.backend.common import global_state, masking, stateless_scope
-from keras.src.layers.layer import CallContext
-from keras.src.optimizers.base_optimizer import BaseOptimizer
-from keras.src.random.seed_generator import GLOBAL_SEED_GENERATOR
-from keras.src.trainers.data_adapters.data_adapter import DataAdapter
-from keras.src.utils.rng_utils import GLOBAL_RANDOM_SEED
 
+from mpexp.errors import MpexpError
 from mpexp.parts.sources import Line, is_users, stack_lines
 
-get_mask = masking.get_keras_mask
-set_mask = masking.set_keras_mask
-random_functions = backend.random
-"""The module whose `dropout`, `uniform` and `normal` every layer and `keras.random` end in."""
+try:
+    from keras.src.backend import random as random_functions
+    from keras.src.backend.common import global_state, stateless_scope
+    from keras.src.backend.common.masking import get_keras_mask as get_mask
+    from keras.src.backend.common.masking import set_keras_mask as set_mask
+    from keras.src.layers.layer import CallContext
+    from keras.src.optimizers.base_optimizer import BaseOptimizer
+    from keras.src.trainers.data_adapters.data_adapter import DataAdapter
+    from keras.src.trainers.data_adapters.data_adapter_utils import class_weight_to_sample_weights as sample_weights
 
+    _NEEDED = [
+        *(keras.Layer._flatten_layers, keras.Layer._maybe_build, keras.Layer._get_own_losses),
+        *(keras.Model._compute_loss, keras.Operation.symbolic_call),
+        *(global_state.GLOBAL_STATE_TRACKER, stateless_scope.get_stateless_scope),
+    ]
+except (ImportError, AttributeError) as moved:
+    raise MpexpError(
+        f"mpexp needs a private part of Keras that Keras {keras.__version__} does not have ({moved}). "
+        'Install a release that it was tested with, pip install "keras>=3.12,<3.17", or a newer mpexp.'
+    ) from moved
+
+__all__ = ["get_mask", "random_functions", "sample_weights", "set_mask"]
+
+GLOBAL_SEED_GENERATOR, GLOBAL_RANDOM_SEED = "global_seed_generator", "global_random_seed"
 _ABSENT = object()
 _LINE = "_mpexp_line"
 
@@ -138,9 +151,8 @@ class DirectFeed(DataAdapter):
 
 
 def takes_direct_feed(model: keras.Model) -> bool:
-    """A distribution strategy needs a real dataset, and so may a `fit` or `evaluate` of the user's."""
-    plain = not any(overrides(model, method) for method in ("fit", "evaluate"))
-    return plain and model._distribute_strategy is None
+    """A distribution strategy needs a real dataset."""
+    return model._distribute_strategy is None
 
 
 @contextmanager

@@ -29,12 +29,7 @@ def custom(
         model = load_function(source)()
     if not isinstance(model, keras.Model):
         raise ModelError(f"{source} returned {type(model).__name__}, not a Keras model. End it with `return model`.")
-    if not model.compiled:
-        if loss is None:
-            raise ModelError(
-                f"The model from {source} is not compiled. Compile it there, or name its loss, "
-                "as in model.loss=sparse_categorical_crossentropy or model.loss=file.py:function."
-            )
+    if not model.compiled and loss is not None:
         model.compile(optimizer, load_function(loss) if ":" in loss else _named_loss(loss))
     return model
 

@@ -16,6 +16,7 @@ from mpexp import backend
 from mpexp.evidence import Evidence, LayerDtypes
 from mpexp.keras_support import internals
 from mpexp.keras_support.tensors import dtype_of, flat, floats_in, is_float, is_tensor, keep_mask, tensors_in
+from mpexp.numerics.formats import format_of
 from mpexp.training.batches import Batch, rows_of
 from mpexp.training.recorders import logged_loss
 from mpexp.training.runner import Runner
@@ -116,7 +117,7 @@ class Capture:
 
     def cotangents(self, call: Call) -> list[Any] | None:
         """The loss's gradient at each float output of a sampled call. None where it cannot be had."""
-        if not internals.has_loss(self.runner.model):
+        if not self.runner.has_loss:
             return None
         return [self._gradients[site] for site, _ in self._sites(call)]
 
@@ -165,12 +166,12 @@ class Capture:
             counts[path] += 1
             return intercept((path, counts[path] - 1), call, args, kwargs)
 
-        if not internals.has_loss(model):
-            state = self.runner.state()
+        if not self.runner.has_loss:
+            state, trains = self.runner.state(), self.runner.feed.trains
             with internals.intercepting_calls(on_call):
-                logs = backend.active().eager_train_step(model, self.batch)
+                result = (self.runner.eager_step if trains else self.runner.eager_predict)(self.batch)
             self.runner.load(state)
-            return logged_loss(logs)
+            return logged_loss(result) if trains else _size_of(result)
         variables = [(variable, variable.value) for variable in model.variables]
         with keras.StatelessScope(variables, collect_losses=True), internals.intercepting_calls(on_call):
             outputs = model(self.batch[0], training=self.training)
@@ -184,6 +185,8 @@ class Capture:
             layer(*args, **kwargs)
 
     def loss_function(self, model: keras.Model) -> Callable[[Any], Any]:
+        if not self.runner.feed.trains:
+            return _size_of
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(self.batch)
         return lambda outputs: internals.compute_loss(model, x, y, outputs, sample_weight, self.training)
 
@@ -225,6 +228,21 @@ class Capture:
     def _reads_input_next(self) -> bool:
         """A Functional model converts integer data before its first layer, which hides where that came from."""
         return not self.calls and len(self._enclosing) == 2 and bool(internals.graph_of(self.runner.model))
+
+
+def _size_of(outputs: Any) -> Any:
+    """What stands for the loss in a scan: the outputs' mean magnitude, to which every value but a mask matters.
+
+    Its gradient has random signs, so that a softmax or a normalisation cannot cancel it.
+    """
+    total = ops.zeros(())
+    for output in floats_in(outputs):
+        values = ops.cast(output, "float32")
+        values = ops.where(values < -format_of("float16").largest, 0.0, values)
+        signs = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), tuple(values.shape))
+        fixed = ops.stop_gradient(values)
+        total += ops.sum(ops.abs(fixed) + signs * (values - fixed)) / max(math.prod(values.shape), 1)
+    return total
 
 
 def with_dtypes(evidence: Evidence, run: Capture) -> Evidence:

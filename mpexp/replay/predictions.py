@@ -8,7 +8,6 @@ from dataclasses import replace
 import keras
 import numpy as np
 
-from mpexp import backend
 from mpexp.errors import tolerated
 from mpexp.evidence import Gap, Mechanism, Prediction, Run, State
 from mpexp.keras_support import internals
@@ -61,9 +60,10 @@ class Predictions:
         return tuple(self._judge(name, errors) for name, errors in outputs.items())
 
     def _judge(self, name: str, output: RowErrors) -> Prediction:
-        found = Prediction(name, output.rows, Gap(output.median / output.spread), output.size_error)
         yardsticks, least = output.yardsticks(), STANDS_OUT * output.median
         shares = {batch: errors / yardsticks[batch] for batch, errors in output.errors.items()}
+        found = Prediction(name, output.rows, Gap(output.median / output.spread), output.size_error)
+        found = replace(found, worst_batch=max(shares, key=lambda batch: shares[batch].max()))
         suspects = {b: (shares[b] > CLOSER_LOOK) & (errors >= least) for b, errors in output.errors.items()}
         for batch, wrong in output.mislabelled.items():
             shares[batch], suspects[batch] = np.maximum(shares[batch], wrong), suspects[batch] | wrong
@@ -132,7 +132,7 @@ class Predictions:
 
     def _informative(self, chosen: list[int]) -> bool:
         batches = [self._batches[index] for index in chosen]
-        if len(batches[0]) < 2 or not internals.has_loss(self._reference.model):
+        if len(batches[0]) < 2 or not (self._reference.model.compiled and internals.has_loss(self._reference.model)):
             return True
         with tolerated():
             swapped = [(x, *keras.tree.map_structure(_rolled, rest)) for x, *rest in batches]
@@ -143,18 +143,19 @@ class Predictions:
     def _in_step(self, found: Prediction, worst_batch: int) -> Mechanism | None:
         """None unless the model has a `predict_step` of its own, and its `call` is far closer than that."""
         model = self._candidate.model
-        if not (method := next((m for m in ("predict_step", "predict") if internals.overrides(model, m)), None)):
+        method = "predict_step" if internals.overrides(model, "predict_step") else "predict"
+        if method == "predict" and not self._candidate.runs_own(method):
             return None
         batch = self._batches[found.worst_row[0] if found.worst_row else worst_batch]
-        if internals.has_loss(model):
+        if self._candidate.has_loss:
             for exact, own in zip(*(Capture(s, batch, False).outputs for s in self._sides), strict=True):
                 if len(exact.shape):
                     in_call = RowErrors(self._format)
                     in_call.add(0, as_rows(to_array(exact)), as_rows(to_array(own)))
                     if in_call.errors[0].max() / in_call.spread > max(found.typical.error, found.worst_error) / 2:
                         return None
-        data = keras.utils.pack_x_y_sample_weight(keras.tree.map_structure(keras.ops.convert_to_tensor, batch[0]))
-        seen = mechanism_outside_layers(lambda: backend.active().eager_predict_step(model, data), self._format)
+        tensors = keras.tree.map_structure(keras.ops.convert_to_tensor, batch[:1])
+        seen = mechanism_outside_layers(lambda: self._candidate.eager_predict(tensors), self._format)
         cause = "overflow" if math.inf in (found.typical.error, found.worst_error) else "lost resolution"
         return seen or Mechanism(cause, "", line_of(getattr(type(model), method)))
 

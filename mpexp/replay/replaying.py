@@ -35,7 +35,7 @@ def replay_all(probe: Probe) -> tuple[list[Replay], list[Unexamined]]:
     replays: list[Replay] = []
     unexamined, cast_inputs = [], {}
     for call in probe.reference.sample():
-        if call.key not in probe.candidate.calls:
+        if call.key not in probe.candidate.calls or (call.key[0] == LOSS and not probe.reference.runner.feed.trains):
             continue
         pair = StagePair(probe, call)
         for tensor, source, rounded in zip(pair.inputs, call.sources, pair.rounded, strict=True):

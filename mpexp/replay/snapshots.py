@@ -1,13 +1,12 @@
 """Chooses the weights and batches at which to replay, and replays them."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from mpexp.evidence import Evidence, Replay, Run, State
-from mpexp.keras_support import internals
 from mpexp.replay.capture import Capture
 from mpexp.replay.pair import Probe
 from mpexp.replay.replaying import replay_all
@@ -45,7 +44,7 @@ def choose_snapshots(
             lost = {name: run.initial_state[name] for name, v in troubled.state.items() if not np.isfinite(v).all()}
             snapshots.append(replace(troubled, state=troubled.state | lost))
     trained = Snapshot("at trained weights", trained_state(baseline, run), schedule[0], _scale(run, -1))
-    if not internals.has_loss(candidate.model):
+    if not candidate.has_loss:
         return [*snapshots, trained], broken
     trained = replace(trained, batch=trainer.batches[run.worst_batch])
     inference = replace(trained, name="in inference mode", training=False, decisive=baseline.inference_settled)
@@ -53,21 +52,29 @@ def choose_snapshots(
     return [*snapshots, trained, inference], broken
 
 
-def trained_state(baseline: Run, run: Run) -> State:
+def trained_state(baseline: Run, run: Run | None) -> State:
     """The candidate's last weights, unless it never took a step or broke them."""
-    usable = run.first_applied is not None and not _non_finite(run.final_state, tuple(run.final_state))
-    return (run if usable else baseline).final_state
+    if run is None or run.first_applied is None or _non_finite(run.final_state, tuple(run.final_state)):
+        return baseline.final_state
+    return run.final_state
 
 
-def snapshots_of_rows(
-    trainer: PairedTrainer, baseline: Run, run: Run, rows: Iterable[tuple[int, int]]
-) -> list[Snapshot]:
-    """Each row is a batch and a place in it. Until inference has settled, only training mode can decide."""
-    state, scale, settled = trained_state(baseline, run), _scale(run, -1), baseline.inference_settled
+def snapshots_of_rows(trainer: PairedTrainer, evidence: Evidence) -> list[Snapshot]:
+    """The rows that `predict` gets most wrong. Until inference has settled, only training mode can decide."""
+    baseline, run = evidence.baseline, evidence.candidate
+    rows = {found.worst_row for found in evidence.predictions if found.worst_row and trainer.reference.has_loss}
+    state, scale, settled = trained_state(baseline, run), _scale(run, -1) if run else 1.0, baseline.inference_settled
     return [
         Snapshot(f"in row {row} of batch {batch}", state, trainer.batches[batch], scale, not settled, True, row)
         for batch, row in sorted(rows)
     ]
+
+
+def snapshots_of_scan(trainer: PairedTrainer, evidence: Evidence) -> list[Snapshot]:
+    """The batch in which each output of `predict` is worst, and then the worst rows."""
+    state, worst = evidence.baseline.initial_state, {found.worst_batch for found in evidence.predictions}
+    batches = [Snapshot(f"in batch {at}", state, trainer.batches[at], 1.0, False) for at in sorted(worst or {0})]
+    return batches + snapshots_of_rows(trainer, evidence)
 
 
 def snapshots_between(trainer: PairedTrainer, candidate: Runner, run: Run) -> list[Snapshot]:
@@ -127,7 +134,7 @@ def with_replays(
         previous = snapshot.batch, reference.loss
         candidate.load(snapshot.state)
         own = Capture(candidate, snapshot.batch, snapshot.training)
-        loss_size = float(np.nanmax(np.abs([evidence.baseline.losses[0], reference.loss])))
+        loss_size = float(np.nanmax(np.abs([*evidence.baseline.losses[:1], reference.loss])))
         probe = Probe(snapshot.name, reference, own, evidence.format, snapshot.loss_scale, loss_size, snapshot.decisive)
         found, unexamined = replay_all(replace(probe, row=snapshot.row))
         measurements = (*measurements, *found)

@@ -9,7 +9,6 @@ from typing import Any
 import keras
 import numpy as np
 
-from mpexp import backend
 from mpexp.backend.gradients import is_dynamic, optimizers_of
 from mpexp.evidence import Evidence, Gap, Mechanism, Run, ScalerTrial, ShortRun, State
 from mpexp.keras_support import internals
@@ -81,8 +80,7 @@ def step_mechanism(evidence: Evidence, trainer: PairedTrainer, candidate: Runner
     candidate.set_loss_scale(1.0)
     for state in (evidence.baseline.initial_state, evidence.baseline.final_state):
         candidate.load(state)
-        step = backend.active().eager_train_step
-        if found := mechanism_outside_layers(lambda: step(candidate.model, batch), evidence.format):  # noqa: B023
+        if found := mechanism_outside_layers(lambda: candidate.eager_step(batch), evidence.format):
             return found
     return None
 

@@ -12,6 +12,7 @@ from markupsafe import Markup
 
 from mpexp.evidence import LayerDtypes
 from mpexp.numerics.formats import format_of
+from mpexp.report import Report
 from mpexp.reports import canvas, layer_charts, training_charts, wording
 from mpexp.reports.messages import printable
 from mpexp.settings import Policy
@@ -39,6 +40,13 @@ class Drawings:
 
 def report_html(outcome: Outcome) -> str:
     return _render("report.html", outcome=outcome, report=outcome.report, drawings=_draw([outcome]))
+
+
+def framed_html(report: Report) -> str:
+    """In a frame, so that the page's style stays out of a notebook's."""
+    outcome = Outcome("audit", report.policy, report, {})
+    page = report_html(outcome.with_evidence(report.evidence) if report.evidence else outcome)
+    return Markup('<iframe sandbox srcdoc="%s" style="width: 100%%; height: 720px; border: 0"></iframe>') % page
 
 
 def summary_html(summary: Summary) -> str:

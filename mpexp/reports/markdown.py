@@ -40,7 +40,7 @@ def report_markdown(report: Report) -> str:
         source = f" ({wording.nearby(culprit.source)})" if culprit.source else ""
         parts.append(f"**Culprit** {_text(f'{culprit.where}{source}, {culprit.cause}. {culprit.message}')}")
     if repair := report.repair:
-        parts += [f"**Repair**, {'confirmed by training' if repair.verified else 'not confirmed'}:"]
+        parts += [f"**Repair**, {report.confirmation}:"]
         parts += [_block(wording.repair_lines(repair))]
     if rows := wording.metric_rows(report):
         sides = list(dict.fromkeys(["float32", report.policy]))

@@ -55,11 +55,13 @@ def say_where(folder: Path, page: str, how_to_view: str) -> None:
 
 
 class ProgressBar:
-    """A bar that vanishes when done. Where output goes to a log, one line a stage instead, if `log_stages`."""
+    """An `Observer` that vanishes when done. Where output goes to a log, one line a stage instead, if `log_stages`."""
 
     def __init__(self, title: str, *, animate: bool, log_stages: bool) -> None:
         console = Console(stderr=True)
-        animate = animate and console.is_terminal
+        # Rich's bar needs widgets in a notebook, where one line that is written over does as well.
+        self._in_notebook, self._line = animate and console.is_jupyter, ""
+        animate = animate and console.is_terminal and not console.is_jupyter
         self._title = printable(title)
         self._log_stages = log_stages and not animate
         self._bar = Progress(
@@ -75,6 +77,7 @@ class ProgressBar:
             disable=not animate,
         )
         self._animate = animate
+        self._stage: tuple[str, int | None] = self._title, None
         self._task = self._bar.add_task(self._title, total=None, detail="")
 
     def __enter__(self) -> "ProgressBar":
@@ -85,13 +88,24 @@ class ProgressBar:
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         if self._animate:
             self._bar.stop()
+        self._write_over("")
 
     def begin(self, stage: str, steps: int | None) -> None:
         self._bar.remove_task(self._task)
         self._task = self._bar.add_task(f"{self._title}: {stage}", total=steps, detail="")
+        self._stage = f"{self._title}: {stage}", steps
+        self._write_over(self._stage[0])
         if self._log_stages:
             print(f"{stage}, {steps:,} steps" if steps else stage, file=sys.stderr, flush=True)
 
-    def advance(self, detail: str = "") -> None:
+    def step(self, index: int, metrics: dict[str, float]) -> None:
+        detail, (stage, steps) = f"loss {metrics['loss']:.4g}" if "loss" in metrics else "", self._stage
         if self._animate:
             self._bar.update(self._task, advance=1, detail=detail)
+        elif steps and index % max(steps // 100, 1) == 0:
+            self._write_over(f"{stage} {index + 1:,} of {steps:,} {detail}")
+
+    def _write_over(self, line: str) -> None:
+        if self._in_notebook:
+            print(f"\r{line:{len(self._line)}}\r{line}", end="", flush=True)
+            self._line = line

@@ -99,7 +99,7 @@ def _explain(console: Console, report: Report) -> None:
         source = f" ({wording.nearby(culprit.source)})" if culprit.source else ""
         _paragraph(console, literal(f"Culprit {culprit.where}{source}: {culprit.cause}", "bold"), culprit.message)
     if repair := report.repair:
-        console.print(literal("Repair, confirmed by training" if repair.verified else "Repair, not confirmed", "bold"))
+        console.print(literal(f"Repair, {report.confirmation}", "bold"))
         for line in wording.repair_lines(repair):
             say(f"  {line}")
     # A failed audit stops at its first fault, and the verdict line says as much.

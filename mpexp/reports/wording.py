@@ -71,6 +71,8 @@ def next_step(report: Report) -> str:
     """What to do first."""
     if report.verdict == "error":
         return "The audit could not run, so it says nothing about the precision."
+    if report.passed and report.is_scan:
+        return "No harm found in predicting with these weights. Training was not examined: audit it before you train."
     if report.passed:
         warned = any(finding.status == "warn" for finding in report.findings)
         return "No harm found on this seed. " + (
@@ -79,9 +81,9 @@ def next_step(report: Report) -> str:
             else "To show that training is as good, sweep several: -m seed=0,1,2,3,4"
         )
     if report.repair and report.repair.verified:
-        return "Apply the repair. A whole audit passed with it."
+        return f"Apply the repair. A whole {'scan' if report.is_scan else 'audit'} passed with it."
     if report.repair:
-        return "No repair was confirmed by training. Start from the advice and the first culprit."
+        return "No repair was confirmed. Start from the advice and the first culprit."
     if report.culprits:
         return f"Start with {report.culprits[0].where}. repair=true searches for the smallest fix and confirms it."
     return "No culprit was found. Start with the first failed check."
@@ -170,6 +172,8 @@ def summary_headline(summary: Summary) -> str:
 
 
 def summary_next_step(summary: Summary) -> str:
+    if summary.is_scan and summary.verdict == "pass":
+        return "Every scan passed. Audit a policy before you train in it."
     return {
         "error": "Some jobs could not run, which says nothing about the precision. Put them right and run them again.",
         "fail": "Do not train in a policy that failed. Rerun one failing seed with repair=true to search for a fix.",
@@ -179,6 +183,8 @@ def summary_next_step(summary: Summary) -> str:
 
 
 def summary_method(summary: Summary) -> str:
+    if summary.is_scan:
+        return "A scan compares predictions at the given weights. Training was not examined."
     return (
         "The loss ratio is the policy's final loss over float32's, paired by seed. "
         f"A policy passes when its whole interval lies under {1 + summary.margin:g}."

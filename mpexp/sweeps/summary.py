@@ -57,6 +57,10 @@ class Summary:
         return worst(comparison.verdict for comparison in self.comparisons)
 
     @property
+    def is_scan(self) -> bool:
+        return all(outcome.task == "scan" for comparison in self.comparisons for outcome in comparison.outcomes)
+
+    @property
     def policies(self) -> dict[str, str]:
         """Each policy's worst verdict."""
         names = dict.fromkeys(comparison.policy for comparison in self.comparisons)
@@ -84,7 +88,9 @@ def summarise(
     outcomes: Sequence[Outcome], margin: float, notes: Iterable[str] = (), run_id: str | None = None
 ) -> Summary:
     comparisons = tuple(_compare(one, margin) for one in group(outcomes))
-    timed_on_cpu = any(outcome.conditions.get("device") == "cpu" and outcome.report.metrics for outcome in outcomes)
+    timed_on_cpu = any(
+        outcome.conditions.get("device") == "cpu" and any(outcome.report.metrics.values()) for outcome in outcomes
+    )
     return Summary(comparisons, margin, (*notes, *[CPU_TIMINGS] * timed_on_cpu), run_id)
 
 
@@ -142,6 +148,8 @@ def _judge(samples: Group, result: Estimate | None, margin: float) -> tuple[str,
         return "fail", f"{len(failures)} of {count} seeds failed the audit. {_first_cause(failures[0])}".strip()
     if samples.policy == "float32":
         return "pass", "The reference. Its own checks passed."
+    if all(report.is_scan for report in reports):
+        return "pass", "Every scan passed. Training was not examined."
     if result is None:
         return "inconclusive", "The audits passed, but they recorded no final loss to compare."
     if result.verdict == "fail" and result.interval is None:

@@ -1,21 +1,40 @@
 """One epoch of batches, fixed in memory so that every model sees exactly the same ones."""
 
-from collections.abc import Callable, Iterator
+import itertools
+import time
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import keras
 import numpy as np
 from keras import tree
+from scipy.sparse import issparse
 
 from mpexp.data.dataset import check_arrays, check_finite
 from mpexp.errors import DataError
+from mpexp.keras_support import internals
 
 Batch = tuple
 """`(x,)`, `(x, y)` or `(x, y, sample_weight)` of NumPy arrays, or dicts and tuples of them."""
 
 MAX_STREAM_BYTES = 8 * 2**30
 PARTS = ("x", "y", "sample_weight")
-FORMS = "Give (x, y) or (x, y, sample_weight) of arrays, a keras.utils.PyDataset or a tf.data.Dataset."
+FORMS = "Give x, (x, y) or (x, y, sample_weight) of arrays, or a PyDataset, tf.data.Dataset or generator of batches."
+MOST_UNCOUNTED = 4096
+"""Batches. A source that does not know its length, and goes on beyond this, is taken to be endless."""
+ON_THE_COMMAND_LINE = dict.fromkeys(("steps", "steps_per_epoch"), " (train.steps_per_epoch on the command line)")
+PATIENCE = 10.0
+"""Seconds of reading such a source before a warning."""
+
+
+@dataclass(frozen=True)
+class Epoch:
+    batches: list[Batch]
+    bare: bool = False
+    """Whether `fit` would hand its step `x` itself, and not `(x,)`."""
 
 
 class Schedule(keras.utils.PyDataset):
@@ -42,19 +61,42 @@ class Schedule(keras.utils.PyDataset):
         return Schedule(self.batches, steps, self.seed, self.augment)
 
 
-def make_batches(data: Any, batch_size: int, seed: int) -> list[Batch]:
-    """Keeps the given order, except that rows sorted by class are shuffled once."""
-    if isinstance(data, keras.utils.PyDataset) or hasattr(data, "as_numpy_iterator"):
-        return _read_stream(data, seed)
-    if not isinstance(data, tuple | list) or not 1 <= len(data) <= 3:
-        raise DataError(f"The data is a {type(data).__name__} that mpexp cannot train on. {FORMS}")
-    arrays = _to_arrays(data)
+def read_epoch(data: Any, batch_size: int, seed: int, steps: int | None = None, key: str = "steps_per_epoch") -> Epoch:
+    """Keeps the given order, except that rows sorted by class are shuffled once. `key` names `steps` in messages."""
+    if is_stream(data):
+        return _read_stream(data, seed, steps, key)
+    arrays = _to_arrays(parts_of(data))
     named = _named(arrays)
     check_arrays(named)
     rows = len(next(iter(named.values())))
     if len(arrays) > 1 and _is_grouped(tree.flatten(arrays[1])[0], batch_size):
         arrays = _take(arrays, np.random.default_rng(seed).permutation(rows))
-    return [_take(arrays, slice(start, start + batch_size)) for start in range(0, rows, batch_size)]
+    batches = [_take(arrays, slice(start, start + batch_size)) for start in range(0, rows, batch_size)[:steps]]
+    return Epoch(batches, bare=len(arrays) == 1 and parts_of(data) is not data)
+
+
+def is_stream(data: Any) -> bool:
+    """Whether it comes in batches already."""
+    in_rows = isinstance(data, tuple | list | Mapping | str | bytes) or hasattr(data, "shape")
+    return isinstance(data, keras.utils.PyDataset) or (isinstance(data, Iterable) and not in_rows)
+
+
+def parts_of(data: Any) -> Any:
+    """`x` and whatever follows it. A list of texts or of numbers is `x` alone."""
+    if not isinstance(data, tuple | list | Mapping) and not hasattr(data, "shape"):
+        raise DataError(f"The data is a {type(data).__name__} that mpexp cannot train on. {FORMS}")
+    is_row = isinstance(data, list) and data and (np.isscalar(data[0]) or (len(data) > 3 and isinstance(data[0], list)))
+    return data if isinstance(data, tuple | list) and not is_row else (data,)
+
+
+def weigh_classes(batches: list[Batch], class_weight: Mapping[int, float] | None) -> list[Batch]:
+    if class_weight is None:
+        return batches
+    if not isinstance(class_weight, Mapping):
+        raise DataError(f"class_weight is a {type(class_weight).__name__}. Give a dict, as in {{0: 1.0, 1: 5.0}}.")
+    if len(batches[0]) != 2 or not isinstance(batches[0][1], np.ndarray):
+        raise DataError("class_weight needs one array of labels, and no sample_weight. Give (x, y), or leave it out.")
+    return [(x, y, np.asarray(internals.sample_weights(y, class_weight), np.float32)) for x, y in batches]
 
 
 def rows_of(batch: Batch) -> int:
@@ -62,46 +104,72 @@ def rows_of(batch: Batch) -> int:
     return len(next(array for array in tree.flatten(batch[0]) if array is not None))
 
 
-def _read_stream(data: Any, seed: int) -> list[Batch]:
+def _read_stream(data: Any, seed: int, steps: int | None, key: str) -> Epoch:
     np.random.seed(seed)  # A PyDataset often augments from NumPy's global generator.
     batches: list[Batch] = []
-    size = 0
+    size, bare, deadline = 0, False, time.monotonic() + PATIENCE
+    way_out = f"Say how many batches make an epoch, as in {key}=200{ON_THE_COMMAND_LINE.get(key, '')}."
     try:
-        for item in _iterate(data):
-            batch = _to_arrays(item if isinstance(item, tuple | list) else (item,), copy=True)
-            for name, array in _named(batch).items():
-                check_finite(f"Batch {len(batches)}: {name}", array)
-                size += array.nbytes
-            if any(array.ndim == 0 for array in _named(batch[:2]).values()):
-                raise DataError("The dataset yields single examples. Batch it first, as in dataset.batch(32).")
+        items, length = _open(data)
+        if length == np.inf and steps is None:
+            raise DataError(f"The dataset never ends. {way_out}")
+        for item in itertools.islice(items, steps):
+            # Keras wraps a PyDataset's array in a tuple, but not its dict.
+            bare = not isinstance(item, tuple | list | (np.ndarray if hasattr(data, "num_batches") else tuple))
+            batches.append(_to_arrays(item if isinstance(item, tuple | list) else (item,), copy=True))
+            size += _checked_size(batches[-1], len(batches) - 1)
             if size > MAX_STREAM_BYTES:
                 raise DataError(
                     f"One epoch is over {MAX_STREAM_BYTES // 2**30} GiB, and mpexp holds it in memory so that both "
-                    "models see the same batches. An audit needs only a sample, as in dataset.take(200)."
+                    f"models see the same batches. An audit needs only a sample. {way_out}"
                 )
-            batches.append(batch)
+            if length is None and steps is None:
+                if len(batches) > MOST_UNCOUNTED:
+                    raise DataError(f"The data has not ended after {MOST_UNCOUNTED:,} batches. {way_out}")
+                if time.monotonic() > deadline:
+                    warnings.warn(f"The data has not ended yet, and may be endless. {way_out}", stacklevel=2)
+                    deadline = np.inf
     except DataError:
         raise
     except Exception as error:
         raise DataError(f"Reading batch {len(batches)} raised {type(error).__name__}: {error}") from error
     if not batches:
-        raise DataError("The dataset has no batches. Give at least one.")
-    return batches
+        raise DataError("The dataset has no batches. Give at least one, and a generator that is not used up.")
+    return Epoch(batches, bare)
 
 
-def _iterate(data: Any) -> Iterator[Any]:
-    is_python = isinstance(data, keras.utils.PyDataset)
-    count = data.num_batches if is_python else int(data.cardinality())
-    if count in (None, -1):
-        raise DataError("The dataset never ends. Give one epoch of it, as in dataset.take(200).")
-    return (data[index] for index in range(count)) if is_python else data.as_numpy_iterator()
+def _open(data: Any) -> tuple[Iterable[Any], float | None]:
+    """The batches, and how many there are if the source knows."""
+    if isinstance(data, keras.utils.PyDataset):
+        count = data.num_batches
+        return map(
+            data.__getitem__, itertools.count() if count is None else range(count)
+        ), np.inf if count is None else count
+    if hasattr(data, "as_numpy_iterator"):
+        count = int(data.cardinality())
+        return data.as_numpy_iterator(), {-1: np.inf, -2: None}.get(count, count)
+    return data, len(data) if hasattr(data, "__len__") else None
+
+
+def _checked_size(batch: Batch, index: int) -> int:
+    """In bytes."""
+    if any(array.ndim == 0 for array in _named(batch[:2]).values()):
+        raise DataError("The dataset yields single examples. Batch it first, as in dataset.batch(32).")
+    arrays = _named(batch)
+    for name, array in arrays.items():
+        check_finite(f"Batch {index}: {name}", array)
+    return sum(array.nbytes for array in arrays.values())
 
 
 def _to_arrays(parts: Any, copy: bool = False) -> Batch:
     def convert(part: Any) -> Any:
         if part is None:
             return None
-        if isinstance(part, dict):
+        if hasattr(part, "iloc"):
+            part = _from_pandas(part)
+        if issparse(part):
+            part = part.toarray()
+        if isinstance(part, Mapping):
             return {key: convert(value) for key, value in part.items()}
         # A list of lists or of numbers is one array. A list of arrays is several inputs.
         first = part[0] if isinstance(part, tuple | list) and part else 0
@@ -120,6 +188,15 @@ def _to_arrays(parts: Any, copy: bool = False) -> Batch:
     if not 1 <= len(arrays) <= 3 or arrays[0] is None:
         raise DataError(f"The data has {len(arrays)} parts. {FORMS}")
     return tuple(arrays)
+
+
+def _from_pandas(table: Any) -> np.ndarray:
+    """As `fit` reads it: a series is one column, and columns of several numeric types become floats."""
+    array = table.to_numpy().reshape(len(table), -1) if len(table) else np.zeros(0)
+    with suppress(ValueError, TypeError):
+        if array.dtype == object and not all(isinstance(value, str) for value in array[0]):
+            return table.to_numpy(np.float32, na_value=np.nan).reshape(array.shape)
+    return array
 
 
 def _named(batch: Batch) -> dict[str, np.ndarray]:

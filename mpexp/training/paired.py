@@ -18,10 +18,11 @@ from mpexp.data.dataset import Dataset, check_labels
 from mpexp.errors import ModelError, raise_if_out_of_memory
 from mpexp.evidence import Run, State
 from mpexp.keras_support import internals
-from mpexp.keras_support.building import Builder, Construction, preserved_random_state
+from mpexp.keras_support.building import Builder, Construction
 from mpexp.keras_support.paths import layer_paths, variable_paths
 from mpexp.settings import FLOAT32, Execution, Policy, Training
-from mpexp.training.batches import Batch, Schedule, make_batches
+from mpexp.training.batches import Batch, Schedule
+from mpexp.training.feed import Feed
 from mpexp.training.progress import Observer, Silent
 from mpexp.training.reuse import Reuse
 from mpexp.training.runner import Runner, state_of
@@ -31,15 +32,17 @@ class PairedTrainer:
     """The reference and its candidates, for one builder, dataset and seed."""
 
     def __init__(
-        self, build: Builder, dataset: Dataset, training: Training, device: Device, reuse: Reuse | None = None
+        self,
+        build: Builder,
+        dataset: Dataset,
+        training: Training,
+        device: Device,
+        reuse: Reuse | None = None,
+        trains: bool = True,
     ) -> None:
+        """Without `trains`, the models need no loss or optimizer, and only predict."""
         self._build, self._dataset, self._reuse = build, dataset, reuse
-        self.training, self.device = training, device
-        with preserved_random_state():
-            batches = make_batches(dataset.train, training.batch_size, training.seed)
-            held_out = dataset.validation
-            self.validation = [] if held_out is None else make_batches(held_out, training.batch_size, training.seed)
-        self.schedule = Schedule(batches, training.epochs * len(batches), training.seed, dataset.augment)
+        self.training, self.device, self.feed = training, device, Feed(dataset, training, trains)
         self._runners: dict[Policy, Runner] = {}
         self._repeats: dict[tuple[float, int, frozenset[int]], dict[str, float]] = {}
 
@@ -52,8 +55,10 @@ class PairedTrainer:
         if self._reuse:
             # The seed may enter only through variables and data, so everything else the model holds must be equal.
             self._runners = self._reuse(json.dumps(keras.saving.serialize_keras_object(model), default=repr))
+            for runner in self._runners.values():
+                runner.feed = self.feed
         if FLOAT32 not in self._runners:
-            self._runners[FLOAT32] = Runner(model)
+            self._runners[FLOAT32] = Runner(model, self.feed)
         return self._runners[FLOAT32], state_of(variable_paths(model)), paths
 
     @property
@@ -61,13 +66,17 @@ class PairedTrainer:
         return self._first_build[0]
 
     @property
+    def schedule(self) -> Schedule:
+        return self.feed.schedule
+
+    @property
     def batches(self) -> list[Batch]:
         """The training batches, then the validation batches."""
-        return [*self.schedule.batches, *self.validation]
+        return [*self.schedule.batches, *self.feed.validation]
 
     def build_again(self, policy: Policy) -> Runner:
         """A model that shares nothing with the others."""
-        return Runner(self._construct(Construction(policy)))
+        return Runner(self._construct(Construction(policy)), self.feed)
 
     def path_finder(self, construction: Construction) -> Callable[[keras.Layer], str | None]:
         """Names a candidate's layer after its float32 twin, which works even if the build never finished."""
@@ -77,10 +86,22 @@ class PairedTrainer:
         policy = construction.policy
         if policy in self._runners:
             return self._runners[policy]
-        runner = Runner(self._construct(construction))
+        runner = Runner(self._construct(construction), self.feed)
         if self._reuse and not policy.keep_float32:
             self._runners[policy] = runner
         return runner
+
+    def untrained(self) -> Run:
+        """The baseline of a scan: no steps, and the weights as the builder gives them."""
+        reference, start, _ = self._first_build
+        mode, names, none = self._executions()[0], tuple(reference.weights), np.zeros(0)
+        norms, skipped = np.zeros((0, len(names))), np.zeros(0, bool)
+        return Run(mode, len(self.schedule.batches), none, names, norms, none, skipped, {}, False, [], start, start)
+
+    def run_plainly(self) -> None:
+        """One epoch of the float32 model's own `fit`, or in a scan its `predict`, without mpexp in between."""
+        model, arguments = Construction(FLOAT32).run(self._build), self.feed.arguments()
+        (model.fit if self.feed.trains else model.predict)(arguments.pop("x"), **arguments, verbose=0)
 
     def train_baseline(self, observer: Observer) -> Run:
         reference, start, _ = self._first_build
@@ -127,7 +148,7 @@ class PairedTrainer:
             plain = self.reference.execution if mode == Execution.UNFUSED else mode
             rescored, reference_losses = self._evaluate(self.reference, run, plain)
         metrics |= own | {"rescored_loss": rescored["inference_loss"]}
-        if self.validation:
+        if self.feed.validation:
             metrics["val_rescored_loss"] = rescored["val_loss"]
             if observer and self._dataset.score:
                 metrics |= self._dataset.score(runner.model)
@@ -138,9 +159,9 @@ class PairedTrainer:
     def _evaluate(self, runner: Runner, run: Run, execution: Execution) -> tuple[dict[str, float], np.ndarray]:
         runner.load(run.final_state, self.training.seed)
         seen, batch_losses = runner.evaluate(self.schedule.batches, execution)
-        if not self.validation:
+        if not self.feed.validation:
             return {"inference_loss": seen["loss"]}, batch_losses
-        held_out, held_out_losses = runner.evaluate(self.validation, execution)
+        held_out, held_out_losses = runner.evaluate(self.feed.validation, execution)
         metrics = {f"val_{name}": value for name, value in held_out.items()}
         if accuracies := [value for name, value in held_out.items() if name.endswith(("accuracy", "acc"))]:
             metrics.setdefault("val_accuracy", accuracies[0])
@@ -159,15 +180,19 @@ class PairedTrainer:
     def _construct(self, construction: Construction) -> keras.Model:
         keras.utils.set_random_seed(int(self.training.seed))
         model = construction.run(self._build)
-        if not model.compiled:
-            raise ModelError("The model is not compiled. Call model.compile in the builder, or pass loss= to audit.")
+        if self.feed.trains and not model.compiled:
+            raise ModelError(
+                "The model is not compiled. Call model.compile in the builder, or name its loss: loss= in Python, and "
+                "model.loss=mse or model.loss=file.py:function on the command line. A scan needs neither."
+            )
         _require_new(model, construction)
+        self.feed.prepare(model)
         # The first call creates whatever is still missing.
         batch = tree.map_structure(lambda a: None if a is None else keras.ops.convert_to_tensor(a), self.schedule[0])
         if internals.has_call(model):
             x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
             outputs = model(x, training=False)
-            if internals.has_loss(model):
+            if self.feed.trains and internals.has_loss(model):
                 try:
                     internals.compute_loss(model, x, y, outputs, sample_weight, False)
                 finally:

@@ -5,7 +5,7 @@ from typing import Protocol
 
 class Observer(Protocol):
     def begin(self, stage: str, steps: int | None) -> None:
-        """A stage starts: `baseline`, `candidate`, `replay`, `noise floor`, `search` or `repair`."""
+        """One of `building`, `scan`, `baseline`, `candidate`, `replay`, `noise floor`, `search` and `repair` starts."""
 
     def step(self, index: int, metrics: dict[str, float]) -> None:
         """A training step of `baseline` or `candidate` ended.

@@ -19,6 +19,7 @@ from mpexp.keras_support.paths import layer_paths, variable_paths
 from mpexp.numerics.formats import HALF
 from mpexp.settings import Execution
 from mpexp.training.batches import Batch, Schedule, rows_of
+from mpexp.training.feed import Feed
 from mpexp.training.progress import Observer
 from mpexp.training.recorders import BetweenSteps, EvaluationRecorder, TrainingRecorder, logged_loss
 
@@ -26,22 +27,23 @@ from mpexp.training.recorders import BetweenSteps, EvaluationRecorder, TrainingR
 class Runner:
     """Trains and evaluates one model, and keeps its compiled steps for each execution mode."""
 
-    def __init__(self, model: keras.Model) -> None:
-        self.model = model
+    def __init__(self, model: keras.Model, feed: Feed) -> None:
+        self.model, self.feed = model, feed
         self.layers = layer_paths(model)
         self.variables = variable_paths(model)
-        self._weights = {name: weight for name, weight in self.variables.items() if weight.trainable}
-        self._optimizers = optimizers_of(model)
-        if not self._weights:
+        self.weights = {name: weight for name, weight in self.variables.items() if weight.trainable}
+        self._optimizers = optimizers_of(model) if feed.trains else []
+        if feed.trains and not self.weights:
             raise ModelError("The model has no trainable weights, so there is no training to audit. Unfreeze a layer.")
         for optimizer in self._optimizers:
             if not optimizer.built:
                 optimizer.build(model.trainable_variables)
         # Most of an optimizer's state starts at zero, and needs no copy.
-        starts = [(variable, variable.numpy()) for optimizer in self._optimizers for variable in optimizer.variables]
+        starts = ((variable, variable.numpy()) for optimizer in self._optimizers for variable in optimizer.variables)
         self._optimizer_start = [(variable, value if value.any() else None) for variable, value in starts]
         self._unseeded = keras.random.SeedGenerator(0)
-        self._tap = backend.active().tap_gradients(model, list(self._weights.values()))
+        if feed.trains:
+            self._tap = backend.active().tap_gradients(model, list(self.weights.values()))
         self._functions: dict[Execution, tuple[Any, Any, Any]] = {}
         self._predict_steps: dict[Execution, Function] = {}
         self._trained = False
@@ -60,8 +62,21 @@ class Runner:
     def supports_xla(self) -> bool:
         return all(layer.supports_jit for layer in (self.model, *self.layers.values()))
 
-    def state(self) -> State:
-        return state_of(self.variables)
+    @property
+    def has_loss(self) -> bool:
+        """Whether there is one to differentiate outside the model's step. A scan makes one up."""
+        return internals.has_loss(self.model) if self.feed.trains else internals.has_call(self.model)
+
+    def state(self, earlier: State | None = None) -> State:
+        """What has not changed since `earlier`, such as a frozen weight, shares its array."""
+        return state_of(self.variables, earlier)
+
+    def eager_step(self, batch: Batch) -> dict[str, Any]:
+        """The logs of one training step, which may change the variables."""
+        return backend.active().eager_train_step(self.model, batch[0] if self.feed.bare else batch)
+
+    def eager_predict(self, batch: Batch) -> Any:
+        return backend.active().eager_predict_step(self.model, keras.utils.pack_x_y_sample_weight(batch[0]))
 
     @property
     def seeds(self) -> set[str]:
@@ -91,17 +106,21 @@ class Runner:
         self.load(start, schedule.seed)
         self._reset_optimizers(scale)
         before_last: State = {}
-        names = tuple(self._weights)
-        recorder = TrainingRecorder(self._tap, names, observer, len(schedule), lambda: before_last.update(self.state()))
+        names = tuple(self.weights)
+
+        def keep_weights() -> None:
+            before_last.update(state_of(self.weights))
+
+        recorder = TrainingRecorder(self._tap, names, observer, len(schedule), keep_weights)
         steering = [BetweenSteps(between)] if between else []
         try:
             data = backend.active().feed(self.model, schedule)
-            self.model.fit(data, epochs=1, shuffle=False, verbose=0, callbacks=[*steering, recorder])
+            self.feed.fit(self.model, data, epochs=1, shuffle=False, verbose=0, callbacks=[*steering, recorder])
         finally:
             self.steps_taken = len(recorder.losses)
         if between:
             between(len(schedule))
-        final = self.state()
+        final = self.state(start)
         losses, epoch = np.array(recorder.losses), len(schedule.batches)
         rows = [rows_of(batch) for batch in schedule.batches][: len(losses)]
         with np.errstate(invalid="ignore"):
@@ -120,7 +139,7 @@ class Runner:
             updates=sorted(map(list, self._tap.updates)),
             initial_state=start,
             final_state=final,
-            last_update={name: final[name] - before_last[name] for name in names},
+            last_update={name: final[name] - before_last.pop(name) for name in names},
         )
 
     def evaluate(self, batches: list[Batch], execution: Execution) -> tuple[dict[str, float], np.ndarray]:
@@ -133,18 +152,24 @@ class Runner:
     def logs(self, batches: list[Batch], execution: Execution, callbacks: Sequence[Any] = ()) -> dict[str, Any]:
         """Of the model's own `evaluate`. A metric's value may be an array."""
         self._use(execution)
-        data = backend.active().feed(self.model, Schedule(batches, len(batches)))
-        return self.model.evaluate(data, verbose=0, return_dict=True, callbacks=list(callbacks))
+        data, options = Schedule(batches, len(batches)), {"verbose": 0, "return_dict": True, "callbacks": [*callbacks]}
+        if self.runs_own("evaluate"):
+            return self.model.evaluate(data, **options)
+        return keras.Model.evaluate(self.model, backend.active().feed(self.model, data), **options)
+
+    def runs_own(self, method: str) -> bool:
+        """Not on data that the model has prepared already."""
+        return internals.overrides(self.model, method) and not self.feed.prepared
 
     def predict(self, batch: Batch, execution: Execution) -> dict[str, np.ndarray]:
         """The numeric outputs of the model's own `predict`, by their place in what it returns."""
         model = self.model
         self._use(execution)
-        if internals.overrides(model, "predict"):
+        if self.runs_own("predict"):
             outputs = model.predict(batch[0], batch_size=rows_of(batch), verbose=0)
         else:
             with internals.replaced(model, "predict_step", lambda _: self._predict_steps[execution]):
-                outputs = model.predict(backend.active().feed(model, Schedule([batch[:1]], 1)), verbose=0)
+                outputs = keras.Model.predict(model, backend.active().feed(model, Schedule([batch[:1]], 1)), verbose=0)
         arrays = {"/".join(map(str, path)): leaf for path, leaf in keras.tree.flatten_with_path(outputs)}
         return {name: a for name, a in arrays.items() if isinstance(a, np.ndarray) and a.dtype.kind not in "OSU"}
 
@@ -155,7 +180,7 @@ class Runner:
 
     def undoing(self, steps: Container[int]) -> Callable[[int], None]:
         """For `between`: takes back the updates of these steps, as a loss scaler that skips them would."""
-        variables = [*self._weights.values(), *(variable for variable, _ in self._optimizer_start)]
+        variables = [*self.weights.values(), *(variable for variable, _ in self._optimizer_start)]
         saved: list[np.ndarray] = []
 
         def between(taken: int) -> None:
@@ -182,14 +207,18 @@ class Runner:
         if execution not in self._functions:
             with ExitStack() as hooks:
                 hooks.enter_context(internals.replaced(model, "train_step", lambda s: framework.fresh_logs(model, s)))
-                for step in ("train_step", "test_step") if execution == Execution.UNFUSED else ():
-                    hooks.enter_context(internals.replaced(model, step, framework.unfused))
+                for step in ("train_step", "test_step"):
+                    if self.feed.bare:
+                        hooks.enter_context(internals.replaced(model, step, _unwrapping))
+                    if execution == Execution.UNFUSED:
+                        hooks.enter_context(internals.replaced(model, step, framework.unfused))
                 model.make_train_function(force=True)
                 model.make_test_function(force=True)
             model.make_predict_function(force=True)
             predict = framework.unfused(model.predict_step) if execution == Execution.UNFUSED else model.predict_step
             self._predict_steps[execution] = _given_x_alone(predict)
-            self._tap.attach()
+            if self.feed.trains:
+                self._tap.attach()
             self._functions[execution] = model.train_function, model.test_function, model.predict_function
         model.train_function, model.test_function, model.predict_function = self._functions[execution]
 
@@ -199,6 +228,14 @@ def _given_x_alone(predict_step: Function) -> Function:
     return lambda *args: predict_step(*args[:-1], keras.utils.pack_x_y_sample_weight(args[-1][0]))
 
 
-def state_of(variables: dict[str, keras.Variable]) -> State:
-    values = {name: np.array(variable.numpy()) for name, variable in variables.items()}
-    return {name: v.astype(np.float32) if v.dtype.name in HALF else v for name, v in values.items()}
+def _unwrapping(step: Function) -> Function:
+    return lambda *args: step(*args[:-1], args[-1][0])
+
+
+def state_of(variables: dict[str, keras.Variable], earlier: State | None = None) -> State:
+    def read(name: str) -> np.ndarray:
+        value = np.asarray(variables[name].numpy())
+        value = value.astype(np.float32) if value.dtype.name in HALF else value
+        return earlier[name] if earlier and name in earlier and np.array_equal(value, earlier[name]) else value
+
+    return {name: read(name) for name in variables}

@@ -23,11 +23,19 @@ BASELINE_KEYS = ("model", "dataset", "optimizer", "train", "device", "backend")
 """With the seed, all that a float32 training depends on."""
 CALIBRATION_KEYS = ("operator", "trials", "rtol", "atol", "etol", "replay")
 TRAINING_KEYS = ("model", "dataset", "optimizer", "checks", "repair", "margin", "strict", "compare")
-TRAINING_VALUES = ("train.epochs", "train.batch_size", "policy.loss_scale", "policy.keep_float32")
+TRAINING_VALUES = (
+    "train.epochs",
+    "train.batch_size",
+    "train.steps_per_epoch",
+    "policy.loss_scale",
+    "policy.keep_float32",
+)
 STORED_DEFAULTS = {
     (f"checks.{name}.margin", "null"): "0.25" for name in ("gradient_underflow", "stalled_updates", "execution_modes")
 }
 """Defaults that stored sweeps spell in another way."""
+ADDED_DEFAULTS = {("train.steps_per_epoch", "null")}
+"""Those of keys that stored sweeps lack."""
 
 
 @dataclass(frozen=True)
@@ -108,7 +116,7 @@ def _as_stored(settings: dict[str, str], resolved: dict[str, Any]) -> dict[str, 
     return {
         key: STORED_DEFAULTS.get((key, value), value)
         for key, value in settings.items()
-        if not key.startswith(tuple(f"checks.{name}." for name in added))
+        if not key.startswith(tuple(f"checks.{name}." for name in added)) and (key, value) not in ADDED_DEFAULTS
     }
 
 

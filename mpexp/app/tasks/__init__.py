@@ -2,4 +2,4 @@
 
 from mpexp.app.tasks import audit, calibrate
 
-JOB_TASKS = {"audit": audit.TASK, "calibrate": calibrate.TASK}
+JOB_TASKS = {"audit": audit.TASK, "scan": audit.TASK, "calibrate": calibrate.TASK}

@@ -1,4 +1,4 @@
-"""`task=audit`: the configured model and data through the audit engine, and its result files."""
+"""`task=audit` and `task=scan`: the configured model and data through the audit engine, and its result files."""
 
 import tempfile
 from collections.abc import Callable, Sequence
@@ -43,9 +43,12 @@ def _audit(job: Job) -> Report:
     trainer = PairedTrainer(
         lambda: request.call("model", dataset, request.call("optimizer")),
         dataset,
-        Training(config.seed, config.train.epochs, config.train.batch_size, config.train.mode()),
+        Training(
+            config.seed, config.train.epochs, config.train.batch_size, config.train.mode(), config.train.steps_per_epoch
+        ),
         job.device,
         partial(job.launch.compiled.runners, configuration) if built_in else None,
+        trains=config.task == "audit",
     )
     baseline_id = None
 

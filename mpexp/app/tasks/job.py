@@ -73,7 +73,7 @@ class Job:
         self.stop_if_interrupted()
         if self._logging_to:
             self._logging_to.log_metrics(metrics, index)
-        self.progress.advance(f"loss {metrics['loss']:.4g}" if "loss" in metrics else "")
+        self.progress.step(index, metrics)
         self.tracker.tick()
 
     def announce(self, outcome: Outcome, print_in_full: Callable[[], None]) -> None:

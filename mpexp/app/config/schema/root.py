@@ -10,6 +10,7 @@ from mpexp.errors import MpexpError
 from mpexp.settings import (
     BACKENDS,
     DEVICES,
+    SCAN_OF_FLOAT32,
     TASKS,
     Execution,
     Policy,
@@ -39,10 +40,13 @@ class TrainConfig:
     epochs: int
     batch_size: int
     execution: str
+    steps_per_epoch: int | None = None
 
     def __post_init__(self) -> None:
         require_integer("train.epochs", self.epochs, 1)
         require_integer("train.batch_size", self.batch_size, 1)
+        if self.steps_per_epoch is not None:
+            require_integer("train.steps_per_epoch", self.steps_per_epoch, 1)
         self.mode()
 
     def mode(self) -> Execution:
@@ -98,6 +102,8 @@ class Config:
         if self.task == "calibrate":
             self._require_calibration()
             return
+        if self.task == "scan" and self.policy.name == "float32":
+            raise MpexpError(SCAN_OF_FLOAT32)
         for key in ("operator", "rtol", "atol", "replay"):
             if getattr(self, key) is not None:
                 raise MpexpError(
