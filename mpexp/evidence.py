@@ -39,7 +39,7 @@ class Run:
     initial_state: State = field(default_factory=dict, repr=False)
     final_state: State = field(default_factory=dict, repr=False)
     last_update: State = field(default_factory=dict, repr=False)
-    """What the last step added to each trainable weight."""
+    """What the last step added to each trainable weight. Kept for the baseline alone."""
     worst_batch: int = 0
     """Of the training and then the validation batches, the one whose inference loss is furthest from float32's."""
 
@@ -315,6 +315,13 @@ class Evidence:
     work: Work | None = None
     """Needs `work`."""
     unexamined: tuple[Unexamined, ...] = ()
+    first_loss: float = np.nan
+    """Of the first forward pass."""
+
+    @property
+    def kinds(self) -> dict[str, str]:
+        """Each layer's class name, by its path."""
+        return {layer.where: layer.kind for layer in self.dtypes}
 
     @property
     def format(self) -> Format:

@@ -52,7 +52,7 @@ class Policy:
     loss_scale: str | float = "auto"
     """`auto` (what `compile` chose), `dynamic`, `none` or a fixed scale."""
     keep_float32: tuple[str, ...] = ()
-    """Layer paths or globs, `input` and `loss`. A pin covers a layer and its sublayers."""
+    """Layer paths, globs or class names, `input` and `loss`. A pin covers a layer and its sublayers."""
 
     def __post_init__(self) -> None:
         require_choice("policy", self.name, POLICIES)

@@ -18,7 +18,7 @@ RULE = "An audit calls it several times, and it must make the same model each ti
 
 def require_repeatable(trainer: PairedTrainer, evidence: Evidence) -> None:
     try:
-        twins = [trainer.build_again(FLOAT32) for _ in range(2)]
+        twins = [trainer.reference, trainer.build_again(FLOAT32)]
     except Exception as error:
         raise_if_out_of_memory(error)
         raise ModelError(f"The builder raises when called again, even in float32. {RULE} {summarise(error)}") from error

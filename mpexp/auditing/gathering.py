@@ -1,8 +1,8 @@
 """Gathers the evidence on one policy, going deeper only where a check needs it and something looks suspect."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -15,7 +15,6 @@ from mpexp.checks.updates import gradient_ratio
 from mpexp.errors import ModelError, raise_if_out_of_memory
 from mpexp.evidence import Evidence, Run, Trials
 from mpexp.keras_support import internals
-from mpexp.keras_support.building import Construction
 from mpexp.replay import steps
 from mpexp.replay.capture import Capture, with_dtypes
 from mpexp.replay.crashes import line_of, locate_crash, summarise
@@ -37,14 +36,23 @@ REPEATS = 3
 """Jittered trainings that each side gains while the comparison of losses is undecided."""
 
 
+@dataclass(frozen=True)
+class Screen:
+    """What a policy must pass before it is trained."""
+
+    snapshots: Sequence[Snapshot] = ()
+    predicts_wrongly: Callable[[Evidence], bool] | None = None
+    """Asked of the predictions at float32's trained weights."""
+
+
 def gather(
-    trainer: PairedTrainer, baseline: Run, policy: Policy, needs: Needs, observer: Observer, screen: Sequence[Snapshot]
+    trainer: PairedTrainer, baseline: Run, policy: Policy, needs: Needs, observer: Observer, screen: Screen
 ) -> tuple[Evidence, list[Snapshot]]:
-    """The evidence, and the snapshots that were replayed for it. A policy that fails at `screen` is not trained."""
+    """The evidence, and the snapshots that were replayed for it."""
     evidence = Evidence(policy, baseline, None, loss_margin=needs.loss_margin)
     if evidence.is_reference:
         return _with_first_pass(replace(evidence, candidate=baseline), trainer, trainer.reference, False), []
-    reference, construction = trainer.reference, Construction(policy)
+    reference, construction = trainer.reference, trainer.construction(policy)
     evidence = replace(evidence, paths=tuple(reference.layers), step_source=line_of(type(reference.model).train_step))
     evidence = replace(evidence, own_step=not evidence.is_scan and internals.overrides(reference.model, "train_step"))
 
@@ -63,13 +71,17 @@ def gather(
     # Scan the first weights.
     try:
         evidence = _with_first_pass(evidence, trainer, candidate, needs.work)
-        screened = with_replays(evidence, trainer, candidate, screen)
+        for snapshot in screen.snapshots:
+            if needs.layer_limits.failures(screened := with_replays(evidence, trainer, candidate, [snapshot])):
+                return screened, []
+        if screen.predicts_wrongly and screen.predicts_wrongly(
+            screened := with_predictions(evidence, trainer, candidate)
+        ):
+            return screened, []
     except Exception as error:
         raise_if_out_of_memory(error)
         _require_replayable(trainer)
         return crashed(error, "in the forward pass")
-    if needs.layer_limits.failures(screened):
-        return screened, []
     if evidence.is_scan:
         observer.begin("scan", None)
         try:

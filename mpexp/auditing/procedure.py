@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -13,15 +13,16 @@ import numpy as np
 from mpexp import backend
 from mpexp.auditing.builder import require_repeatable, whose_fault
 from mpexp.auditing.coverage import coverage_of
-from mpexp.auditing.gathering import gather
-from mpexp.checks.check import Check, apply_checks, needs_of
+from mpexp.auditing.gathering import Screen, gather
+from mpexp.checks.check import Check, Needs, apply_checks, needs_of
 from mpexp.diagnosis.blame import find_culprits, merge_repeats
-from mpexp.diagnosis.halving import Diagnosis, locate_by_pins
+from mpexp.diagnosis.halving import Diagnosis, SearchEnded, bounded, locate_by_pins
 from mpexp.diagnosis.repair import find_repair
 from mpexp.errors import MpexpError, raise_if_out_of_memory
 from mpexp.evidence import Evidence, Run
 from mpexp.keras_support import internals
 from mpexp.keras_support.building import check_pins, preserved_random_state
+from mpexp.replay.snapshots import Snapshot
 from mpexp.report import Finding, Report
 from mpexp.settings import SCAN_OF_FLOAT32, Policy
 from mpexp.training.draws import paired_draws
@@ -60,9 +61,9 @@ def run_audit(
     def attempt(changed: Policy) -> Diagnosis:
         # The snapshots hold this policy's loss scales, which say nothing about a policy that scales otherwise.
         scales_alike = (changed.name, changed.loss_scale) == (policy.name, policy.loss_scale)
-        found = diagnose(gather(trainer, baseline, changed, needs, Silent(), snapshots if scales_alike else ())[0])
+        found = diagnose(gather(trainer, baseline, changed, needs, Silent(), screen if scales_alike else Screen())[0])
         # A search makes many attempts, and needs none of their weights.
-        run = found.evidence.candidate and replace(found.evidence.candidate, final_state={}, last_update={})
+        run = found.evidence.candidate and replace(found.evidence.candidate, final_state={})
         return replace(found, evidence=replace(found.evidence, candidate=run))
 
     with _isolated(device) as stand_ins:
@@ -74,18 +75,32 @@ def run_audit(
         report = Report("error", policy.name, trainer.training.seed, device.name, keras.backend.backend(), execution)
         if not baseline.finite and policy.name != "float32":
             return replace(report, metrics={"baseline": baseline.metrics}, error=_not_finite(baseline))
-        evidence, snapshots = gather(trainer, baseline, policy, needs, observer, screen=())
+        evidence, snapshots = gather(trainer, baseline, policy, needs, observer, Screen())
         diagnosis = diagnose(evidence)
+        screen = _screen(diagnosis, snapshots, needs, diagnose)
+        parameters = sum(weight.size for weight in baseline.initial_state.values())
         if diagnosis.failed - {"dtypes"} and not evidence.is_reference:
             require_repeatable(trainer, evidence)
             if not diagnosis.culprits and "dtypes" not in diagnosis.failed:
                 observer.begin("search", None)
-                diagnosis = locate_by_pins(diagnosis, attempt)
+                with suppress(SearchEnded):
+                    diagnosis = locate_by_pins(diagnosis, bounded(attempt, parameters))
         if repair and diagnosis.failed:
             observer.begin("repair", None)
-            report = replace(report, repair=find_repair(diagnosis, attempt))
+            report = replace(report, repair=find_repair(diagnosis, bounded(attempt, parameters), trainer))
         report = replace(report, coverage=coverage_of(evidence, trainer.reference, needs))
     return _conclude(report, diagnosis, [*device.warnings, *sorted(stand_ins), device.slow_path(policy.compute_dtype)])
+
+
+def _screen(
+    failed: Diagnosis, snapshots: list[Snapshot], needs: Needs, diagnose: Callable[[Evidence], Diagnosis]
+) -> Screen:
+    """Whatever showed the harm without training."""
+    probes = {grade.replay.probe for grade in needs.layer_limits.failures(failed.evidence)}
+    harmed = tuple(snapshot for snapshot in snapshots if snapshot.name in probes)
+    if "predictions" not in failed.failed or failed.evidence.is_scan:
+        return Screen(harmed)
+    return Screen(harmed, lambda evidence: "predictions" in diagnose(evidence).failed)
 
 
 def _not_finite(baseline: Run) -> str:

@@ -17,7 +17,7 @@ from jax.extend import core
 from mpexp.backend.gradients import by_slot, measure_gradients, optimizers_of
 from mpexp.backend.protocol import Backend, Function, Gpu, GradientTap, Operation, StepGradients
 from mpexp.keras_support.internals import optimizer_weights, passes_through_layer, replaced
-from mpexp.parts.sources import stack_lines, user_line
+from mpexp.parts.sources import stack_lines, telling_line
 from mpexp.settings import Execution
 
 LOG_KEY = "mpexp_gradients"
@@ -95,7 +95,7 @@ class JaxBackend:
             name = str(equation.params.get("name") or equation.primitive.name).replace("_", "")
             frames = equation.source_info.traceback.frames if equation.source_info.traceback else []
             lines = [(frame.file_name, frame.line_num) for frame in frames]
-            place = user_line(lines, callers), passes_through_layer(lines, callers)
+            place = telling_line(lines, callers), passes_through_layer(lines, callers)
             seen.append(Operation(name, _numbers(inputs), _numbers(outputs), *place))
         return seen
 

@@ -23,7 +23,7 @@ from mpexp.keras_support.internals import (
     replaced,
     takes_direct_feed,
 )
-from mpexp.parts.sources import stack_lines, user_line
+from mpexp.parts.sources import stack_lines, telling_line
 from mpexp.settings import Execution
 
 # Outside XLA, a CPU adds these up in half precision. A GPU and XLA use float32.
@@ -103,7 +103,7 @@ class TensorFlowBackend:
         def note(kind: str, inputs: tuple, attrs: Any, outputs: tuple, op_name: Any = None, graph: Any = None) -> None:
             if graph is None and len(seen) < most:
                 lines, backward = stack_lines(), _forward_line(forward)
-                if (source := backward or user_line(lines, callers)) is not None:
+                if (source := backward or telling_line(lines, callers)) is not None:
                     forward.append((kind, (*inputs, *outputs), source))
                 name, in_layer = kind.removesuffix("V2").lower(), bool(backward) or passes_through_layer(lines, callers)
                 seen.append(Operation(name, numbers(inputs), numbers(outputs), source, in_layer))

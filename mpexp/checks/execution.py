@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from mpexp.checks.check import Needs, margin_in, require_limits
+from mpexp.checks.grades import LayerLimits
 from mpexp.checks.losses import loss_yardstick
 from mpexp.evidence import Evidence
 from mpexp.report import Finding, Status
@@ -62,7 +63,10 @@ class DeviceKernels:
     def __call__(self, evidence: Evidence) -> list[Finding]:
         if not evidence.measurements:
             return [Finding("device_kernels", "skip", "No layer was replayed.")]
-        error, where = max((replay.kernel_error or 0.0, replay.where) for replay in evidence.measurements)
+        # A layer that fails anyway has to be pinned, and then runs on other kernels.
+        failing = {grade.replay.where for grade in LayerLimits().failures(evidence)}
+        others = [replay for replay in evidence.measurements if replay.where not in failing]
+        error, where = max(((replay.kernel_error or 0.0, replay.where) for replay in others), default=(0.0, ""))
         if not error:
             return [Finding("device_kernels", "pass", "No replayed error comes from this device's kernels.", 0.0)]
         if (evidence.candidate or evidence.baseline).execution == Execution.XLA:
@@ -70,6 +74,6 @@ class DeviceKernels:
             return [Finding("device_kernels", "pass", message, error, None, where)]
         message = (
             f"Outside XLA this device adds up in {evidence.format.name}, which costs {error:,.0f} roundoffs here. "
-            "The layer is not at fault. On a CPU, compile with jit_compile=True."
+            "That error is the device's. On a CPU, compile with jit_compile=True."
         )
         return [Finding("device_kernels", "warn", message, error, None, where)]

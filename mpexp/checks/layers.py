@@ -1,11 +1,11 @@
 """Whether the layers compute in the policy's dtype, and what that costs each of them."""
 
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 
 from mpexp.checks.check import Needs, not_compared, require_limits
 from mpexp.checks.grades import LayerLimits
 from mpexp.evidence import Evidence
+from mpexp.pins import covered_by
 from mpexp.report import Finding, Status, share_text
 
 MOST_NAMED = 5
@@ -55,7 +55,7 @@ class PolicyReach:
 
 
 def _why_float32(where: str, evidence: Evidence) -> str:
-    if any(fnmatchcase(where, f"{pin}{tail}") for pin in evidence.policy.keep_float32 for tail in ("", "/*")):
+    if where in covered_by(evidence.policy.keep_float32, evidence.kinds):
         return "because keep_float32 pins them"
     if any(layer.where == where and layer.compute != evidence.format.name for layer in evidence.dtypes):
         return "because dtype= or a stored configuration gives them a policy of their own"

@@ -11,6 +11,9 @@ from mpexp.settings import Policy
 
 MOST_STAGES = 3
 """A harm that needs more pins than this, and most of the model, is no one stage's."""
+FEWEST_ATTEMPTS, MOST_ATTEMPTS = 8, 64
+SEARCH_PARAMETERS = 200_000_000
+"""Between those two, a search's attempts times the model's parameters."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,23 @@ class Diagnosis:
 
 Attempt = Callable[[Policy], Diagnosis]
 """Audits a policy, and may stop at the first fault."""
+
+
+class SearchEnded(Exception):
+    """A search has used up its attempts."""
+
+
+def bounded(attempt: Attempt, parameters: int) -> Attempt:
+    """For one search. The larger the model, the fewer attempts."""
+    most, tried = min(max(SEARCH_PARAMETERS // max(parameters, 1), FEWEST_ATTEMPTS), MOST_ATTEMPTS), set()
+
+    def counted(policy: Policy) -> Diagnosis:
+        tried.add(policy)
+        if len(tried) > most:
+            raise SearchEnded(f"The search stopped after {most} attempts, its limit for a model of this size.")
+        return attempt(policy)
+
+    return counted
 
 
 def pinned(policy: Policy, pins: Sequence[str]) -> Policy:

@@ -2,12 +2,13 @@
 
 import difflib
 import functools
+import inspect
 import random
+import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -16,6 +17,8 @@ from mpexp.errors import ModelError, MpexpError
 from mpexp.keras_support import internals
 from mpexp.keras_support.paths import layer_paths
 from mpexp.numerics.formats import HALF
+from mpexp.parts.sources import is_users, user_line
+from mpexp.pins import OUTSIDE_LAYERS, named_by
 from mpexp.settings import FLOAT32, Policy
 
 Builder = Callable[[], keras.Model]
@@ -23,13 +26,21 @@ Identity = tuple[str, str, int]
 """Class, name and how many such came before: what tells a layer's twin in another build."""
 
 
+class Origin(NamedTuple):
+    """Where in the user's code a layer is created."""
+
+    line: str | None
+    direct: bool
+    """Whether that line calls the layer's own constructor."""
+
+
 def build_model(
     build: Builder, policy: str = "mixed_float16", keep_float32: Sequence[str] = (), loss_scale: str | float = "auto"
 ) -> keras.Model:
     """Calls `build` under `policy`, keeping the named layers and their sublayers in float32.
 
-    A pin is a layer's path, a glob, `"input"` or `"loss"`. The global policy is left as it was, yet policy and pins
-    also hold for sublayers that are only created at the first call. With pins, `build` is called twice.
+    A pin is a layer's path, a glob, a class name, `"input"` or `"loss"`. The global policy is left as it was, yet
+    policy and pins also hold for sublayers that are only created at the first call. With pins, `build` is called twice.
     """
     return Construction(Policy(policy, loss_scale, keep_float32)).run(build)  # type: ignore[arg-type]
 
@@ -37,12 +48,16 @@ def build_model(
 class Construction:
     """One build of a model, which goes on whenever a layer creates sublayers at its first call."""
 
-    def __init__(self, policy: Policy) -> None:
-        self.policy = policy
+    def __init__(self, policy: Policy, rehearsal: "Construction | None" = None) -> None:
+        """`rehearsal` is a finished float32 build, which spares pins a build of their own."""
+        self.policy, self._rehearsal = policy, rehearsal
         self.model: keras.Model | None = None
         self.identities: dict[int, Identity] = {}
         """Of everything made by this build, by `id`."""
+        self.origins: dict[int, Origin] = {}
+        """Of the layers of a float32 build, by `id`."""
         self._made: list[Any] = []
+        self._made_by_builder: dict[int, Identity] = {}
         self._counts: Counter[tuple[str, str]] = Counter()
         self._names = internals.new_name_counters()
         self._pinned: set[Identity] = set()
@@ -52,16 +67,16 @@ class Construction:
         require_builder(build)
         if self.policy.keep_float32:
             # A layer fixes its dtype when it is made, before it has a path. So find the paths on a rehearsal.
-            rehearsal = Construction(FLOAT32)
+            rehearsal = self._rehearsal or Construction(FLOAT32)
             with preserved_random_state():
-                rehearsed = rehearsal.run(build)
-            known = rehearsal.identities
+                rehearsed = rehearsal.run(build) if rehearsal.model is None else rehearsal.model
+            known = rehearsal._made_by_builder
             self._pinned = {known[id(layer)] for layer in self._pinned_layers(rehearsed) if id(layer) in known}
         with self._scope(self.policy.name):
             model, left_behind = build(), keras.config.dtype_policy().name
         if not isinstance(model, keras.Model):
             raise ModelError(f"The builder returned {type(model).__name__}, not a Keras model. Return the model.")
-        self.model = model
+        self.model, self._made_by_builder = model, dict(self.identities)
         _require_policy(self.policy, left_behind, model)
         if "input" in self.policy.keep_float32:
             model.autocast = False
@@ -71,8 +86,9 @@ class Construction:
         return model
 
     def _pinned_layers(self, model: keras.Model) -> list[keras.Layer]:
-        pins = self.policy.keep_float32
-        named = [layer for path, layer in layer_paths(model).items() if any(_matches(path, pin) for pin in pins)]
+        pins, layers = self.policy.keep_float32, layer_paths(model)
+        kinds = _kinds(layers)
+        named = [layers[path] for pin in pins for path in named_by(pin, kinds)]
         if "input" in pins:
             named += internals.input_readers(model)
         return [member for layer in named for member in (layer, *layer_paths(layer).values())]
@@ -101,6 +117,8 @@ class Construction:
             if made.dtype in HALF:
                 internals.set_loss_dtype(made, "float32")
         elif isinstance(made, keras.Layer):
+            if reference:
+                self.origins[id(made)] = _origin_of(made)
             if reference or identity in self._pinned:
                 pin_layer(made)
             internals.around_first_build(made, functools.partial(self._building, made, identity))
@@ -135,10 +153,12 @@ def _require_policy(policy: Policy, left_behind: str, model: keras.Model) -> Non
 
 
 def check_pins(policy: Policy, model: keras.Model) -> None:
-    paths = list(layer_paths(model))
+    kinds = _kinds(layer_paths(model))
+    paths = list(kinds)
     for pin in policy.keep_float32:
-        if pin not in ("input", "loss") and not any(_matches(path, pin) for path in paths):
-            near = [path for path in paths if path.endswith(f"/{pin}")] or difflib.get_close_matches(pin, paths)
+        if pin not in OUTSIDE_LAYERS and not named_by(pin, kinds):
+            near = [path for path in paths if path.endswith(f"/{pin}")]
+            near = near or difflib.get_close_matches(pin, {*paths, *kinds.values()})
             choices = ", ".join(near or [*paths[:20], "input", "loss"])
             raise MpexpError(f"keep_float32 names {pin!r}, which matches no layer. Choose from: {choices}.")
 
@@ -153,8 +173,20 @@ def preserved_random_state() -> Iterator[None]:
         np.random.set_state(numpy)
 
 
-def _matches(path: str, pin: str) -> bool:
-    return path == pin or fnmatchcase(path, pin)
+def _kinds(layers: dict[str, keras.Layer]) -> dict[str, str]:
+    return {path: type(layer).__name__ for path, layer in layers.items()}
+
+
+def _origin_of(layer: keras.Layer) -> Origin:
+    """From inside its constructor."""
+    lines: list[tuple[str, int]] = []
+    for frame, line in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code is Construction.run.__code__:
+            break
+        lines.append((frame.f_code.co_filename, line))
+        if frame.f_locals.get("self") is layer:
+            lines.clear()
+    return Origin(user_line(lines), bool(lines) and is_users(lines[0][0]))
 
 
 def pin_layer(layer: keras.Layer, dtype: str = "float32") -> None:

@@ -41,7 +41,9 @@ def to_array(tensor: Any) -> np.ndarray:
     return widen(np.stack([array.real, array.imag], -1) if array.dtype.kind == "c" else array)
 
 
-def flat(tensors: list[Any]) -> np.ndarray:
+def flat(tensors: list[Any], least: type = np.float64) -> np.ndarray:
+    """One array, of `least` unless a tensor is wider."""
     arrays = [ops.convert_to_numpy(tensor).ravel() for tensor in tensors]
     with np.errstate(invalid="ignore"):
-        return np.concatenate(arrays, dtype=np.float64, casting="unsafe") if arrays else np.zeros(0)
+        dtype = np.float64 if any(array.dtype == np.float64 for array in arrays) else least
+        return np.concatenate(arrays, dtype=dtype, casting="unsafe") if arrays else np.zeros(0)

@@ -11,7 +11,9 @@ def widen(values: object) -> np.ndarray:
 
 
 def norm(values: np.ndarray) -> float:
-    return float(np.linalg.norm(values.ravel()))
+    """Not through BLAS, whose threads go on spinning after every call."""
+    values = values.ravel()
+    return math.sqrt(np.einsum("i,i", values, values, dtype=np.float64))
 
 
 def difference(reference: np.ndarray, candidate: np.ndarray) -> np.ndarray:
@@ -23,7 +25,7 @@ def difference(reference: np.ndarray, candidate: np.ndarray) -> np.ndarray:
 
 
 def relative_error(reference: np.ndarray, candidate: np.ndarray, least_norm: float = 0.0) -> float:
-    """The L2 error over the reference's norm, or over `least_norm` if that is larger. Both sides are float64."""
+    """The L2 error over the reference's norm, or over `least_norm` if that is larger."""
     error = norm(difference(reference, candidate))
     if not math.isfinite(error):
         return math.inf

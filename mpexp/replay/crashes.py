@@ -13,7 +13,7 @@ from mpexp.keras_support.internals import added_losses
 from mpexp.keras_support.paths import layer_paths
 from mpexp.keras_support.tensors import dtype_of
 from mpexp.numerics.formats import HALF
-from mpexp.parts.sources import is_users, user_line
+from mpexp.parts.sources import is_users, telling_line, user_line
 
 STEPS = ("train_step", "test_step", "predict_step")
 
@@ -43,7 +43,7 @@ def locate_crash(error: BaseException, phase: str, path_of: Callable[[Any], str 
         )
         return Crash(path_of(layer) or default, phase, f"{problem} {summarise(error)}", definition_of(layer))
     places = (_place(frame, path_of) for frame, _ in frames)
-    source = user_line((frame.f_code.co_filename, line) for frame, line in frames)
+    source = telling_line((frame.f_code.co_filename, line) for frame, line in frames)
     where = next(filter(None, places), default)
     # The model's own code is its `call`, unless one of its steps crashed outside that.
     methods = (frame.f_code.co_name for frame, _ in frames if is_users(frame.f_code.co_filename))

@@ -38,12 +38,27 @@ def find_mechanism(operations: list[Operation], format_: Format, finite: bool) -
     return None
 
 
+def unless_shared(operations: list[Operation], in_float32: Callable[[], list[Operation]]) -> list[Operation]:
+    """Without those whose results are not finite in float32 either, such as a logarithm of 0 that is never used."""
+
+    def mark(op: Operation) -> tuple[str, str | None, int]:
+        return op.name, op.source, sum(int((~np.isfinite(output)).sum()) for output in op.outputs)
+
+    marks = list(map(mark, operations))
+    if not any(count for _, _, count in marks):
+        return operations
+    shared = {found for found in map(mark, in_float32()) if found[2]}
+    return [op for op, found in zip(operations, marks, strict=True) if found not in shared]
+
+
 def _not_finite(name: str, inputs: list[np.ndarray], output: np.ndarray, format_: Format) -> tuple[str, str] | None:
     if np.isfinite(output).all():
         return None
     limit = f"{format_.name}, which ends at {format_.largest:.5g}"
     if not all(np.isfinite(x).all() for x in inputs):
-        return "overflow", f"A constant or weight used in `{name}` is too large for {limit}, and becomes infinite."
+        detail = f"A constant or weight used in `{name}` is too large for {limit}, and becomes infinite."
+        times_zero = name in ("mul", "multiply") and np.isnan(output).any()
+        return "overflow", detail + " Multiplied by zero, as in a mask, it gives NaN." * bool(times_zero)
     pole = inputs[0 if name in ("log", "rsqrt", "reciprocal", "pow", "sqrtgrad") else -1] if inputs else output
     if name in POLES and (pole == 0).any():
         return "underflow", (

@@ -168,7 +168,12 @@ class StagePair:
     def state_error(self, reference: Result, result: Result) -> float | None:
         if not self._updates_state:
             return None
-        return relative_error(reference.state - self._state, result.state - self._state) / self.probe.format.roundoff
+        before = {index: self._before(index) for index in {*self.reference.state, *reference.state, *result.state}}
+        changes = (
+            np.concatenate([side.state.get(index, value) - value for index, value in before.items()])
+            for side in (reference, result)
+        )
+        return relative_error(next(changes), next(changes)) / self.probe.format.roundoff
 
     def _usual_row(self, output: np.ndarray) -> float:
         """The norm that a single row's error is held against, so that a row near zero does not look ruined."""
@@ -176,13 +181,13 @@ class StagePair:
             return 0.0
         return float(np.median(np.linalg.norm(output.reshape(len(output), -1), axis=1)))
 
-    @cached_property
-    def _state(self) -> np.ndarray:
-        return flat([variable.value for variable in self.reference_stage.non_trainable])
+    def _before(self, index: int) -> np.ndarray:
+        return flat([self.reference_stage.non_trainable[index].value])
 
     @cached_property
     def _updates_state(self) -> bool:
-        return not np.array_equal(self.reference.state, self._state, equal_nan=True)
+        assigned = self.reference.state.items()
+        return not all(np.array_equal(value, self._before(index), equal_nan=True) for index, value in assigned)
 
     @cached_property
     def _unit_gradients(self) -> list[float]:

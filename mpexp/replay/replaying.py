@@ -19,7 +19,7 @@ from mpexp.numerics.closeness import relative_error
 from mpexp.replay import measures
 from mpexp.replay.capture import LOSS, MODEL
 from mpexp.replay.crashes import definition_of, summarise
-from mpexp.replay.mechanisms import find_mechanism
+from mpexp.replay.mechanisms import find_mechanism, unless_shared
 from mpexp.replay.pair import Probe, StagePair
 from mpexp.replay.shaking import NUDGE, SHAKE
 from mpexp.replay.stage import Result
@@ -212,7 +212,8 @@ def _explain(pair: StagePair, replay: Replay, scale: float) -> Mechanism:
         backward = pair.cotangents if (replay.gradient_error or 0) > _kinks(pair.probe) else None
         with tolerated():  # Without the operations, the culprit's message is only less specific.
             operations = pair.candidate_stage.operations(pair.given, backward, scale)
-            found = find_mechanism(operations, pair.probe.format, finite)
+            own = unless_shared(operations, lambda: pair.reference_stage.operations(pair.inputs, backward, 1.0))
+            found = find_mechanism(own, pair.probe.format, finite)
     found = found or Mechanism("lost resolution" if finite else "overflow", "")
     definition = None if pair.path == LOSS else definition_of(pair.candidate_stage.layer)
     # A Functional model has no `call` to point at, only the lines that wired its operations.

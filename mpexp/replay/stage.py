@@ -19,15 +19,13 @@ from mpexp.replay.mechanisms import MOST_OPERATIONS
 
 @dataclass(frozen=True)
 class Result:
-    """Everything is float64."""
-
     outputs: list[np.ndarray]
     added_loss: np.ndarray
     """The sum of what the stage passed to `add_loss`."""
     gradients: list[np.ndarray]
-    """Unscaled, and flat: one for all the inputs and one for all the weights. Empty without a backward pass."""
-    state: np.ndarray
-    """The non-trainable weights afterwards, flat."""
+    """Unscaled, flat and float32: one for all the inputs and one for all the weights. Empty without a backward pass."""
+    state: dict[int, np.ndarray]
+    """Each non-trainable weight that the call assigned, by its place among them. Frozen weights are never read."""
 
 
 class Stage:
@@ -63,8 +61,8 @@ class Stage:
         return Result(
             [to_array(output) for output in outputs],
             to_array(added_loss),
-            [flat(group) / scale for group in pooled],
-            flat(state),
+            [flat(group, np.float32) / scale for group in pooled],
+            {index: flat([value]) for index, value in state.items()},
         )
 
     def operations(self, inputs: list[Any], cotangents: list[Any] | None, scale: float) -> list[Operation]:
@@ -93,7 +91,7 @@ class Stage:
 
         return compute
 
-    def _call(self, inputs: list[Any], values: dict[int, Any]) -> tuple[list[Any], Any, list[Any]]:
+    def _call(self, inputs: list[Any], values: dict[int, Any]) -> tuple[list[Any], Any, dict[int, Any]]:
         replacements = iter(inputs)
         leaves = [keep_mask(leaf, next(replacements)) if is_float(leaf) else leaf for leaf in self.call.leaves]
         args, kwargs = tree.pack_sequence_as((self.call.args, self.call.kwargs), leaves)
@@ -102,13 +100,15 @@ class Stage:
         attributes = dict(vars(self.layer))
         try:
             with keras.StatelessScope(mapping, collect_losses=True) as scope:
+                before = list(map(scope.get_current_value, self.non_trainable))
                 with internals.inside_call(self.call.context):
                     outputs = (self._target if self.call.passed is None else self._between)(*args, **kwargs)
                 added = sum((ops.sum(ops.cast(loss, "float32")) for loss in scope.losses), ops.zeros(()))
         finally:
             vars(self.layer).update(attributes)
         numeric = [tensor for tensor in tensors_in(outputs) if dtype_of(tensor) != "string"]
-        return numeric, added, [scope.get_current_value(variable) for variable in self.non_trainable]
+        after = enumerate(map(scope.get_current_value, self.non_trainable))
+        return numeric, added, {index: value for index, value in after if value is not before[index]}
 
     def _between(self, args: tuple, returned: list[Any], /, **kwargs: Any) -> list[Any]:
         """The block's own operations. Each sublayer returns what it is told to, and what it is given is an output."""

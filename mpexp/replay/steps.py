@@ -32,8 +32,9 @@ LARGE_SCALE = 2.0**15
 
 
 def drifts(baseline: Run, run: Run) -> dict[str, Gap]:
-    trained = _change_error(baseline, run, baseline.weight_names)
-    return {name: Gap(_change_error(baseline, run, [name]), trained) for name in _states(baseline, run)}
+    states = _states(baseline, run)
+    trained = _change_error(baseline, run, baseline.weight_names) if states else 0.0
+    return {name: Gap(_change_error(baseline, run, [name]), trained) for name in states}
 
 
 def short_runs(evidence: Evidence, trainer: PairedTrainer, candidate: Runner, mode: Execution) -> tuple[ShortRun, ...]:
@@ -143,6 +144,7 @@ def _noting(method: Any, called: set[int]) -> Callable[..., Any]:
 def _states(reference: Run, run: Run) -> list[str]:
     """The weights that change without being trained. One that grows far more in `run` holds scaled gradients."""
     names = [name for name, value in reference.final_state.items() if value.dtype.kind == "f"]
+    names = [name for name in names if reference.final_state[name] is not reference.initial_state[name]]
     changes = {name: norm(_change(reference, [name])) for name in names if name not in reference.weight_names}
     return [name for name, size in changes.items() if 0 < size < math.inf and norm(_change(run, [name])) <= 4 * size]
 
@@ -155,7 +157,7 @@ def _rounded(name: str, reference: Run, run: Run, roundoff: float) -> bool:
 
 
 def _change(run: Run, names: Iterable[str]) -> np.ndarray:
-    return np.concatenate([widen(run.final_state[name] - run.initial_state[name]).ravel() for name in names])
+    return np.concatenate([np.ravel(run.final_state[name] - run.initial_state[name]) for name in names])
 
 
 def _change_error(reference: Run, run: Run, names: Iterable[str]) -> float:

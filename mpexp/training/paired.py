@@ -18,7 +18,7 @@ from mpexp.data.dataset import Dataset, check_labels
 from mpexp.errors import ModelError, raise_if_out_of_memory
 from mpexp.evidence import Run, State
 from mpexp.keras_support import internals
-from mpexp.keras_support.building import Builder, Construction
+from mpexp.keras_support.building import Builder, Construction, Origin
 from mpexp.keras_support.paths import layer_paths, variable_paths
 from mpexp.settings import FLOAT32, Execution, Policy, Training
 from mpexp.training.batches import Batch, Schedule
@@ -44,11 +44,12 @@ class PairedTrainer:
         self._build, self._dataset, self._reuse = build, dataset, reuse
         self.training, self.device, self.feed = training, device, Feed(dataset, training, trains)
         self._runners: dict[Policy, Runner] = {}
+        self._rehearsal = Construction(FLOAT32)
         self._repeats: dict[tuple[float, int, frozenset[int]], dict[str, float]] = {}
 
     @cached_property
     def _first_build(self) -> tuple[Runner, State, dict[Any, str]]:
-        construction = Construction(FLOAT32)
+        construction = self._rehearsal
         model = self._construct(construction)
         paths = {construction.identities[id(layer)]: path for path, layer in layer_paths(model).items()}
         paths[construction.identities[id(model)]] = model.name
@@ -74,9 +75,15 @@ class PairedTrainer:
         """The training batches, then the validation batches."""
         return [*self.schedule.batches, *self.feed.validation]
 
+    def construction(self, policy: Policy) -> Construction:
+        return Construction(policy, self._rehearsal)
+
+    def origin(self, path: str) -> Origin:
+        return self._rehearsal.origins[id(layer_paths(self._rehearsal.model)[path])]
+
     def build_again(self, policy: Policy) -> Runner:
         """A model that shares nothing with the others."""
-        return Runner(self._construct(Construction(policy)), self.feed)
+        return Runner(self._construct(self.construction(policy)), self.feed)
 
     def path_finder(self, construction: Construction) -> Callable[[keras.Layer], str | None]:
         """Names a candidate's layer after its float32 twin, which works even if the build never finished."""
@@ -136,7 +143,8 @@ class PairedTrainer:
         if on_gpu:
             backend.active().take_peak_memory()
         between = runner.undoing(undone) if undone else None
-        run = runner.train(self.schedule, start, mode, observer or Silent(), scale, between)
+        is_baseline = runner is self.reference and observer is not None
+        run = runner.train(self.schedule, start, mode, observer or Silent(), scale, between, is_baseline)
         metrics = dict(run.metrics)
         if on_gpu and (peak := backend.active().take_peak_memory()):
             metrics["peak_memory_bytes"] = peak

@@ -5,10 +5,11 @@ import numpy as np
 import pytest
 from keras import layers, ops
 
+from mpexp.data.dataset import Dataset
 from mpexp.keras_support import internals
-from mpexp.settings import Execution
-from mpexp.training.batches import Schedule, make_batches
+from mpexp.settings import Execution, Training
 from mpexp.training.draws import paired_draws
+from mpexp.training.feed import Feed
 from mpexp.training.progress import Silent
 from mpexp.training.runner import Runner
 from tests.small import compiled, data, stack
@@ -47,22 +48,16 @@ def test_construction_is_seen_and_leaves_configs_whole():
     assert Plain.from_config(objects[0].get_config()).name == "plain"
 
 
-def test_a_direct_feed_trains_as_a_dataset_does():
-    class OwnFit(keras.Sequential):
-        def fit(self, x, **options):
-            given.append(x)
-            return super().fit(x, **options)
-
-    given, weights = [], []
-    x, y = data(80)
-    batches = make_batches((x, y, np.linspace(0, 2, 80)), 32, seed=0)
-    for kind in (keras.Sequential, OwnFit):
-        keras.utils.set_random_seed(0)
-        runner = Runner(compiled(kind([keras.Input((6,)), layers.Dense(3)])))
-        weights += [runner.train(Schedule(batches, 6), {}, Execution.XLA, Silent()).final_state.values()]
-        assert keras.backend.backend() == "jax" or internals.takes_direct_feed(runner.model) == (not given)
-    assert isinstance(given[0], keras.utils.PyDataset)
-    np.testing.assert_equal(*map(list, weights))
+def test_a_direct_feed_trains_as_arrays_do():
+    arrays = (*data(80), np.linspace(0, 2, 80))
+    ours, plain = (compiled(keras.Sequential([keras.Input((6,)), layers.Dense(3)])) for _ in range(2))
+    plain.set_weights(ours.get_weights())
+    feed = Feed(Dataset(arrays), Training(epochs=2))
+    Runner(ours, feed).train(feed.schedule, {}, Execution.XLA, Silent())
+    plain.fit(arrays[0], arrays[1], sample_weight=arrays[2], epochs=2, shuffle=False, verbose=0)
+    assert keras.backend.backend() == "jax" or internals.takes_direct_feed(ours)
+    for got, expected in zip(ours.get_weights(), plain.get_weights(), strict=True):
+        np.testing.assert_allclose(got, expected, atol=1e-5)
 
 
 def test_own_variables_add_up_to_the_models():

@@ -3,10 +3,14 @@ import numpy as np
 import pytest
 
 from mpexp.errors import DataError
-from mpexp.training.batches import Schedule, make_batches
+from mpexp.training.batches import Schedule, read_epoch
 from tests.small import data, tensorflow_only
 
 X, Y = data(70)
+
+
+def make_batches(*arguments):
+    return read_epoch(*arguments).batches
 
 
 class Pairs(keras.utils.PyDataset):
@@ -61,9 +65,28 @@ def test_tf_datasets():
         (({"a": np.where(np.arange(70)[:, None] == 9, np.nan, X)}, Y), r"x\['a'\] has 6 NaN.*row 9"),
         ((X.astype("float64") * 1e300, Y), "infinite"),
         (([[1, 2], [3]], [0, 1]), "not rectangular"),
-        (X, "cannot train on"),
+        (object(), "cannot train on"),
     ],
 )
 def test_bad_data_is_refused(given, message):
     with pytest.raises(DataError, match=message):
         make_batches(given, 32, 0)
+
+
+def endless():
+    while True:
+        yield X[:8], Y[:8]
+
+
+def test_an_endless_generator_needs_steps_per_epoch():
+    assert len(make_batches(endless(), 32, 0, 3)) == 3
+    with pytest.raises(DataError, match="steps_per_epoch=200"):
+        make_batches(endless(), 32, 0)
+
+
+def test_pandas_objects_are_read_as_fit_reads_them():
+    pandas = pytest.importorskip("pandas")
+    table = pandas.DataFrame({"size": X[:, 0], "count": Y, "flag": Y > 0})
+    ((x, y),) = make_batches((table, pandas.Series(Y)), 100, 0)
+    np.testing.assert_array_equal(x, np.c_[X[:, 0], Y, Y > 0].astype("float32"))
+    np.testing.assert_array_equal(y, Y[:, None])
