@@ -37,13 +37,19 @@ def keep_mask(original: Any, derived: Any) -> Any:
 
 
 def to_array(tensor: Any) -> np.ndarray:
-    array = ops.convert_to_numpy(tensor)
+    array = _read(tensor)
     return widen(np.stack([array.real, array.imag], -1) if array.dtype.kind == "c" else array)
 
 
 def flat(tensors: list[Any], least: type = np.float64) -> np.ndarray:
     """One array, of `least` unless a tensor is wider."""
-    arrays = [ops.convert_to_numpy(tensor).ravel() for tensor in tensors]
+    arrays = [_read(tensor).ravel() for tensor in tensors]
     with np.errstate(invalid="ignore"):
         dtype = np.float64 if any(array.dtype == np.float64 for array in arrays) else least
         return np.concatenate(arrays, dtype=dtype, casting="unsafe") if arrays else np.zeros(0)
+
+
+def _read(tensor: Any) -> np.ndarray:
+    """TensorFlow 2.19 cannot hand NumPy a bfloat16 scalar."""
+    narrow = is_tensor(tensor) and "bfloat16" in str(tensor.dtype)
+    return ops.convert_to_numpy(ops.cast(tensor, "float32") if narrow else tensor)

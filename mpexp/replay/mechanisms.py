@@ -18,6 +18,8 @@ PRODUCTS = ("mul", "multiply", "square", "exp", "pow", "integerpow", "realdiv", 
 POLES = ("log", "rsqrt", "reciprocal", "realdiv", "div", "truedivide", "pow", "sqrtgrad", "integerpow")
 MOVES = ("identity", "const", "eagerconst", "readvariableop", "fill", "broadcastto", "broadcastindim")
 
+TIMES_ZERO = " Multiplied by zero, as in a mask, the infinity gives NaN."
+
 MOST_OPERATIONS = 3000
 LOST_BITS = 4
 """A sum that is this many bits smaller than its terms has cancelled."""
@@ -34,8 +36,14 @@ def find_mechanism(operations: list[Operation], format_: Format, finite: bool) -
                 with np.errstate(all="ignore"):
                     found = finder(op.name, [widen(x) for x in op.inputs], widen(op.outputs[0]), format_)
                 if found:
-                    return Mechanism(*found, op.source)
+                    masks = found[0] == "overflow" and any(map(_infinity_times_zero, half))
+                    return Mechanism(found[0], found[1] + TIMES_ZERO * masks, op.source)
     return None
+
+
+def _infinity_times_zero(op: Operation) -> bool:
+    is_product = op.name in ("mul", "multiply")
+    return is_product and bool(np.isnan(op.outputs[0]).any()) and not any(np.isnan(x).any() for x in op.inputs)
 
 
 def unless_shared(operations: list[Operation], in_float32: Callable[[], list[Operation]]) -> list[Operation]:
@@ -56,9 +64,7 @@ def _not_finite(name: str, inputs: list[np.ndarray], output: np.ndarray, format_
         return None
     limit = f"{format_.name}, which ends at {format_.largest:.5g}"
     if not all(np.isfinite(x).all() for x in inputs):
-        detail = f"A constant or weight used in `{name}` is too large for {limit}, and becomes infinite."
-        times_zero = name in ("mul", "multiply") and np.isnan(output).any()
-        return "overflow", detail + " Multiplied by zero, as in a mask, it gives NaN." * bool(times_zero)
+        return "overflow", f"A constant or weight used in `{name}` is too large for {limit}, and becomes infinite."
     pole = inputs[0 if name in ("log", "rsqrt", "reciprocal", "pow", "sqrtgrad") else -1] if inputs else output
     if name in POLES and (pole == 0).any():
         return "underflow", (

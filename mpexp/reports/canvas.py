@@ -83,8 +83,8 @@ def _tick(value: float) -> str:
 def svg(axes: Axes, *others: Axes) -> Markup:
     """Matplotlib escapes the text that it writes."""
     handles = [handle for one in (axes, *others) for handle in one.get_legend_handles_labels()[0]]
-    figure = axes.get_figure(root=True)
-    assert figure is not None
+    figure = axes.figure
+    assert isinstance(figure, Figure)
     if handles:
         figure.legend(handles=handles, loc="upper right", ncols=5, borderpad=0, handlelength=1.4, columnspacing=1.2)
     stream = io.StringIO()

@@ -11,6 +11,7 @@ from keras import layers, ops
 from mpexp import backend
 from mpexp.backend.protocol import Backend
 from mpexp.keras_support.internals import replaced
+from mpexp.keras_support.tensors import to_array
 from mpexp.settings import Execution
 from mpexp.training.batches import Schedule
 
@@ -31,7 +32,7 @@ def loss_of(rows):
 
 
 def number(tensor):
-    return np.asarray(ops.convert_to_numpy(tensor), "float64")
+    return to_array(tensor)
 
 
 def test_it_has_each_member_of_the_protocol_and_no_other():

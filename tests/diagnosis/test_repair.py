@@ -1,7 +1,6 @@
 """Repairs of models that the user did not write, and the limits of the search."""
 
 import runpy
-from pathlib import Path
 
 import keras
 import numpy as np
@@ -10,6 +9,7 @@ from keras import layers, ops
 
 import mpexp
 from mpexp.diagnosis import halving
+from mpexp.parts.sources import telling_line
 from mpexp.settings import Policy
 from tests.small import blamed, data, line_of, stack
 
@@ -69,7 +69,7 @@ def test_code_to_paste_is_not_offered_where_it_comes_too_late():
 def test_a_mask_times_zero_is_not_put_down_to_an_infinity_that_float32_has_too():
     class Masked(layers.Layer):
         def call(self, x):
-            buckets = ops.minimum(ops.maximum(ops.log(ops.arange(8, dtype=x.dtype)), 0), 1)
+            buckets = ops.minimum(ops.maximum(ops.log(ops.cast(ops.arange(8), x.dtype)), 0), 1)
             padding = ops.cast(ops.arange(8) > 6, x.dtype) * ops.cast(ops.array(-1e9), x.dtype)
             return ops.softmax(x + buckets + padding)
 
@@ -80,9 +80,7 @@ def test_a_mask_times_zero_is_not_put_down_to_an_infinity_that_float32_has_too()
 
 
 def test_a_line_in_an_installed_library_serves_where_the_user_has_none():
-    from mpexp.parts.sources import telling_line
-
-    framework, library = (keras.__file__, 1), (str(Path(pytest.__file__)), 2)
+    framework, library = (keras.__file__, 1), (pytest.__file__, 2)
     assert telling_line([framework, library]) == f"{library[0]}:2"
     assert telling_line([framework, library, (__file__, 3)]) == f"{__file__}:3"
     assert telling_line([framework, library], callers=[library]) is None
