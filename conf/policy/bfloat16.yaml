@@ -5,4 +5,4 @@ defaults:
 
 name: bfloat16
 loss_scale: auto # auto (what compile chose), dynamic, none or a number
-keep_float32: [] # layer paths or globs, input and loss
+keep_float32: [] # layer paths, globs or class names, input and loss
