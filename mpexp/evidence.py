@@ -204,6 +204,8 @@ class Prediction:
     """Set where the error arises in the model's own `predict_step`, and not in its `call`."""
     worst_batch: int = 0
     """The one with the largest error in a row, whether or not that stands out."""
+    steep: bool = False
+    """Whether the worst row moves about as far in float32 when its inputs are off by a roundoff."""
 
 
 @dataclass(frozen=True)

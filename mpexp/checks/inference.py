@@ -49,6 +49,9 @@ class Predictions:
             problem = f"another whole number than in float32 {row}." if label else _off(found.worst_error, row)
             message = f"{subject} of predict is {problem}{caveat}"
             status = harm if found.worst_error > self.gross else "warn"
+            if found.steep and not found.step and _only_rounds(evidence, row):
+                status = "warn"
+                message += " No stage loses digits in that row: the model as a whole magnifies any rounding there."
             return Finding("predictions", status, message, found.worst_error, self.gross, where)
         message = (
             f"{subject} of predict is within {typical.error:.1%} of its spread in the median of {found.rows:,} rows."
@@ -84,6 +87,13 @@ class Metrics:
         if not wrong and worst.gap.error > self.limit:
             message += " Float32's moves as far under any rounding."
         return [Finding("metrics", status, message, worst.gap.error, self.limit, f"metric/{worst.name}")]
+
+
+def _only_rounds(evidence: Evidence, probe: str) -> bool:
+    """Whether every stage was replayed there, and within rounding. A deep network has its most sensitive row."""
+    errors = [max(one.output_error, one.weighted_error or 0) for one in evidence.measurements if one.probe == probe]
+    missed = any(one.where in evidence.paths for one in evidence.unexamined)
+    return bool(errors) and not missed and max(errors) <= LayerLimits.limit
 
 
 def _off(error: float, rows: str) -> str:

@@ -80,12 +80,12 @@ class Predictions:
             suspects = {batch: suspects[batch] & (output.errors[batch] > 2 * noise) for batch in chosen}
         elif doubtful:
             found = replace(found, typical=Gap(found.typical.error, self._floor(name, exact) / output.spread))
-        suspects = self._untipped(name, exact, output, {batch: suspects[batch] for batch in chosen})
+        suspects, steep = self._untipped(name, exact, output, {batch: suspects[batch] for batch in chosen})
         left = [(shares[batch][row], batch, row) for batch, rows in suspects.items() for row in np.flatnonzero(rows)]
         if left:
             share, batch, row = max(left)
             found = replace(found, worst_error=float(share), worst_row=(batch, int(row)))
-            found = replace(found, wrong_label=bool(output.mislabelled[batch][row]))
+            found = replace(found, wrong_label=bool(output.mislabelled[batch][row]), steep=bool(steep[batch][row]))
         if not left and not found.typical.exceeds(CLOSER_LOOK):
             return found
         self._load()
@@ -108,27 +108,27 @@ class Predictions:
 
     def _untipped(
         self, name: str, exact: dict[int, np.ndarray], output: RowErrors, suspects: dict[int, np.ndarray]
-    ) -> dict[int, np.ndarray]:
-        """The suspects that no shake of float32 moves half as far. The others sit on a threshold."""
+    ) -> tuple[dict[int, np.ndarray], dict[int, np.ndarray]]:
+        """The suspects that do not sit on a threshold, which a shake of float32 would tip; and the steep among them."""
 
         def moved(batch: int, roundoffs: float, index: int) -> np.ndarray:
             shaken = self._shaker.shaken(self._batches[batch], roundoffs, index)
             return self._errors(exact[batch], self._rows(self._reference, name, shaken))
 
-        suspects, certain = {batch: rows for batch, rows in suspects.items() if rows.any()}, {}
+        suspects, certain, steep = {batch: rows for batch, rows in suspects.items() if rows.any()}, {}, {}
         self._load()
         for batch in suspects:
             # A row that moves in proportion to its inputs was not tipped: it lost digits that it needs.
             errors, nudged = output.errors[batch], moved(batch, NUDGE, 0)
-            steep = (errors / 8 < nudged / NUDGE) & (nudged < errors / 8)
-            certain[batch] = np.isinf(errors) | (steep & (errors > output.spread / 2))
+            steep[batch] = (errors / 8 < nudged / NUDGE) & (nudged < errors / 8)
+            certain[batch] = np.isinf(errors) | (steep[batch] & (errors > output.spread / 2))
         for index in range(SHAKES):
             if not (undecided := [batch for batch, rows in suspects.items() if (rows & ~certain[batch]).any()]):
                 break
             self._shaker.shake_weights(SHAKE, index)
             for batch in undecided:
                 suspects[batch] &= certain[batch] | (2 * moved(batch, SHAKE, index) < output.errors[batch])
-        return suspects
+        return suspects, steep
 
     def _informative(self, chosen: list[int]) -> bool:
         batches = [self._batches[index] for index in chosen]

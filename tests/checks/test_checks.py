@@ -117,3 +117,12 @@ def test_the_yaml_files_hold_the_defaults_of_the_classes():
 def test_a_bad_limit_is_refused(margin):
     with pytest.raises(MpexpError, match=r"checks\.loss_curve\.margin"):
         checks.LossCurve(margin)
+
+
+@pytest.mark.parametrize(
+    ("in_the_row", "status"), [({}, "warn"), ({"output_error": 40.0}, "fail"), ({"probe": "elsewhere"}, "fail")]
+)
+def test_a_sensitive_row_is_excused_only_if_its_replay_is_within_rounding(in_the_row, status):
+    found = predicted(worst_error=0.6, worst_row=(3, 1), steep=True)
+    seen = evidence(replay(**{"probe": "in row 1 of batch 3", **in_the_row}), predictions=found)
+    assert checks.Predictions()(seen)[0].status == status
