@@ -13,12 +13,12 @@ STOPPED, UNASKED = "The audit stopped at a fault before it.", "None of the chose
 def coverage_of(evidence: Evidence, reference: Runner, needs: Needs) -> Coverage | None:
     if evidence.is_reference:
         return None
+    if not evidence.predictions:
+        evidence = evidence.without("predict_step", STOPPED if needs.predictions else UNASKED)
     if evidence.is_scan:
         evidence = evidence.without(TRAINING, "A scan runs no loss, metric, gradient or update. An audit does.")
     else:
         evidence = _without_steps(evidence, reference, needs)
-    if not evidence.predictions:
-        evidence = evidence.without("predict_step", STOPPED if needs.predictions else UNASKED)
     if reference.feed.makes_floats:
         evidence = evidence.without("preprocessing", "It ran once, in float32, and both models got its results.")
     # A recurrent layer is replayed whole, with its cell.

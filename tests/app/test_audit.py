@@ -97,13 +97,19 @@ def test_the_same_seed_gives_the_same_losses_in_another_process(command, project
 @pytest.mark.slow
 def test_jax_runs_without_tensorflow(project):
     pytest.importorskip("jax")
-    result = project.run(*SMALL, "backend=jax", "train.execution=auto", python=("-X", "importtime", "-m", "mpexp"))
-    assert result.status == 0
+    uninstalled = "import runpy, sys; sys.modules['tensorflow'] = None; runpy.run_module('mpexp', run_name='__main__')"
+    result = project.run(*SMALL, "backend=jax", "train.execution=auto", python=("-c", uninstalled))
+    assert result.status == 0, result.err
     assert project.read("report.json")[0]["backend"] == "jax"
-    log = result.err + project.files("backend.log")[0].read_text()
-    imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
-    assert "jax" in imported
-    assert "tensorflow" not in imported
+
+
+@pytest.mark.slow
+def test_a_scan_trains_nothing_and_says_so(command, project):
+    assert command(*SMALL, "task=scan").status == 0
+    (report,) = project.read("report.json")
+    assert report["coverage"]["rows"] > 0
+    assert [one["where"] for one in report["coverage"]["unexamined"]] == ["training"]
+    assert not any(report["metrics"].values())
 
 
 @pytest.mark.slow
