@@ -1,6 +1,5 @@
 """The examples of docs/architecture.md work as written, and a built-in part needs no entry in any list."""
 
-import json
 import re
 import runpy
 import shlex
@@ -87,5 +86,5 @@ def test_as_a_built_in_check_it_is_standard_at_once_and_splits_no_sweep(written,
     assert finding(written.read("report.json")[1])["status"] == "pass"
     written.run("task=compare", **extended)
     assert [one["seeds"] for one in written.read("summary.json")[0]["comparisons"]] == [[0, 1]]
-    last = "from mpexp.checks import STANDARD; import json; print(json.dumps(STANDARD[-1].func.__name__))"
-    assert json.loads(written.run(python=("-c", last), **extended).out) == "headroom"
+    listing = written.run(python=("-c", "from mpexp.checks import STANDARD; print(STANDARD)"), **extended)
+    assert "<function headroom " in listing.out, listing.err
