@@ -67,6 +67,6 @@ def test_an_uncompiled_model_takes_its_loss_from_the_config(tmp_path):
     keras.Sequential([keras.Input((6,)), layers.Dense(1)]).save(tmp_path / "m.keras")
     assert type(load(tmp_path / "m.keras", "float32", loss="mse").optimizer) is keras.optimizers.SGD
     with pytest.raises(ModelError, match=r"model\.loss="):
-        load(tmp_path / "m.keras")
+        mpexp.audit(lambda: load(tmp_path / "m.keras", "float32"), data())
     with pytest.raises(ModelError, match=r"Choose from.*mean_squared_error"):
         load(tmp_path / "m.keras", loss="squared")
