@@ -39,7 +39,7 @@ class Run:
     initial_state: State = field(default_factory=dict, repr=False)
     final_state: State = field(default_factory=dict, repr=False)
     last_update: State = field(default_factory=dict, repr=False)
-    """What the last step added to each trainable weight. Kept for the baseline alone."""
+    """What the last step added to each trainable weight."""
     worst_batch: int = 0
     """Of the training and then the validation batches, the one whose inference loss is furthest from float32's."""
 

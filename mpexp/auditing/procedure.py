@@ -63,7 +63,7 @@ def run_audit(
         scales_alike = (changed.name, changed.loss_scale) == (policy.name, policy.loss_scale)
         found = diagnose(gather(trainer, baseline, changed, needs, Silent(), screen if scales_alike else Screen())[0])
         # A search makes many attempts, and needs none of their weights.
-        run = found.evidence.candidate and replace(found.evidence.candidate, final_state={})
+        run = found.evidence.candidate and replace(found.evidence.candidate, final_state={}, last_update={})
         return replace(found, evidence=replace(found.evidence, candidate=run))
 
     with _isolated(device) as stand_ins:

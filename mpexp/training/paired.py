@@ -143,8 +143,7 @@ class PairedTrainer:
         if on_gpu:
             backend.active().take_peak_memory()
         between = runner.undoing(undone) if undone else None
-        is_baseline = runner is self.reference and observer is not None
-        run = runner.train(self.schedule, start, mode, observer or Silent(), scale, between, is_baseline)
+        run = runner.train(self.schedule, start, mode, observer or Silent(), scale, between)
         metrics = dict(run.metrics)
         if on_gpu and (peak := backend.active().take_peak_memory()):
             metrics["peak_memory_bytes"] = peak

@@ -99,7 +99,6 @@ class Runner:
         observer: Observer,
         scale: float | None = None,
         between: Callable[[int], None] | None = None,
-        keeps_last_update: bool = False,
     ) -> Run:
         """`scale` replaces the first value of a dynamic loss scale. `between` gets the count of steps taken so far."""
         self.steps_taken = 0
@@ -110,7 +109,7 @@ class Runner:
         names = tuple(self.weights)
 
         def keep_weights() -> None:
-            before_last.update(state_of(self.weights if keeps_last_update else {}))
+            before_last.update(state_of(self.weights))
 
         recorder = TrainingRecorder(self._tap, names, observer, len(schedule), keep_weights)
         steering = [BetweenSteps(between)] if between else []
@@ -140,7 +139,7 @@ class Runner:
             updates=sorted(map(list, self._tap.updates)),
             initial_state=start,
             final_state=final,
-            last_update={name: final[name] - before_last.pop(name) for name in list(before_last)},
+            last_update={name: final[name] - before_last.pop(name) for name in names},
         )
 
     def evaluate(self, batches: list[Batch], execution: Execution) -> tuple[dict[str, float], np.ndarray]:
