@@ -257,7 +257,7 @@ def _loss_by_mode(trainer: PairedTrainer, candidate: Runner, run: Run, count: in
             runner.load(run.final_state)
             if mode == Execution.EAGER:
                 return Capture(runner, schedule[0], False).loss
-            return runner.evaluate([schedule[0]], mode)[0]["loss"]
+            return runner.loss([schedule[0]], mode)
         except Exception as error:
             raise_if_out_of_memory(error)
             return summarise(error)

@@ -78,6 +78,9 @@ class JaxBackend:
     def as_tensor(self, value: Any) -> Any:
         return value
 
+    def shared(self, array: np.ndarray) -> Any:
+        return jax.device_put(array)
+
     def differentiate(self, function: Callable[[list], tuple], primals: list) -> tuple[Any, list]:
         gradients, extra = jax.grad(function, has_aux=True)(primals)
         return extra, gradients

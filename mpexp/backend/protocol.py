@@ -83,6 +83,9 @@ class Backend(Protocol):
     def as_tensor(self, value: Any) -> Any:
         """A variable's value or a sparse gradient, as a plain tensor."""
 
+    def shared(self, array: np.ndarray) -> Any:
+        """A tensor that uses the array's own memory where it can. No step that it is assigned to alters the array."""
+
     def differentiate(self, function: Callable[[list], tuple], primals: list) -> tuple[Any, list]:
         """For a `function` that returns a scalar and a by-product: the by-product, and the scalar's gradients."""
 

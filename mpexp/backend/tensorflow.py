@@ -85,6 +85,9 @@ class TensorFlowBackend:
     def as_tensor(self, value: Any) -> Any:
         return tf.convert_to_tensor(value)
 
+    def shared(self, array: np.ndarray) -> Any:
+        return tf.__internal__.EagerTensor(array, context.context().device_name)  # `tf.constant` makes a copy.
+
     def differentiate(self, function: Callable[[list], tuple], primals: list) -> tuple[Any, list]:
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(primals)

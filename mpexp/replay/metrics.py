@@ -8,6 +8,7 @@ import keras
 import numpy as np
 from keras import ops, tree
 
+from mpexp import backend
 from mpexp.errors import tolerated
 from mpexp.evidence import Gap, Mechanism, MetricGap, Run, State
 from mpexp.keras_support import internals
@@ -34,9 +35,7 @@ def compare_metrics(
     trainer: PairedTrainer, candidate: Runner, baseline: Run, state: State, mode: Execution, format_: Format
 ) -> tuple[MetricGap, ...]:
     reference, batches = trainer.reference, trainer.batches
-    for side in (reference, candidate):
-        side.load(state)
-    exact, own = reference.logs(batches, mode), candidate.logs(batches, mode)
+    exact, own = (trainer.logs(side, state, mode) for side in (reference, candidate))
     gaps = {name: Gap(_error(exact, own, name)) for name in exact if name in own and name not in loss_names(exact)}
 
     # A threshold inside a metric tips under any rounding, so see how far a jitter moves float32's.
@@ -45,7 +44,7 @@ def compare_metrics(
         if not any(gap.error < math.inf and gap.exceeds(CLOSER_LOOK, 2) for gap in gaps.values()):
             break
         shaker.shake_weights(SHAKE, index)
-        moved = reference.logs([shaker.shaken(batch, SHAKE, index) for batch in batches], mode)
+        moved = _quick_logs(reference, [shaker.shaken(batch, SHAKE, index) for batch in batches], mode)
         gaps = {name: Gap(gap.error, max(gap.floor, _error(exact, moved, name))) for name, gap in gaps.items()}
 
     reference.load(state)
@@ -55,6 +54,14 @@ def compare_metrics(
         _traced(one, *sides, batches[:MOST_BATCHES], format_) if one.gap.exceeds(CLOSER_LOOK, 2) else one
         for one in found
     )
+
+
+def _quick_logs(reference: Runner, batches: list[Batch], mode: Execution) -> dict[str, Any]:
+    """No fusion matters to float32, and XLA's convolutions on a CPU take many times as long as a graph's."""
+    if mode == Execution.XLA and Execution.GRAPH in backend.active().executions:
+        with tolerated():  # A device may lack a kernel outside XLA.
+            return reference.logs(batches, Execution.GRAPH)
+    return reference.logs(batches, mode)
 
 
 def _error(exact: dict[str, Any], own: dict[str, Any], name: str) -> float:

@@ -136,7 +136,7 @@ class Predictions:
             return True
         with tolerated():
             swapped = [(x, *keras.tree.map_structure(_rolled, rest)) for x, *rest in batches]
-            own, other = (self._reference.evaluate(b, self._baseline.execution)[0]["loss"] for b in (batches, swapped))
+            own, other = (self._reference.loss(b, self._baseline.execution) for b in (batches, swapped))
             return other - own > INFORMATIVE * abs(own)
         return True
 

@@ -112,7 +112,7 @@ def scaler_trial(evidence: Evidence, trainer: PairedTrainer, mode: Execution) ->
 
     def inference_loss(run: Run) -> np.ndarray:
         runner.load(run.final_state)
-        return widen(runner.evaluate(batches, mode)[0]["loss"])
+        return widen(runner.loss(batches, mode))
 
     scalers = list(filter(is_dynamic, optimizers_of(runner.model)))
     called: set[int] = set()

@@ -1,11 +1,11 @@
 """Builds the float32 reference and its candidates, and trains them from the same weights on the same batches."""
 
-import json
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import keras
 import numpy as np
@@ -19,13 +19,15 @@ from mpexp.errors import ModelError, raise_if_out_of_memory
 from mpexp.evidence import Run, State
 from mpexp.keras_support import internals
 from mpexp.keras_support.building import Builder, Construction, Origin
-from mpexp.keras_support.paths import layer_paths, variable_paths
+from mpexp.keras_support.paths import layer_paths
 from mpexp.settings import FLOAT32, Execution, Policy, Training
+from mpexp.training.alike import compute_alike, description_of
 from mpexp.training.batches import Batch, Schedule
 from mpexp.training.feed import Feed
 from mpexp.training.progress import Observer, Silent
+from mpexp.training.recorders import logged_loss
 from mpexp.training.reuse import Reuse
-from mpexp.training.runner import Runner, state_of
+from mpexp.training.runner import Runner
 
 
 class PairedTrainer:
@@ -46,6 +48,7 @@ class PairedTrainer:
         self._runners: dict[Policy, Runner] = {}
         self._rehearsal = Construction(FLOAT32)
         self._repeats: dict[tuple[float, int, frozenset[int]], dict[str, float]] = {}
+        self._scored: WeakKeyDictionary[Runner, tuple[State, Execution, dict[str, Any]]] = WeakKeyDictionary()
 
     @cached_property
     def _first_build(self) -> tuple[Runner, State, dict[Any, str]]:
@@ -53,14 +56,15 @@ class PairedTrainer:
         model = self._construct(construction)
         paths = {construction.identities[id(layer)]: path for path, layer in layer_paths(model).items()}
         paths[construction.identities[id(model)]] = model.name
-        if self._reuse:
-            # The seed may enter only through variables and data, so everything else the model holds must be equal.
-            self._runners = self._reuse(json.dumps(keras.saving.serialize_keras_object(model), default=repr))
+        fresh = Runner(model, self.feed)
+        start = fresh.state()
+        if self._reuse and (description := description_of(model)):
+            self._runners = self._reuse(description)
             for runner in self._runners.values():
                 runner.feed = self.feed
-        if FLOAT32 not in self._runners:
-            self._runners[FLOAT32] = Runner(model, self.feed)
-        return self._runners[FLOAT32], state_of(variable_paths(model)), paths
+            if FLOAT32 in self._runners and not compute_alike(self._runners[FLOAT32], fresh, start):
+                self._runners.clear()
+        return self._runners.setdefault(FLOAT32, fresh), start, paths
 
     @property
     def reference(self) -> Runner:
@@ -163,16 +167,24 @@ class PairedTrainer:
             gaps = np.nan_to_num(np.abs(batch_losses - reference_losses), nan=np.inf, posinf=np.inf)
         return replace(run, metrics=metrics, worst_batch=int(gaps.argmax()))
 
+    def logs(self, runner: Runner, state: State, execution: Execution) -> dict[str, Any]:
+        """Loads `state`, and evaluates it on all the batches, unless the scoring of a training has just done so."""
+        runner.load(state)
+        scored, mode, logs = self._scored.get(runner, (None, None, {}))
+        return logs if scored is state and mode == execution else runner.logs(self.batches, execution)
+
     def _evaluate(self, runner: Runner, run: Run, execution: Execution) -> tuple[dict[str, float], np.ndarray]:
         runner.load(run.final_state, self.training.seed)
         seen, batch_losses = runner.evaluate(self.schedule.batches, execution)
         if not self.feed.validation:
-            return {"inference_loss": seen["loss"]}, batch_losses
-        held_out, held_out_losses = runner.evaluate(self.feed.validation, execution)
-        metrics = {f"val_{name}": value for name, value in held_out.items()}
+            self._scored[runner] = run.final_state, execution, seen
+            return {"inference_loss": logged_loss(seen)}, batch_losses
+        logs, held_out_losses = runner.evaluate(self.feed.validation, execution)
+        held_out = {name: float(value) for name, value in logs.items() if np.ndim(value) == 0}
+        metrics = {f"val_{name}": value for name, value in held_out.items()} | {"val_loss": logged_loss(logs)}
         if accuracies := [value for name, value in held_out.items() if name.endswith(("accuracy", "acc"))]:
             metrics.setdefault("val_accuracy", accuracies[0])
-        return {"inference_loss": seen["loss"], **metrics}, np.r_[batch_losses, held_out_losses]
+        return {"inference_loss": logged_loss(seen), **metrics}, np.r_[batch_losses, held_out_losses]
 
     def _executions(self) -> list[Execution]:
         available, asked = backend.active().executions, self.training.execution

@@ -85,9 +85,10 @@ class Runner:
         return {name for name, variable in self.variables.items() if id(variable) not in weights}
 
     def load(self, state: State, seed: int = 0) -> None:
+        """On a CPU, the variables use the state's own memory until a step changes them."""
         for name, variable in self.variables.items():
             if name in state:
-                variable.assign(ops.cast(state[name], variable.dtype))
+                variable.assign(ops.cast(backend.active().shared(np.asarray(state[name])), variable.dtype))
         self._unseeded.state.assign(np.array([seed % 2**31, 0]))
         internals.use_for_unseeded_draws(self._unseeded)
 
@@ -142,12 +143,13 @@ class Runner:
             last_update={name: final[name] - before_last.pop(name) for name in names},
         )
 
-    def evaluate(self, batches: list[Batch], execution: Execution) -> tuple[dict[str, float], np.ndarray]:
+    def evaluate(self, batches: list[Batch], execution: Execution) -> tuple[dict[str, Any], np.ndarray]:
         """The logs and each batch's loss, for the weights as they are, in inference mode."""
         recorder = EvaluationRecorder()
-        logs = self.logs(batches, execution, [recorder])
-        scalars = {name: float(value) for name, value in logs.items() if np.ndim(value) == 0}
-        return {**scalars, "loss": logged_loss(logs)}, recorder.batch_losses(list(map(rows_of, batches)))
+        return self.logs(batches, execution, [recorder]), recorder.batch_losses(list(map(rows_of, batches)))
+
+    def loss(self, batches: list[Batch], execution: Execution) -> float:
+        return logged_loss(self.logs(batches, execution))
 
     def logs(self, batches: list[Batch], execution: Execution, callbacks: Sequence[Any] = ()) -> dict[str, Any]:
         """Of the model's own `evaluate`. A metric's value may be an array."""
@@ -234,8 +236,8 @@ def _unwrapping(step: Function) -> Function:
 
 def state_of(variables: dict[str, keras.Variable], earlier: State | None = None) -> State:
     def read(name: str) -> np.ndarray:
-        value = np.asarray(variables[name].numpy())
-        value = value.astype(np.float32) if value.dtype.name in HALF else value
+        tensor = backend.active().as_tensor(variables[name].value)
+        value = np.asarray(ops.cast(tensor, "float32") if variables[name].dtype in HALF else tensor)
         return earlier[name] if earlier and name in earlier and np.array_equal(value, earlier[name]) else value
 
     return {name: read(name) for name in variables}

@@ -14,6 +14,7 @@ from mpexp.keras_support.internals import replaced
 from mpexp.keras_support.tensors import to_array
 from mpexp.settings import Execution
 from mpexp.training.batches import Schedule
+from mpexp.training.runner import state_of
 
 ACTIVE = backend.active()
 X, Y = np.array([[1, 2], [3, -1], [0, 2], [1, 1]], "float32"), np.array([[1], [0], [2], [-1]], "float32")
@@ -40,6 +41,19 @@ def test_it_has_each_member_of_the_protocol_and_no_other():
     assert {name for name in dir(ACTIVE) if not name.startswith("_")} == {*methods, *Backend.__annotations__}
     for name, method in methods.items():
         assert list(inspect.signature(getattr(ACTIVE, name)).parameters) == [*inspect.signature(method).parameters][1:]
+
+
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_training_never_alters_an_array_that_a_variable_was_read_to_or_given(jit_compile):
+    model = linear(keras.optimizers.SGD(0.1))
+    model.jit_compile = jit_compile
+    (kernel,) = model.weights
+    array = state_of({"kernel": kernel})["kernel"]
+    for _ in range(2):
+        model.fit(X, Y, verbose=0)
+        assert (array == 1).all() and (kernel.numpy() != 1).all()
+        kernel.assign(ACTIVE.shared(array))
+        assert (kernel.numpy() == 1).all()
 
 
 def test_it_describes_itself():

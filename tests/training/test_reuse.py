@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from keras import layers
+from keras import layers, ops
 
 from mpexp.auditing.procedure import run_audit
 from mpexp.backend import select_device
@@ -48,6 +48,31 @@ def test_a_model_that_differs_is_not_reused_under_the_same_key():
     models = CompiledModels()
     first, second = (evidence(trainer(0, models, rate), "float32").baseline.losses for rate in (0.3, 0.6))
     assert first[0] != second[0]
+
+
+class Projection(layers.Layer):
+    """Holds what the seed drew, outside its weights and its config."""
+
+    def build(self, shape):
+        self.matrix = np.random.normal(size=(shape[-1], shape[-1])).astype("float32")
+
+    def call(self, x, training=False):
+        return x if training else ops.matmul(x, self.matrix)
+
+
+class Doubling(layers.Layer):
+    def call(self, x):
+        return 2 * x
+
+
+@pytest.mark.parametrize(("layer", "reused"), [(Doubling, True), (Projection, False)])
+def test_a_users_model_is_reused_unless_the_seed_enters_a_constant(layer, reused):
+    reuse = partial(CompiledModels().runners, "configuration")
+    first, second = (
+        PairedTrainer(lambda: stack(layer()), Dataset(data()), Training(seed), select_device(), reuse).reference
+        for seed in (0, 1)
+    )
+    assert (first is second) == reused
 
 
 def test_compiled_models_last_as_long_as_their_owner():

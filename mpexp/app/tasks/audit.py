@@ -37,8 +37,6 @@ def _audit(job: Job) -> Report:
     job.begin("loading data", None)
     if not isinstance(dataset := request.call("dataset"), Dataset):
         raise DataError(f"dataset._target_ returned a {type(dataset).__name__}. Return Dataset(train=(x, y)).")
-    # Only mpexp's own models are known to be the same computation whatever the seed.
-    built_in = request.params["model._target_"].startswith("mpexp.") and "model.source" not in request.params
     configuration = digest(request.section(*BASELINE_KEYS), job.conditions)
     trainer = PairedTrainer(
         lambda: request.call("model", dataset, request.call("optimizer")),
@@ -47,7 +45,7 @@ def _audit(job: Job) -> Report:
             config.seed, config.train.epochs, config.train.batch_size, config.train.mode(), config.train.steps_per_epoch
         ),
         job.device,
-        partial(job.launch.compiled.runners, configuration) if built_in else None,
+        partial(job.launch.compiled.runners, configuration),
         trains=config.task == "audit",
     )
     baseline_id = None

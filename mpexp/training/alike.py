@@ -1,0 +1,39 @@
+"""Whether a model that was compiled for one seed of a sweep can serve the next."""
+
+import json
+
+import keras
+import numpy as np
+from keras import tree
+
+from mpexp.errors import tolerated
+from mpexp.evidence import State
+from mpexp.keras_support import internals
+from mpexp.keras_support.tensors import flat, tensors_in
+from mpexp.training.runner import Runner
+
+
+def description_of(model: keras.Model) -> str | None:
+    """None for a model whose compiled steps cannot be told to serve another seed."""
+    if not any(internals.overrides(model, step) for step in ("train_step", "test_step", "predict_step")):
+        with tolerated():
+            return json.dumps(keras.saving.serialize_keras_object(model), default=repr)
+    return None
+
+
+def compute_alike(earlier: Runner, fresh: Runner, state: State) -> bool:
+    """A seed may have entered a constant, such as a random projection, which no description shows."""
+    batch = tree.map_structure(keras.ops.convert_to_tensor, fresh.feed.schedule[0], none_is_leaf=False)
+    x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
+
+    def results(runner: Runner, training: bool) -> np.ndarray:
+        runner.load(state)
+        model = runner.model
+        with keras.StatelessScope([(variable, variable.value) for variable in model.variables], collect_losses=True):
+            outputs = model(x, training=training)
+            loss = internals.compute_loss(model, x, y, outputs, sample_weight, training) if runner.feed.trains else None
+        return flat(tensors_in((outputs, loss)))
+
+    with tolerated():
+        return all(np.array_equal(results(earlier, mode), results(fresh, mode)) for mode in (True, False))
+    return False
