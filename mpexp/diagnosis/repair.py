@@ -10,7 +10,7 @@ from mpexp.diagnosis.advice import advise_pins, advise_policy, advise_without_pi
 from mpexp.diagnosis.blame import LOSS_SCALING, SKIPPED_STEP
 from mpexp.diagnosis.halving import Attempt, Diagnosis, SearchEnded, pinned, shortest_cure
 from mpexp.evidence import Evidence
-from mpexp.pins import shortest
+from mpexp.pins import OUTSIDE_LAYERS, shortest
 from mpexp.report import Culprit, Repair
 from mpexp.training.paired import PairedTrainer
 
@@ -90,7 +90,7 @@ def _next_pins(diagnosis: Diagnosis, pins: list[str], first: Evidence) -> list[s
     def is_open(where: str) -> bool:
         if where in pins or _covered(where, pins):
             return False
-        if where in ("input", "loss"):
+        if where in OUTSIDE_LAYERS:
             return True
         # A crash while building leaves no dtypes, so its path has to be trusted.
         return layers[where].compute != "float32" if where in layers else where in known.paths
@@ -119,7 +119,7 @@ def _neighbours(where: str, evidence: Evidence) -> list[str]:
             order.append(stage)
             queue += [*sources.get(stage, ()), *filter(None, [stage.rpartition("/")[0]])]
     # Code outside the layers computes in the dtype of whatever they return. Halving finds which of them matters.
-    return [*order[1:], "input"] if where in (*evidence.paths, "input", "loss") else []
+    return [*order[1:], "input"] if where in (*evidence.paths, *OUTSIDE_LAYERS) else []
 
 
 def _covered(where: str, pins: list[str]) -> bool:

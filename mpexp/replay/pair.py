@@ -140,7 +140,7 @@ class StagePair:
         result = replace(result, gradients=[self.probe.format.round(g * scale) / scale if h else g for g, h in pairs])
         return result if self._updates_state else replace(result, state=self.reference.state)
 
-    def run_jittered(self, roundoffs: float, seed: int) -> Result:
+    def run_jittered(self, roundoffs: float, seed: int, backward: bool = False) -> Result:
         """Float32 arithmetic on inputs and weights that are each off by about `roundoffs`."""
         rng, size = np.random.default_rng(seed), roundoffs * self.probe.format.roundoff
 
@@ -148,7 +148,8 @@ class StagePair:
             return tensor * ops.cast(1 + size * rng.standard_normal(tensor.shape), tensor.dtype)
 
         weights = {id(v): jittered(ops.convert_to_tensor(v.value)) for v in self.reference_stage.trainable}
-        return self.reference_stage.run(list(map(jittered, self.inputs)), self.cotangents, weights=weights)
+        inputs = list(map(jittered, self.inputs))
+        return self.reference_stage.run(inputs, self.cotangents if backward else None, weights=weights)
 
     def output_error(self, reference: Result, result: Result) -> float:
         size = self.probe.loss_size

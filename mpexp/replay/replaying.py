@@ -197,10 +197,9 @@ def _jumps(pair: StagePair) -> list[Result]:
     Any rounding tips a few such decisions, so they belong to the floor.
     """
     slope = pair.output_error(pair.reference, pair.run_jittered(NUDGE, 0)) / NUDGE
-    shaken = (pair.run_jittered(SHAKE, seed) for seed in range(SHAKES))
-    errors = ((pair.output_error(pair.reference, result), result) for result in shaken)
-    jumps = (run for run in errors if 4 * SHAKE * max(slope, 1 / 2) < run[0] < math.inf)
-    return [result for _, result in heapq.nlargest(1, jumps, key=lambda run: run[0])]
+    errors = {seed: pair.output_error(pair.reference, pair.run_jittered(SHAKE, seed)) for seed in range(SHAKES)}
+    jumps = [seed for seed, error in errors.items() if 4 * SHAKE * max(slope, 1 / 2) < error < math.inf]
+    return [pair.run_jittered(SHAKE, seed, backward=True) for seed in heapq.nlargest(1, jumps, key=errors.__getitem__)]
 
 
 def _explain(pair: StagePair, replay: Replay, scale: float) -> Mechanism:

@@ -12,7 +12,6 @@ from mpexp.replay.pair import Probe
 from mpexp.replay.replaying import replay_all
 from mpexp.training.batches import Batch
 from mpexp.training.paired import PairedTrainer
-from mpexp.training.progress import Silent
 from mpexp.training.runner import Runner
 
 MOST_SCANNED = 16
@@ -86,10 +85,8 @@ def snapshots_between(trainer: PairedTrainer, candidate: Runner, run: Run) -> li
 
 
 def _at_step(step: int, trainer: PairedTrainer, candidate: Runner, run: Run) -> Snapshot:
-    """Training is deterministic, so stopping short gives the weights that the step saw."""
-    schedule, scale = trainer.schedule, float(run.loss_scales[0])
-    state = candidate.train(schedule.first(step), run.initial_state, run.execution, Silent(), scale).final_state
-    return Snapshot(f"at step {step}", state, schedule[step], _scale(run, step))
+    schedule = trainer.schedule
+    return Snapshot(f"at step {step}", candidate.state_at(run, step, schedule), schedule[step], _scale(run, step))
 
 
 def _scale(run: Run, step: int) -> float:

@@ -29,11 +29,19 @@ class BetweenSteps(keras.callbacks.Callback):
 
 class TrainingRecorder(keras.callbacks.Callback):
     def __init__(
-        self, tap: GradientTap, names: tuple[str, ...], observer: Observer, steps: int, before_last: Callable[[], None]
+        self,
+        tap: GradientTap,
+        names: tuple[str, ...],
+        observer: Observer,
+        steps: int,
+        before_last: Callable[[], None],
+        after_skip: Callable[[int], None],
     ) -> None:
         super().__init__()
         self._tap, self._names, self._observer = tap, names, observer
         self._steps, self._before_last, self._skipped = steps, before_last, 0
+        self._after_skip = after_skip
+        """Not for the skips before the first update."""
         self.losses: list[float] = []
         self.gradients: list[StepGradients] = []
         self.seconds: list[float] = []
@@ -50,6 +58,9 @@ class TrainingRecorder(keras.callbacks.Callback):
         self.losses.append(loss)
         self.gradients.append(gradients)
         self._skipped += gradients.skipped
+        if gradients.skipped and self._skipped <= batch:
+            _ = self.model
+            self._after_skip(batch)
         self._observer.step(batch, {"loss": loss, **step_metrics(gradients, self._names, self._skipped)})
 
 

@@ -20,7 +20,7 @@ from mpexp.numerics.formats import HALF
 from mpexp.settings import Execution
 from mpexp.training.batches import Batch, Schedule, rows_of
 from mpexp.training.feed import Feed
-from mpexp.training.progress import Observer
+from mpexp.training.progress import Observer, Silent
 from mpexp.training.recorders import BetweenSteps, EvaluationRecorder, TrainingRecorder, logged_loss
 
 
@@ -39,7 +39,7 @@ class Runner:
             if not optimizer.built:
                 optimizer.build(model.trainable_variables)
         # Most of an optimizer's state starts at zero, and needs no copy.
-        starts = ((variable, variable.numpy()) for optimizer in self._optimizers for variable in optimizer.variables)
+        starts = ((variable, _read(variable)) for optimizer in self._optimizers for variable in optimizer.variables)
         self._optimizer_start = [(variable, value if value.any() else None) for variable, value in starts]
         self._unseeded = keras.random.SeedGenerator(0)
         if feed.trains:
@@ -47,6 +47,7 @@ class Runner:
         self._functions: dict[Execution, tuple[Any, Any, Any]] = {}
         self._predict_steps: dict[Execution, Function] = {}
         self._trained = False
+        self._last_skip: tuple[list[float], int, State] | None = None
         self.prefers_eager = bool(model.run_eagerly)
         self.execution = Execution.EAGER
         """The mode last used."""
@@ -112,7 +113,11 @@ class Runner:
         def keep_weights() -> None:
             before_last.update(state_of(self.weights))
 
-        recorder = TrainingRecorder(self._tap, names, observer, len(schedule), keep_weights)
+        def keep_skip(step: int) -> None:
+            self._last_skip = recorder.losses, step, self.state(start)
+
+        self._last_skip = None
+        recorder = TrainingRecorder(self._tap, names, observer, len(schedule), keep_weights, keep_skip)
         steering = [BetweenSteps(between)] if between else []
         try:
             data = backend.active().feed(self.model, schedule)
@@ -142,6 +147,17 @@ class Runner:
             final_state=final,
             last_update={name: final[name] - before_last.pop(name) for name in names},
         )
+
+    def state_at(self, run: Run, step: int, schedule: Schedule) -> State:
+        """The weights that `step` of one of its trainings saw."""
+        (losses, skip, state), self._last_skip = self._last_skip or ([], None, {}), None
+        # Keras's own step alters no trainable weight when it is skipped. A NaN may have spoilt the rest.
+        kept = skip == step and np.array_equal(losses, run.losses) and not internals.overrides(self.model, "train_step")
+        if kept and all(np.isfinite(value).all() for value in state.values()):
+            return state
+        # Training is deterministic, so it can be stopped short.
+        scale = float(run.loss_scales[0])
+        return self.train(schedule.first(step), run.initial_state, run.execution, Silent(), scale).final_state
 
     def evaluate(self, batches: list[Batch], execution: Execution) -> tuple[dict[str, Any], np.ndarray]:
         """The logs and each batch's loss, for the weights as they are, in inference mode."""
@@ -234,10 +250,15 @@ def _unwrapping(step: Function) -> Function:
     return lambda *args: step(*args[:-1], args[-1][0])
 
 
+def _read(variable: keras.Variable) -> np.ndarray:
+    """In float32 at least. On a CPU it is no copy, and a step that changes the variable leaves it as it is."""
+    tensor = backend.active().as_tensor(variable.value)
+    return np.asarray(ops.cast(tensor, "float32") if variable.dtype in HALF else tensor)
+
+
 def state_of(variables: dict[str, keras.Variable], earlier: State | None = None) -> State:
     def read(name: str) -> np.ndarray:
-        tensor = backend.active().as_tensor(variables[name].value)
-        value = np.asarray(ops.cast(tensor, "float32") if variables[name].dtype in HALF else tensor)
+        value = _read(variables[name])
         return earlier[name] if earlier and name in earlier and np.array_equal(value, earlier[name]) else value
 
     return {name: read(name) for name in variables}
