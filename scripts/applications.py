@@ -39,9 +39,11 @@ def digits(path: str, rows: int) -> tuple[np.ndarray, np.ndarray]:
     return np.pad(images, ((0, 0), (2, 2), (2, 2), (0, 0))).repeat(3, axis=-1), labels
 
 
-def application(name: str, planted: bool = False) -> keras.Model:
-    """As Keras makes it, with its half-precision softmax head."""
+def application(name: str, planted: bool = False, float32_head: bool = False) -> keras.Model:
+    """Keras makes its softmax head in half precision."""
     model = getattr(keras.applications, name)(weights=None, input_shape=(32, 32, 3), classes=10)
+    if float32_head:
+        model.layers[-1].dtype_policy = "float32"
     if planted:
         model = keras.models.clone_model(
             model, clone_function=lambda layer: ShiftedRelu(name=PLANTED_IN) if layer.name == PLANTED_IN else layer

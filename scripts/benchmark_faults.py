@@ -1,4 +1,4 @@
-"""Runs mpexp, the seven smoke checks and TensorFlow's `enable_check_numerics` on the cases in scripts/faults.
+"""Runs an audit, a scan, the seven smoke checks and TensorFlow's `enable_check_numerics` on scripts/faults.
 
     python scripts/benchmark_faults.py [--tools mpexp,smoke] [--verbose] [core | extra | more | NAME ...]
     python scripts/benchmark_faults.py --gate
@@ -46,12 +46,21 @@ class Answer:
 
 
 def with_mpexp(build: Callable, data: Any, policy: str, repair: bool = True, epochs: int = EPOCHS) -> Answer:
-    report = mpexp.audit(build, data, policy, epochs=epochs, batch_size=BATCH_SIZE, repair=repair)
+    return answer_of(mpexp.audit(build, data, policy, epochs=epochs, batch_size=BATCH_SIZE, repair=repair))
+
+
+def answer_of(report: mpexp.Report) -> Answer:
     where, source = (report.culprits[0].where, report.culprits[0].source) if report.culprits else (None, None)
     file, _, line = (source or ":0").rpartition(":")
     repaired, code = bool(report.repair and report.repair.verified), linecache.getline(file, int(line))
     unreached = any((one.check, one.status) == ("policy_reach", "warn") for one in report.findings)
     return Answer(not report.passed, where, repaired, str(report), code, unreached)
+
+
+def with_scan(build: Callable, data: Any, policy: str) -> Answer:
+    """A scan that can compare nothing, as of a model without a `call`, raises no alarm."""
+    report = mpexp.scan(build, data, policy=policy, batch_size=BATCH_SIZE)
+    return replace(answer_of(report), alarm=report.verdict == "fail")
 
 
 def with_smoke(build: Callable, data: Any, policy: str) -> Answer:
@@ -85,7 +94,7 @@ def with_check_numerics(build: Callable, data: Any, policy: str) -> Answer:
     return Answer(False)
 
 
-TOOLS = {"mpexp": with_mpexp, "smoke": with_smoke, "check_numerics": with_check_numerics}
+TOOLS = {"mpexp": with_mpexp, "scan": with_scan, "smoke": with_smoke, "check_numerics": with_check_numerics}
 
 
 def is_right(answer: Answer, case: dict[str, Any]) -> bool:

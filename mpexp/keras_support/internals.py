@@ -88,6 +88,10 @@ def overrides(model: keras.Model, method: str) -> bool:
     return getattr(type(model), method) is not getattr(keras.Model, method)
 
 
+def has_own_step(model: keras.Model) -> bool:
+    return any(overrides(model, step) for step in ("train_step", "test_step", "predict_step"))
+
+
 def can_evaluate(model: keras.Model) -> bool:
     return has_loss(model) or overrides(model, "test_step")
 

@@ -15,7 +15,7 @@ from mpexp.training.runner import Runner
 
 def description_of(model: keras.Model) -> str | None:
     """None for a model whose compiled steps cannot be told to serve another seed."""
-    if not any(internals.overrides(model, step) for step in ("train_step", "test_step", "predict_step")):
+    if not internals.has_own_step(model):
         with tolerated():
             return json.dumps(keras.saving.serialize_keras_object(model), default=repr)
     return None

@@ -1,5 +1,6 @@
 """One built model that can be trained again and again from any weights, without compiling again."""
 
+import math
 import warnings
 from collections.abc import Callable, Container, Sequence
 from contextlib import ExitStack
@@ -127,6 +128,8 @@ class Runner:
         if between:
             between(len(schedule))
         final = self.state(start)
+        if not internals.has_own_step(self.model):
+            self._empty_slots()
         losses, epoch = np.array(recorder.losses), len(schedule.batches)
         rows = [rows_of(batch) for batch in schedule.batches][: len(losses)]
         with np.errstate(invalid="ignore"):
@@ -217,6 +220,14 @@ class Runner:
         self._trained = True
         if loss_scale is not None:
             self.set_loss_scale(loss_scale)
+
+    def _empty_slots(self) -> None:
+        """Nothing reads an optimizer's moments after a training. On a CPU they can share one array of zeros."""
+        slots = [variable for variable, value in self._optimizer_start if value is None and variable.ndim]
+        sizes = [math.prod(slot.shape) for slot in slots]
+        zeros = np.asarray(ops.zeros(max(sizes, default=0), "float32"))
+        for slot, size in zip(slots, sizes, strict=True):
+            slot.assign(ops.cast(backend.active().shared(zeros[:size].reshape(slot.shape)), slot.dtype))
 
     def _use(self, execution: Execution) -> None:
         model, framework, self.execution = self.model, backend.active(), execution
