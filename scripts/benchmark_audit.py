@@ -96,8 +96,11 @@ def monitor(build: Callable[[], keras.Model], data: Any, args: argparse.Namespac
 
 def audit(build: Callable[[], keras.Model], data: Any, args: argparse.Namespace) -> tuple[float, float]:
     def run() -> None:
+        start = time.perf_counter()
         report = mpexp.audit(build, data, args.policy, epochs=EPOCHS, batch_size=BATCH_SIZE)
-        print(report, *(one.message for one in report.findings if one.status == "fail"), sep="\n")
+        if not report.passed:
+            took = f"{time.perf_counter() - start:.4g} s against {fits:.4g} s"
+            sys.exit(f"The audit took {took}, and did not pass:\n{report}")
 
     fits = sum(seconds(partial(plain_fit, build, data, policy, EPOCHS)) for policy in ("float32", args.policy))
     if not args.profile:

@@ -30,6 +30,11 @@ def floats_in(structure: Any) -> list[Any]:
     return [leaf for leaf in tree.flatten(structure) if is_float(leaf)]
 
 
+def as_tensors(arrays: Any) -> Any:
+    """In the same structure. None stays None."""
+    return tree.map_structure(ops.convert_to_tensor, arrays, none_is_leaf=False)
+
+
 def keep_mask(original: Any, derived: Any) -> Any:
     if (mask := internals.get_mask(original)) is not None:
         internals.set_mask(derived, mask)

@@ -15,7 +15,16 @@ from keras import ops, tree
 from mpexp import backend
 from mpexp.evidence import Evidence, LayerDtypes
 from mpexp.keras_support import internals
-from mpexp.keras_support.tensors import dtype_of, flat, floats_in, is_float, is_tensor, keep_mask, tensors_in
+from mpexp.keras_support.tensors import (
+    as_tensors,
+    dtype_of,
+    flat,
+    floats_in,
+    is_float,
+    is_tensor,
+    keep_mask,
+    tensors_in,
+)
 from mpexp.numerics.formats import format_of
 from mpexp.training.batches import Batch, rows_of
 from mpexp.training.recorders import logged_loss
@@ -74,7 +83,7 @@ class Capture:
 
     def __init__(self, runner: Runner, batch: Batch, training: bool) -> None:
         self.runner, self.training, self.rows = runner, training, rows_of(batch)
-        self.batch = tree.map_structure(lambda a: None if a is None else ops.convert_to_tensor(a), batch)
+        self.batch = as_tensors(batch)
         self.calls: dict[Key, Call] = {}
         """In the order they finished, so a block comes after its layers."""
         self._origins = {id(tensor): _Origin("input", False) for tensor in tree.flatten(self.batch[0])}

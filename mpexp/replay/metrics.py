@@ -12,7 +12,7 @@ from mpexp import backend
 from mpexp.errors import tolerated
 from mpexp.evidence import Gap, Mechanism, MetricGap, Run, State
 from mpexp.keras_support import internals
-from mpexp.keras_support.tensors import is_float
+from mpexp.keras_support.tensors import as_tensors, is_float
 from mpexp.numerics.closeness import relative_error, widen
 from mpexp.numerics.formats import Format
 from mpexp.replay.crashes import line_of
@@ -76,7 +76,7 @@ def _traced(
     source = line_of(internals.metric_function(metrics[0]) if metrics else type(candidate).test_step)
     mechanism = Mechanism("overflow" if found.gap.error == math.inf else "lost resolution", "", source)
     with tolerated():  # A `test_step` of the user's may feed its metrics in a way of its own.
-        tensors = [tree.map_structure(ops.convert_to_tensor, batch, none_is_leaf=False) for batch in batches]
+        tensors = list(map(as_tensors, batches))
         exact, own = ([model(batch[0], training=False) for batch in tensors] for model in (reference, candidate))
         widened = tree.map_structure(lambda t: ops.cast(t, "float32") if is_float(t) else t, own)
         moved = _error(_scores(reference, tensors, exact), _scores(reference, tensors, widened), found.name)

@@ -11,7 +11,7 @@ import numpy as np
 from mpexp.errors import tolerated
 from mpexp.evidence import Gap, Mechanism, Prediction, Run, State
 from mpexp.keras_support import internals
-from mpexp.keras_support.tensors import to_array
+from mpexp.keras_support.tensors import as_tensors, to_array
 from mpexp.numerics.formats import Format
 from mpexp.replay.capture import Capture
 from mpexp.replay.crashes import line_of
@@ -154,7 +154,7 @@ class Predictions:
                     in_call.add(0, as_rows(to_array(exact)), as_rows(to_array(own)))
                     if in_call.errors[0].max() / in_call.spread > max(found.typical.error, found.worst_error) / 2:
                         return None
-        tensors = keras.tree.map_structure(keras.ops.convert_to_tensor, batch[:1])
+        tensors = as_tensors(batch[:1])
         seen = mechanism_outside_layers(lambda: self._candidate.eager_predict(tensors), self._format)
         cause = "overflow" if math.inf in (found.typical.error, found.worst_error) else "lost resolution"
         return seen or Mechanism(cause, "", line_of(getattr(type(model), method)))

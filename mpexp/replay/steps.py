@@ -6,13 +6,13 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-import keras
 import numpy as np
 
 from mpexp.backend.gradients import is_dynamic, optimizers_of
 from mpexp.evidence import Evidence, Gap, Mechanism, Run, ScalerTrial, ShortRun, State
 from mpexp.keras_support import internals
 from mpexp.keras_support.building import pin_layer
+from mpexp.keras_support.tensors import as_tensors
 from mpexp.numerics.closeness import norm, relative_error, widen
 from mpexp.replay.mechanisms import mechanism_outside_layers
 from mpexp.settings import Execution
@@ -77,7 +77,7 @@ def _short_run(
 
 def step_mechanism(evidence: Evidence, trainer: PairedTrainer, candidate: Runner) -> Mechanism | None:
     """What goes wrong in the step's own operations, at the first weights or else at float32's trained ones."""
-    batch = keras.tree.map_structure(keras.ops.convert_to_tensor, trainer.schedule[0], none_is_leaf=False)
+    batch = as_tensors(trainer.schedule[0])
     candidate.set_loss_scale(1.0)
     for state in (evidence.baseline.initial_state, evidence.baseline.final_state):
         candidate.load(state)

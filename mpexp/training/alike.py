@@ -4,12 +4,11 @@ import json
 
 import keras
 import numpy as np
-from keras import tree
 
 from mpexp.errors import tolerated
 from mpexp.evidence import State
 from mpexp.keras_support import internals
-from mpexp.keras_support.tensors import flat, tensors_in
+from mpexp.keras_support.tensors import as_tensors, flat, tensors_in
 from mpexp.training.runner import Runner
 
 
@@ -23,8 +22,7 @@ def description_of(model: keras.Model) -> str | None:
 
 def compute_alike(earlier: Runner, fresh: Runner, state: State) -> bool:
     """A seed may have entered a constant, such as a random projection, which no description shows."""
-    batch = tree.map_structure(keras.ops.convert_to_tensor, fresh.feed.schedule[0], none_is_leaf=False)
-    x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
+    x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(as_tensors(fresh.feed.schedule[0]))
 
     def results(runner: Runner, training: bool) -> np.ndarray:
         runner.load(state)

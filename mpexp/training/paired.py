@@ -9,7 +9,6 @@ from weakref import WeakKeyDictionary
 
 import keras
 import numpy as np
-from keras import tree
 
 from mpexp import backend
 from mpexp.backend import Device
@@ -20,6 +19,7 @@ from mpexp.evidence import Run, State
 from mpexp.keras_support import internals
 from mpexp.keras_support.building import Builder, Construction, Origin
 from mpexp.keras_support.paths import layer_paths
+from mpexp.keras_support.tensors import as_tensors
 from mpexp.settings import FLOAT32, Execution, Policy, Training
 from mpexp.training.alike import compute_alike, description_of
 from mpexp.training.batches import Batch, Schedule
@@ -207,7 +207,7 @@ class PairedTrainer:
         _require_new(model, construction)
         self.feed.prepare(model)
         # The first call creates whatever is still missing.
-        batch = tree.map_structure(lambda a: None if a is None else keras.ops.convert_to_tensor(a), self.schedule[0])
+        batch = as_tensors(self.schedule[0])
         if internals.has_call(model):
             x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
             outputs = model(x, training=False)

@@ -59,7 +59,7 @@ class TrainingRecorder(keras.callbacks.Callback):
         self.gradients.append(gradients)
         self._skipped += gradients.skipped
         if gradients.skipped and self._skipped <= batch:
-            _ = self.model
+            _ = self.model  # As above, for JAX.
             self._after_skip(batch)
         self._observer.step(batch, {"loss": loss, **step_metrics(gradients, self._names, self._skipped)})
 

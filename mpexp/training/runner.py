@@ -115,7 +115,9 @@ class Runner:
             before_last.update(state_of(self.weights))
 
         def keep_skip(step: int) -> None:
-            self._last_skip = recorder.losses, step, self.state(start)
+            # Only Keras's own step is known to alter no trainable weight when it is skipped.
+            if not internals.overrides(self.model, "train_step"):
+                self._last_skip = recorder.losses, step, self.state(start)
 
         self._last_skip = None
         recorder = TrainingRecorder(self._tap, names, observer, len(schedule), keep_weights, keep_skip)
@@ -154,8 +156,8 @@ class Runner:
     def state_at(self, run: Run, step: int, schedule: Schedule) -> State:
         """The weights that `step` of one of its trainings saw."""
         (losses, skip, state), self._last_skip = self._last_skip or ([], None, {}), None
-        # Keras's own step alters no trainable weight when it is skipped. A NaN may have spoilt the rest.
-        kept = skip == step and np.array_equal(losses, run.losses) and not internals.overrides(self.model, "train_step")
+        kept = skip == step and np.array_equal(losses, run.losses)
+        # A NaN in the skipped step may have spoilt the weights that are not trained.
         if kept and all(np.isfinite(value).all() for value in state.values()):
             return state
         # Training is deterministic, so it can be stopped short.
