@@ -5,3 +5,4 @@ defaults:
 
 _target_: mpexp.data.custom.custom
 source: ??? # file.py:function or package.module:function
+args: {} # the function's arguments, as in +dataset.args.rows=512

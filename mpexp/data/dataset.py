@@ -1,7 +1,7 @@
 """What every data source returns, and the refusal of data that is wrong in any precision."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,8 @@ class Dataset:
     """This and the next two are `fit`'s own."""
     validation_steps: int | None = None
     class_weight: dict[int, float] | None = None
+    unused: Mapping[str, str] = field(default_factory=dict)
+    """The dataset's options that had no effect on this data, each with the reason."""
 
     def __post_init__(self) -> None:
         for key in ("steps_per_epoch", "validation_steps"):

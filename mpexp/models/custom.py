@@ -12,21 +12,27 @@ import keras
 from mpexp.data.dataset import Dataset
 from mpexp.errors import ModelError
 from mpexp.numerics.formats import HALF
-from mpexp.parts.sources import load_function, load_module
+from mpexp.parts.sources import load_function, load_module, with_arguments
 from mpexp.settings import POLICIES
 
 
 def custom(
-    dataset: Dataset, optimizer: keras.Optimizer, *, source: str, loss: str | None = None, module: str | None = None
+    dataset: Dataset,
+    optimizer: keras.Optimizer,
+    *,
+    source: str,
+    loss: str | None = None,
+    module: str | None = None,
+    args: dict[str, Any] | None = None,
 ) -> keras.Model:
     """`loss` (a Keras name or `file.py:function`) and `optimizer` apply only to a model that is not compiled.
 
-    `module` defines the custom layers of a `.keras` file.
+    `args` go to a function, and `module` defines the custom layers of a `.keras` file.
     """
     if source.lower().endswith(".keras"):
         model = load_retyped(Path(source).expanduser(), load_module(module) if module else None)
     else:
-        model = load_function(source)()
+        model = with_arguments("model.args", source, args)()
     if not isinstance(model, keras.Model):
         raise ModelError(f"{source} returned {type(model).__name__}, not a Keras model. End it with `return model`.")
     if not model.compiled and loss is not None:

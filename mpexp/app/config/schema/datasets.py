@@ -1,6 +1,7 @@
 """Options of the built-in datasets and of `dataset=custom`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from mpexp.app.config.schema.rules import require_file, require_function, require_number
 from mpexp.data.clouds.cloud import UNITS, Grid, class_numbers
@@ -79,9 +80,10 @@ class Arrays:
 class CustomDataset:
     _target_: str
     source: str
+    args: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        require_function("dataset.source", self.source)
+        require_function("dataset.source", self.source, self.args)
 
 
 @dataclass

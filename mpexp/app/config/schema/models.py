@@ -1,6 +1,8 @@
 """Options of the models and the operators."""
 
-from dataclasses import dataclass, make_dataclass
+from dataclasses import dataclass, field, make_dataclass
+from pathlib import Path
+from typing import Any
 
 from mpexp.app.config.schema.rules import require_file, require_function, require_number, require_sizes
 from mpexp.calibration.operators import OPERATORS
@@ -85,12 +87,17 @@ class CustomModel:
     source: str
     loss: str | None
     module: str | None
+    args: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.source.lower().endswith(".keras"):
             require_file("model.source", self.source)
+            if self.args:
+                raise MpexpError("model.args are for a function, and a .keras file takes none. Leave them out.")
+        elif conversion := _conversion(self.source):
+            raise MpexpError(f"model.source={self.source} {conversion}")
         elif ":" in self.source:
-            require_function("model.source", self.source)
+            require_function("model.source", self.source, self.args)
         else:
             raise MpexpError(
                 f"model.source={self.source!r} is not valid. "
@@ -100,6 +107,29 @@ class CustomModel:
             require_function("model.loss", self.loss)
         if self.module and self.module.endswith(".py"):
             require_file("model.module", self.module)
+
+
+def _conversion(source: str) -> str | None:
+    """How to bring in a model that was saved in another format."""
+    path, name = Path(source).expanduser(), source.lower()
+    if name.endswith((".weights.h5", ".weights.json")):
+        return (
+            "holds weights but no layers. Write a function that builds the model and calls "
+            f"model.load_weights({source!r}), and use model.source=file.py:function."
+        )
+    if name.endswith((".h5", ".hdf5")):
+        return (
+            "is in the older HDF5 format. Convert it once, with "
+            f"keras.saving.load_model({source!r}, compile=False).save('model.keras'), and use model.source=model.keras "
+            "and model.loss. If it holds only weights, load them in a function that builds the model."
+        )
+    if path.name == "saved_model.pb" or (path / "saved_model.pb").is_file():
+        return (
+            "is a SavedModel: a graph with fixed dtypes, which Keras 3 cannot open as layers. Load it in Keras 2 "
+            "(tf_keras.models.load_model), save that as .h5 and convert the file with keras.saving.load_model and "
+            "save('model.keras'). Or build the model in a function, and give it the weights with set_weights."
+        )
+    return None
 
 
 @dataclass(kw_only=True)

@@ -1,13 +1,17 @@
 """Rules that schemas hold their values to."""
 
+import ast
 import math
 import symtable
 import tokenize
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from importlib.machinery import PathFinder
+from inspect import Parameter, Signature
 from pathlib import Path
+from typing import Any
 
 from mpexp.errors import MpexpError
+from mpexp.parts.sources import require_arguments
 from mpexp.settings import require_integer
 
 
@@ -47,8 +51,9 @@ def module_file(module: str) -> Path | None:
     return Path(spec.origin) if spec and spec.origin else None
 
 
-def require_function(key: str, source: str) -> None:
-    """Refuses a `file.py:function` or `package.module:function` that cannot exist, without running the user's code."""
+def require_function(key: str, source: str, args: Mapping[str, Any] | None = None) -> None:
+    """Refuses a `file.py:function` or `package.module:function` that cannot exist, or cannot take the `args` beside
+    `key`, without running the user's code."""
     module, _, function = source.rpartition(":")
     if not module or not function:
         raise MpexpError(f"{key}={source!r} names no function. Give file.py:function or package.module:function.")
@@ -66,3 +71,20 @@ def require_function(key: str, source: str) -> None:
     if not dynamic and function.split(".")[0] not in [symbol.get_name() for symbol in symbols]:
         defined = ", ".join(symbol.get_name() for symbol in symbols if symbol.is_namespace()) or "none"
         raise MpexpError(f"{key}: {file} has no function {function!r}. It defines: {defined}.")
+    if args is not None and (signature := _signature(ast.parse(code), function)):
+        require_arguments(f"{key.partition('.')[0]}.args", source, signature, args)
+
+
+def _signature(module: ast.Module, name: str) -> Signature | None:
+    """None unless the name is bound once, by a plain `def`. The job checks any other when it has imported it."""
+    definitions = [node for node in module.body if isinstance(node, ast.FunctionDef) and node.name == name]
+    stored = (node.id for node in ast.walk(module) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
+    if len(definitions) != 1 or definitions[0].decorator_list or name in stored:
+        return None
+    listed = definitions[0].args
+    defaults = [*[None] * len(listed.args), *listed.defaults][len(listed.defaults) :] + listed.kw_defaults
+    parameters = [
+        Parameter(one.arg, Parameter.KEYWORD_ONLY, default=default or Parameter.empty)
+        for one, default in zip(listed.args + listed.kwonlyargs, defaults, strict=True)
+    ]
+    return Signature(parameters + ([Parameter(listed.kwarg.arg, Parameter.VAR_KEYWORD)] if listed.kwarg else []))
