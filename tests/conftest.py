@@ -10,7 +10,8 @@ from tests.tracking.stores import empty_store
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
-os.environ.pop("MLFLOW_TRACKING_URI", None)
+for _name in ("TRACKING_URI", "EXPERIMENT_NAME", "EXPERIMENT_ID", "RUN_ID"):
+    os.environ.pop(f"MLFLOW_{_name}", None)
 
 
 def pytest_addoption(parser):

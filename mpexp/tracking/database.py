@@ -5,7 +5,7 @@ The client cannot create a store safely or follow a moved folder, and it writes 
 
 import math
 import sqlite3
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -65,6 +65,13 @@ def relocate(database: Path, experiment_id: str, old: str) -> None:
             "WHERE experiment_id = :experiment AND substr(artifact_uri, 1, length(:old) + 1) = :old || '/'",
             {"new": new, "old": old, "experiment": experiment_id},
         )
+
+
+def last_steps(database: Path, run_id: str) -> dict[str, int]:
+    """Each key's last step. MLflow's own account lags if a job was killed just after `insert_history`."""
+    with suppress(sqlite3.Error), closing(sqlite3.connect(database, timeout=60)) as connection:
+        return dict(connection.execute("SELECT key, max(step) FROM metrics WHERE run_uuid = ? GROUP BY key", (run_id,)))
+    return {}
 
 
 def insert_history(database: Path, run_id: str, points: list[Point]) -> list[Point]:

@@ -1,11 +1,14 @@
 """An MLflow experiment that is known to be usable."""
 
+import json
+import os
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlencode, urlsplit
 from urllib.request import url2pathname
 
 from mpexp.errors import MpexpError
@@ -13,6 +16,8 @@ from mpexp.tracking import address, database
 
 BESIDE_DATABASE = "mpexp.artifacts_beside_database"
 """Tags an experiment whose artifacts move with the project folder."""
+DEFAULT_EXPERIMENT = "mpexp"
+MOST_RUNS_IN_A_LINK = 12
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,9 @@ class Store:
     experiment_id: str
     notes: tuple[str, ...] = ()
     """What the user should know about how it was opened."""
+    experiment_name: str = DEFAULT_EXPERIMENT
+    given_run_id: str | None = None
+    """The run that MLFLOW_RUN_ID named. It is meant for the command's top run alone."""
 
     @property
     def client(self) -> Any:
@@ -32,9 +40,9 @@ class Store:
     def name(self) -> str:
         return _name(self.uri)
 
-    def how_to_view(self) -> str:
-        # Without the query the UI opens on its GenAI page, which lists no runs.
-        page = f"/#/experiments/{self.experiment_id}/runs?workflowType=machine_learning"
+    def how_to_view(self, sweep_id: str | None = None, run_ids: Sequence[str | None] = ()) -> str:
+        """A link to the experiment's runs, or with a sweep's parent run and its jobs' runs, to their comparison."""
+        page = "/#" + self._page(sweep_id, [run_id for run_id in run_ids if run_id])
         uri = address.redacted(self.uri)
         if uri.startswith("http"):
             return uri.rstrip("/") + page
@@ -43,9 +51,26 @@ class Store:
         command = "mlflow ui" if bare else f"mlflow ui --backend-store-uri {shlex.quote(uri)}"
         return f"{command}, then http://127.0.0.1:5000{page}"
 
+    def _page(self, sweep_id: str | None, run_ids: list[str]) -> str:
+        path, query = f"/experiments/{self.experiment_id}/runs", {}
+        if 2 <= len(run_ids) <= MOST_RUNS_IN_A_LINK:
+            path, query = "/compare-runs", {"runs": _json(run_ids), "experiments": _json([self.experiment_id])}
+        elif sweep_id:
+            query = {"searchFilter": f"tags.`mlflow.parentRunId` = '{sweep_id}'", "compareRunsMode": "CHART"}
+        # Without this the UI opens on its GenAI page, which lists no runs.
+        query["workflowType"] = "machine_learning"
+        return f"{path}?{urlencode(query, quote_via=quote)}"
 
-def open_store(configured_uri: str | None, experiment_name: str, *, create: bool = True) -> Store:
-    """`create=False` is for reading: a store or an experiment that does not exist is then an error."""
+
+def _json(ids: list[str]) -> str:
+    return json.dumps(ids, separators=(",", ":"))
+
+
+def open_store(configured_uri: str | None, experiment_name: str | None, *, create: bool = True) -> Store:
+    """Without a name, the experiment is the one that MLflow's variables name, else `mpexp`.
+
+    `create=False` is for reading: a store or an experiment that does not exist is then an error.
+    """
     uri = address.resolve(configured_uri)
     try:
         address.probe(uri)
@@ -76,6 +101,22 @@ def reason(error: BaseException) -> str:
     return address.redacted(line)[:400]
 
 
+def find_run(client: Any, run_id: str) -> Any:
+    """The run, deleted or not, or None if the store says that it has none. Any other failure is raised."""
+    return _find(client.get_run, run_id)
+
+
+def _find(get: Any, identifier: str) -> Any:
+    from mlflow.exceptions import MlflowException
+
+    try:
+        return get(identifier)
+    except MlflowException as error:
+        if error.error_code not in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):
+            raise
+        return None
+
+
 def _name(uri: str) -> str:
     return str(address.sqlite_file(uri) or address.redacted(uri))
 
@@ -91,7 +132,7 @@ def _client(uri: str) -> Any:
     return MlflowClient(uri)
 
 
-def _open(uri: str, name: str, create: bool) -> Store:
+def _open(uri: str, name: str | None, create: bool) -> Store:
     file = address.sqlite_file(uri)
     if file and create:
         database.create(file)
@@ -99,7 +140,15 @@ def _open(uri: str, name: str, create: bool) -> Store:
     elif file and not file.exists():
         raise MpexpError(f"There are no stored runs: {file} does not exist. Run an audit first, or set tracking.uri.")
     client = _client(uri)
+    given = _given_run(uri)
+    name = name or _conventional_name(uri, given)
     experiment = client.get_experiment_by_name(name)
+    if given and (experiment is None or experiment.experiment_id != given.info.experiment_id):
+        own = client.get_experiment(given.info.experiment_id).name
+        raise MpexpError(
+            f"MLFLOW_RUN_ID={given.info.run_id} is a run of the experiment {own!r}, so it cannot be logged to in "
+            f"{name!r}. Set tracking.experiment={shlex.quote(own)}, or unset MLFLOW_RUN_ID."
+        )
     if experiment is None and not create:
         names = ", ".join(other.name for other in client.search_experiments())
         raise MpexpError(f"{_name(uri)} has no experiment {name!r}. Set tracking.experiment to one of: {names}.")
@@ -112,7 +161,47 @@ def _open(uri: str, name: str, create: bool) -> Store:
             f"tracking.experiment=NAME, or restore it:\n"
             f"  MLFLOW_TRACKING_URI={shlex.quote(address.redacted(uri))} {restore}"
         )
-    return Store(uri, experiment.experiment_id, _follow_move(file, experiment) if file else ())
+    notes = _follow_move(file, experiment) if file else ()
+    # As `mlflow.start_run` does, so that neither a user's code nor a worker takes the same run.
+    given_run_id = os.environ.pop("MLFLOW_RUN_ID", None) or None
+    return Store(uri, experiment.experiment_id, notes, experiment.name, given_run_id)
+
+
+def _given_run(uri: str) -> Any:
+    if not (run_id := os.environ.get("MLFLOW_RUN_ID")):
+        return None
+    run = find_run(_client(uri), run_id)
+    if run is None:
+        raise MpexpError(
+            f"MLFLOW_RUN_ID={run_id} is not a run in {_name(uri)}. Name the store that holds it with tracking.uri or "
+            "MLFLOW_TRACKING_URI, or unset MLFLOW_RUN_ID."
+        )
+    if run.info.lifecycle_stage != "active":
+        raise MpexpError(
+            f"MLFLOW_RUN_ID={run_id} is a deleted run, which takes no more values. Unset MLFLOW_RUN_ID, or restore "
+            f"the run with: mlflow runs restore --run-id {run_id}"
+        )
+    return run
+
+
+def _conventional_name(uri: str, given_run: Any) -> str:
+    """The experiment that `mlflow.start_run` would choose, with mpexp's default in place of MLflow's."""
+    client = _client(uri)
+    name, experiment_id = os.environ.get("MLFLOW_EXPERIMENT_NAME"), os.environ.get("MLFLOW_EXPERIMENT_ID")
+    if not experiment_id:
+        return name or (client.get_experiment(given_run.info.experiment_id).name if given_run else DEFAULT_EXPERIMENT)
+    experiment = _find(client.get_experiment, experiment_id)
+    if experiment is None:
+        raise MpexpError(
+            f"MLFLOW_EXPERIMENT_ID={experiment_id} is not an experiment in {_name(uri)}. Correct it, unset it, or "
+            "name one with tracking.experiment=NAME."
+        )
+    if name and name != experiment.name:
+        raise MpexpError(
+            f"MLFLOW_EXPERIMENT_NAME is {name!r}, but MLFLOW_EXPERIMENT_ID={experiment_id} is {experiment.name!r}. "
+            "They must name the same experiment. Unset one of them."
+        )
+    return str(experiment.name)
 
 
 def _create_experiment(client: Any, name: str, file: Path | None) -> Any:

@@ -2,6 +2,8 @@
 
 import getpass
 import hashlib
+import json
+import math
 import platform
 import re
 import shlex
@@ -16,8 +18,8 @@ from typing import Any
 
 from mpexp import __version__
 from mpexp.tracking import address
-from mpexp.tracking.database import Point, insert_history
-from mpexp.tracking.store import Store, reason
+from mpexp.tracking.database import Point, insert_history, last_steps
+from mpexp.tracking.store import Store, find_run, reason
 
 FLUSH_SECONDS = 5.0
 RETRY_SECONDS = 30.0
@@ -25,29 +27,65 @@ BATCH = 1000
 """The most metric values that MLflow takes at once."""
 LONGEST_VALUE = 5000
 LONGEST = 250
+LONGEST_DIGEST = 36
 UNSAFE = re.compile(r"[^/\w.\- ]")
+ORIGIN = ("mlflow.source.", "mlflow.user", "mlflow.runName")
+"""The tags that a run keeps when it is continued."""
+CHANGED = "changed."
+"""Begins the tag that holds a param's new value, since MLflow refuses to change a param."""
 
 
 class TrackedRun:
     """One MLflow run. Nothing is sent until its tracker flushes, and what fails to go is kept for the next time."""
 
-    def __init__(self, store: Store, name: str, params: Mapping[str, str], tags: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        store: Store,
+        name: str,
+        params: Mapping[str, str],
+        tags: Mapping[str, str],
+        run_id: str | None = None,
+        resumed: bool = False,
+    ) -> None:
         self.name = name[:250]
         self.id: str | None = None
         """None until the store has answered."""
         self.status: str | None = None
         self._store = store
+        self._wanted_id = run_id
+        self._resumed = resumed
         self._started = _now()
         self._params = dict(params)
         self._tags = dict(tags)
         self._metrics: list[Point] = []
+        self._datasets: list[tuple[str, str, str, str]] = []
         self._files: list[Path] = []
+        self._stored_params: dict[str, str] = {}
+        self._stored_steps: dict[str, int] = {}
+        self._changed: set[str] = set()
+        self._latest: dict[str, Point] = {}
+        self._results: dict[str, float] = {}
         self._closed = False
 
-    def log_metrics(self, metrics: Mapping[str, float], step: int = 0) -> None:
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        """Without a step they are results: they supersede a resumed run's, and end a curve of the same name."""
+        if step is None:
+            self._results.update({safe_key(name): float(value) for name, value in metrics.items()})
+            return
         # A NumPy integer step would be stored as a blob.
         now, step = _now(), int(step)
         self._metrics.extend(Point(safe_key(name), float(value), now, step) for name, value in metrics.items())
+
+    def set_params(self, params: Mapping[str, str]) -> None:
+        """A param that the store holds with another value keeps it, and the new one becomes the tag `changed.NAME`."""
+        self._params.update(params)
+
+    def log_dataset(self, name: str, digest: str, source: str, context: str) -> None:
+        """`source` is a path or `file.py:function`, and `context` is `training` or `validation`.
+
+        A run holds each pair of name and digest once, so two contexts must differ in one of them.
+        """
+        self._datasets.append((name, digest, source, context))
 
     def set_tags(self, tags: Mapping[str, str | None]) -> None:
         self._tags.update({name: value for name, value in tags.items() if value is not None})
@@ -62,8 +100,9 @@ class TrackedRun:
     def unsent(self) -> list[str]:
         parts = {
             "the run itself": self.id is None,
-            f"{len(self._metrics):,} metric values": self._metrics,
+            f"{len(self._metrics) + len(self._results):,} metric values": self._metrics or self._results,
             "params and tags": self._params or self._tags,
+            "datasets": self._datasets,
             ", ".join(file.name for file in self._files): self._files,
             "the final status": self.status and not self._closed,
         }
@@ -71,22 +110,69 @@ class TrackedRun:
 
     def sends(self) -> list[Callable[[], None]]:
         """The writes, in order. The status is last, so that a finished run is a complete one."""
-        return [self._create, self._send_metrics, self._send_files, self._send_labels, self._send_status]
+        return [
+            self._open,
+            self._send_metrics,
+            self._send_results,
+            self._send_datasets,
+            self._send_files,
+            self._send_labels,
+            self._send_status,
+        ]
 
-    def _create(self) -> None:
-        if self.id is None:
+    def _open(self) -> None:
+        if self.id is not None:
+            return
+        run = find_run(self._store.client, self._wanted_id) if self._wanted_id else None
+        if run and run.info.lifecycle_stage == "active" and run.info.experiment_id == self._store.experiment_id:
+            self._continue(run)
+        else:
             tags = {safe_key(name): _text(value) for name, value in self._tags.items()}
             run = self._store.client.create_run(self._store.experiment_id, self._started, tags, _text(self.name))
             self.id, self._tags = run.info.run_id, {}
 
+    def _continue(self, run: Any) -> None:
+        self._store.client.update_run(run.info.run_id, "RUNNING")
+        if self._resumed:
+            self._stored_steps = {metric.key: metric.step for metric in run.data.to_proto().metrics}
+            if file := address.sqlite_file(self._store.uri):
+                self._stored_steps |= last_steps(file, run.info.run_id)
+        kept = {name for name in run.data.tags if name.startswith(ORIGIN)}
+        self._tags = {name: value for name, value in self._tags.items() if name not in kept}
+        self._changed = {name for name in run.data.tags if name.startswith(CHANGED)}
+        self.id, self._stored_params = run.info.run_id, dict(run.data.params)
+
     def _send_metrics(self) -> None:
         from mlflow.entities import Metric
 
+        if self._stored_steps:
+            self._metrics = [one for one in self._metrics if one.step > self._stored_steps.get(one.key, -math.inf)]
+        self._latest.update({point.key: point for point in self._metrics})
         if self.id and self._metrics and (file := address.sqlite_file(self._store.uri)):
             self._metrics = insert_history(file, self.id, self._metrics)
         while self.id and self._metrics:
             self._store.client.log_batch(self.id, metrics=[Metric(*point) for point in self._metrics[:BATCH]])
             del self._metrics[:BATCH]
+
+    def _send_results(self) -> None:
+        from mlflow.entities import Metric
+
+        if not (self.id and self._results):
+            return
+        points = []
+        for key, value in self._results.items():
+            # MLflow shows the value at the highest step, and of several there the one with the latest time.
+            last = self._latest.get(key, Point(key, math.nan, 0, self._stored_steps.get(key, 0)))
+            if value != last.value:
+                points.append(Point(key, value, max(_now(), last.timestamp + 1), last.step))
+        self._store.client.log_batch(self.id, metrics=[Metric(*point) for point in points])
+        self._latest.update({point.key: point for point in points})
+        self._results = {}
+
+    def _send_datasets(self) -> None:
+        if self.id and self._datasets:
+            self._store.client.log_inputs(self.id, [_dataset_input(*dataset) for dataset in self._datasets])
+            self._datasets = []
 
     def _send_files(self) -> None:
         while self.id and self._files:
@@ -97,9 +183,17 @@ class TrackedRun:
         from mlflow.entities import Param, RunTag
 
         if self.id and (self._params or self._tags):
-            params = [Param(safe_key(name), _text(value)) for name, value in self._params.items()]
-            tags = [RunTag(safe_key(name), _text(value)) for name, value in self._tags.items()]
-            self._store.client.log_batch(self.id, params=params, tags=tags)
+            params = {safe_key(name): _text(value) for name, value in self._params.items()}
+            new = {key: value for key, value in params.items() if key not in self._stored_params}
+            changed = {
+                CHANGED + key: value
+                for key, value in params.items()
+                if self._stored_params.get(key, value) != value or CHANGED + key in self._changed
+            }
+            tags = [RunTag(safe_key(name), _text(value)) for name, value in (self._tags | changed).items()]
+            self._store.client.log_batch(self.id, params=[Param(*param) for param in new.items()], tags=tags)
+            self._stored_params |= new
+            self._changed.update(changed)
             self._params, self._tags = {}, {}
 
     def _send_status(self) -> None:
@@ -118,8 +212,24 @@ class Tracker:
         self._due = 0.0
         self._failure: Exception | None = None
 
-    def start(self, name: str, params: Mapping[str, str], tags: Mapping[str, str]) -> TrackedRun:
-        run = TrackedRun(self.store, name, params, {**self._tags, **tags})
+    def start(
+        self,
+        name: str,
+        params: Mapping[str, str],
+        tags: Mapping[str, str],
+        run_id: str | None = None,
+        *,
+        resumed: bool | None = None,
+    ) -> TrackedRun:
+        """With `run_id`, goes on in that run, which keeps its name and origin. If the experiment has no such run, or
+        it was deleted, a new one is made.
+
+        A `resumed` run drops the points of a curve up to the last step it holds. By default every run that is gone
+        on in is resumed, but for the store's `given_run_id`, whose earlier metrics are somebody else's.
+        """
+        if resumed is None:
+            resumed = run_id != self.store.given_run_id
+        run = TrackedRun(self.store, name, params, {**self._tags, **tags}, run_id, resumed)
         self._runs.append(run)
         self.flush()
         return run
@@ -177,6 +287,14 @@ def _now() -> int:
 
 def _text(value: Any) -> str:
     return address.redacted(str(value)).encode(errors="backslashreplace").decode()[:LONGEST_VALUE]
+
+
+def _dataset_input(name: str, digest: str, source: str, context: str) -> Any:
+    from mlflow.entities import Dataset, DatasetInput, InputTag
+
+    # The UI parses the source as JSON. This is the form of MLflow's own local source.
+    dataset = Dataset(_text(name)[:500], digest[:LONGEST_DIGEST], "local", json.dumps({"uri": _text(source)}))
+    return DatasetInput(dataset, [InputTag("mlflow.data.context", context)])
 
 
 @lru_cache(maxsize=16384)

@@ -4,6 +4,7 @@ from contextlib import closing
 
 import numpy as np
 import pytest
+from mlflow.data import get_source
 from mlflow.entities import Metric
 
 from mpexp.tracking import tracker as tracking
@@ -79,6 +80,41 @@ def test_a_refused_artifact_costs_neither_metrics_nor_status_and_is_named(store,
     run.log_metrics({"loss": 1.0})
     assert tracker.close("FINISHED").endswith("Not logged:\n  run: report.json")
     assert (store.client.get_run(run.id).info.status, steps(store, run)) == ("FINISHED", [0])
+
+
+def test_later_params_arrive_and_a_changed_one_costs_nothing_else(store):
+    tracker = Tracker(store, {})
+    run = tracker.start("run", {"rows": "1"}, {})
+    run.set_params({"rows": "2", "weights": "3"})
+    assert tracker.close("FINISHED") is None
+    data = store.client.get_run(run.id).data
+    assert (data.params, data.tags["changed.rows"]) == ({"rows": "1", "weights": "3"}, "2")
+
+
+def test_a_result_ends_the_curve_of_its_name_and_leaves_its_start_alone(store):
+    tracker = Tracker(store, {})
+    run = tracker.start("run", {}, {})
+    for step in range(3):
+        run.log_metrics({"loss": 9 - step, "val_loss": 9 - step}, step)
+    run.log_metrics({"loss": 7, "val_loss": 5})
+    assert tracker.close("FINISHED") is None
+    assert steps(store, run) == [0, 1, 2]
+    assert store.client.get_run(run.id).data.metrics == {"loss": 7, "val_loss": 5}
+    assert [one.value for one in store.client.get_metric_history(run.id, "val_loss") if one.step == 0] == [9]
+
+
+def test_datasets_are_inputs_whose_source_mlflow_can_read(store):
+    tracker = Tracker(store, {})
+    run = tracker.start("run", {}, {})
+    run.log_dataset("tiles", "a" * 32, "net.py:data", "training")
+    run.log_dataset("tiles", "b" * 64, "données/north.laz", "validation")
+    assert run.unsent() == ["datasets"]
+    assert tracker.close("FINISHED") is None
+    inputs = store.client.get_run(run.id).inputs.dataset_inputs
+    assert {(one.dataset.digest, get_source(one).uri, one.tags[0].value) for one in inputs} == {
+        ("a" * 32, "net.py:data", "training"),
+        ("b" * 36, "données/north.laz", "validation"),
+    }
 
 
 def test_passwords_are_not_logged(store):
