@@ -5,6 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _EXHAUSTED = re.compile(r"resource_?exhausted|out ?of ?memory", re.IGNORECASE)
+AUDIT_MEMORY = (
+    "The audit ran out of memory, so it says nothing about the precision. It holds two models, and a replay peaks at "
+    "about three times a training's memory."
+)
 
 
 class MpexpError(Exception):
@@ -26,7 +30,7 @@ class OutOfMemoryError(MpexpError):
     """The machine is too small for the audit, which says nothing about the precision."""
 
 
-def raise_if_out_of_memory(error: BaseException) -> None:
+def raise_if_out_of_memory(error: BaseException, what: str = AUDIT_MEMORY) -> None:
     """Call wherever an error would become evidence, or be passed over."""
     if isinstance(error, OutOfMemoryError):
         raise error
@@ -34,9 +38,8 @@ def raise_if_out_of_memory(error: BaseException) -> None:
     while cause is not None:
         if isinstance(cause, MemoryError) or _EXHAUSTED.search(f"{type(cause).__name__}: {cause}"):
             raise OutOfMemoryError(
-                "The audit ran out of memory, so it says nothing about the precision. It holds two models, and a "
-                "replay peaks at about three times a training's memory. Reduce batch_size (train.batch_size on the "
-                "command line) or the size of each row, or use device=cpu."
+                f"{what} Reduce batch_size (train.batch_size on the command line) or the size of each row, or use "
+                "device=cpu."
             ) from error
         cause = cause.__cause__ or cause.__context__
 

@@ -42,6 +42,8 @@ class Run:
     """What the last step added to each trainable weight."""
     worst_batch: int = 0
     """Of the training and then the validation batches, the one whose inference loss is furthest from float32's."""
+    epochs: list[dict[str, float]] = field(default_factory=list)
+    """Each epoch's logs, as `fit` names them. Only the command line's audits keep them."""
 
     @property
     def finite(self) -> bool:

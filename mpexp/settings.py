@@ -8,7 +8,7 @@ from numbers import Integral, Real
 from mpexp.errors import MpexpError
 
 POLICIES = ("float32", "mixed_float16", "mixed_bfloat16", "float16", "bfloat16")
-TASKS = ("audit", "scan", "calibrate", "compare")
+TASKS = ("audit", "scan", "train", "calibrate", "compare")
 DEVICES = ("auto", "gpu", "cpu")
 BACKENDS = ("tensorflow", "jax")
 LOSS_MARGIN = 0.25

@@ -1,4 +1,4 @@
-# A custom model that comes compiled keeps its own optimizer.
+# Any other argument of the Keras class can be added. A custom model that comes compiled keeps its own optimizer.
 defaults:
   - /sgd_schema
   - _self_

@@ -71,6 +71,7 @@ def run_audit(
         with _float32_errors(trainer):
             check_pins(policy, trainer.reference.model)
         baseline = obtain_baseline(train_baseline) if trainer.feed.trains else trainer.untrained()
+        trainer.follow(baseline)
         execution = baseline.execution if trainer.feed.trains else None
         report = Report("error", policy.name, trainer.training.seed, device.name, keras.backend.backend(), execution)
         if not baseline.finite and policy.name != "float32":

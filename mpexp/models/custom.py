@@ -108,5 +108,5 @@ def _unscaled(compile_config: dict[str, Any]) -> dict[str, Any]:
     """`compile` adds loss scaling again where the policy needs it."""
     optimizer = compile_config.get("optimizer")
     if isinstance(optimizer, dict) and optimizer["class_name"] == "LossScaleOptimizer":
-        return {**compile_config, "optimizer": optimizer["config"]["inner_optimizer"]}
-    return compile_config
+        optimizer = optimizer["config"]["inner_optimizer"]
+    return {**compile_config, "optimizer": optimizer, "auto_scale_loss": True}

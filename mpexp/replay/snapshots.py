@@ -86,7 +86,8 @@ def snapshots_between(trainer: PairedTrainer, candidate: Runner, run: Run) -> li
 
 def _at_step(step: int, trainer: PairedTrainer, candidate: Runner, run: Run) -> Snapshot:
     schedule = trainer.schedule
-    return Snapshot(f"at step {step}", candidate.state_at(run, step, schedule), schedule[step], _scale(run, step))
+    state = candidate.state_at(run, step, schedule, trainer.epochs(candidate, run.execution))
+    return Snapshot(f"at step {step}", state, schedule[step], _scale(run, step))
 
 
 def _scale(run: Run, step: int) -> float:

@@ -65,7 +65,11 @@ def summary_markdown(summary: Summary) -> str:
     for comparison in summary.comparisons:
         if comparison.verdict != "pass":
             parts.append(f"**{_text(comparison.name)}**: {_text(wording.explanation(comparison))}")
-    parts += map(_text, (wording.summary_method(summary), *summary.notes))
+    if summary.missing:
+        parts.append(f"**Missing jobs**: {_text('; '.join(summary.missing))}")
+    if (ranked := wording.ranking_table(summary))[1]:
+        parts.append(_table(*ranked))
+    parts += map(_text, (*wording.ranking_lines(summary), wording.summary_method(summary), *summary.notes))
     return "\n\n".join(parts) + "\n"
 
 

@@ -2,9 +2,13 @@
 
 import re
 import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from types import TracebackType
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
@@ -42,6 +46,24 @@ def warn(text: str) -> None:
 @cache
 def warn_once(text: str) -> None:
     warn(text)
+
+
+@contextmanager
+def plain_warnings() -> Iterator[None]:
+    """Shows mpexp's own warnings as messages, without a file and a line of code."""
+    show, package = warnings.showwarning, str(Path(__file__).parents[1])
+
+    def show_plainly(
+        message: Warning | str, category: type[Warning], filename: str, *rest: Any, **options: Any
+    ) -> None:
+        if filename.startswith(package) or category.__module__.startswith("mpexp."):
+            warn_once(str(message))
+        else:
+            show(message, category, filename, *rest, **options)
+
+    with warnings.catch_warnings():
+        warnings.showwarning = show_plainly
+        yield
 
 
 def complain(text: str) -> None:
@@ -101,9 +123,12 @@ class ProgressBar:
     def step(self, index: int, metrics: dict[str, float]) -> None:
         detail, (stage, steps) = f"loss {metrics['loss']:.4g}" if "loss" in metrics else "", self._stage
         if self._animate:
-            self._bar.update(self._task, advance=1, detail=detail)
+            self._bar.update(self._task, completed=index + 1, detail=detail)
         elif steps and index % max(steps // 100, 1) == 0:
             self._write_over(f"{stage} {index + 1:,} of {steps:,} {detail}")
+
+    def epoch(self, step: int, metrics: dict[str, float]) -> None:
+        """The bar counts steps."""
 
     def _write_over(self, line: str) -> None:
         if self._in_notebook:

@@ -89,6 +89,16 @@ def print_report(report: Report) -> None:
         say(wording.next_step(report))
 
 
+def print_training(report: Report, epochs: int) -> None:
+    console = open_console()
+    for finding in report.findings:
+        if finding.status != "pass":
+            _print_finding(console, finding, "at")
+    heading = f"  {report.policy}, {wording.setting(report)}, {epochs} epoch{'s' * (epochs != 1)}: "
+    summary = literal(heading + wording.logs_line(report.metrics["candidate"]), "bold")
+    console.print(Text.assemble(_badge(report.verdict), summary), soft_wrap=True)
+
+
 def _explain(console: Console, report: Report) -> None:
     told = {culprit.message for culprit in report.culprits}
     alarms = [finding for finding in wording.by_severity(report) if finding.status in ("fail", "warn")]
@@ -121,6 +131,12 @@ def print_summary(summary: Summary) -> None:
     for comparison in summary.comparisons:
         if comparison.verdict != "pass":
             _paragraph(console, literal(comparison.name, "bold"), wording.explanation(comparison))
+    if summary.missing:
+        _paragraph(console, literal("Missing jobs", "bold"), "\n".join(summary.missing))
+    header, rows = wording.ranking_table(summary)
+    _print_table(console, header, rows, range(2, len(header)))
+    for line in wording.ranking_lines(summary):
+        say(line)
     for note in (wording.summary_method(summary), *summary.notes):
         _print_trimmed(console, Padding(literal(note, "dim"), 0))
     console.print()

@@ -4,6 +4,8 @@ import math
 import os
 import shlex
 from collections import Counter
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
 from mpexp.report import Finding, Repair, Report
@@ -17,6 +19,7 @@ METRICS = {
     "step_seconds": "step time",
     "peak_memory_bytes": "peak memory",
 }
+NOT_SHOWN = ("epoch", "step", "grad_norm", "loss_scale", "skipped_steps", "learning_rate")
 SUMMARY_COLUMNS = ("loss ratio", "90% interval", "validation", "step time", "peak memory")
 
 
@@ -110,6 +113,12 @@ def metric_rows(report: Report) -> list[tuple[str, str, str]]:
     ]
 
 
+def logs_line(logs: Mapping[str, float]) -> str:
+    """Of a training's epoch."""
+    shown = [name for name in logs if not name.startswith(NOT_SHOWN) or (name == "skipped_steps" and logs[name])]
+    return ", ".join(f"{name} {logs[name]:.4g}" for name in shown)
+
+
 def _metric_name(name: str) -> str:
     return name.replace("val_", "validation ").replace("_", " ").replace("iou", "IoU")
 
@@ -155,6 +164,35 @@ def summary_table(summary: Summary) -> tuple[list[str], list[list[str]]]:
     return ["verdict", "policy", "seeds", *columns], rows
 
 
+def ranking_table(summary: Summary) -> tuple[list[str], list[list[str]]]:
+    """The header and one row a configuration, best first."""
+    if not (ranking := summary.ranking) or (len(summary.comparisons) == 1 and summary.task != "train"):
+        return [], []
+    show = partial(_metric, ranking.metric)
+    rows = [
+        [str(number), one.name, show(one.mean), show(one.spread), f"{show(one.lowest)} to {show(one.highest)}"]
+        for number, one in enumerate(ranking.places, 1)
+    ]
+    width = 5 if any(place.seeds > 1 for place in ranking.places) else 3
+    return ["rank", "configuration", ranking.metric, "standard deviation", "range"][:width], [
+        row[:width] for row in rows
+    ]
+
+
+def ranking_lines(summary: Summary) -> list[str]:
+    """What to make of the first place."""
+    if not summary.ranking:
+        return []
+    best, *others = summary.ranking.places
+    lines = [f"Best model: {nearby(best.model)}"] if best.model else []
+    for second in others[:1]:
+        if best.seeds == 1 or second.seeds == 1:
+            lines.append("One seed cannot tell a lead from luck. Add seed=0,1,2.")
+        elif max(best.lowest, second.lowest) <= min(best.highest, second.highest):
+            lines.append("The ranges of the first two overlap, so other seeds may swap them.")
+    return lines
+
+
 def explanation(comparison: Comparison) -> str:
     failed = [f"{check} (seed {', '.join(map(str, seeds))})" for check, seeds in comparison.failed_checks.items()]
     return comparison.message + (f" Failed checks: {', '.join(failed)}." if failed else "")
@@ -162,6 +200,8 @@ def explanation(comparison: Comparison) -> str:
 
 def summary_headline(summary: Summary) -> str:
     phrases = {"error": "could not run", "fail": "failed", "inconclusive": "undecided", "pass": "passed"}
+    if summary.missing:
+        return "cut short"
     if len(set(summary.policies.values())) == 1:
         return ", ".join(summary.policies)
     parts = []
@@ -172,7 +212,11 @@ def summary_headline(summary: Summary) -> str:
 
 
 def summary_next_step(summary: Summary) -> str:
-    if summary.is_scan and summary.verdict == "pass":
+    if summary.missing:
+        return "A sweep was cut short, so there is no verdict yet. Finish it: rerun its command with resume=true."
+    if summary.task == "train" and summary.verdict != "error":
+        return "Every training stayed finite." if summary.verdict == "pass" else "Audit a configuration that failed."
+    if summary.task == "scan" and summary.verdict == "pass":
         return "Every scan passed. Audit a policy before you train in it."
     return {
         "error": "Some jobs could not run, which says nothing about the precision. Put them right and run them again.",
@@ -183,7 +227,9 @@ def summary_next_step(summary: Summary) -> str:
 
 
 def summary_method(summary: Summary) -> str:
-    if summary.is_scan:
+    if summary.task == "train":
+        return "A training passes if it stays finite. Only an audit compares it with float32."
+    if summary.task == "scan":
         return "A scan compares predictions at the given weights. Training was not examined."
     return (
         "The loss ratio is the policy's final loss over float32's, paired by seed. "

@@ -22,6 +22,10 @@ class Group:
     outcomes: tuple[Outcome, ...]
     """One a seed, in order of seed."""
 
+    @property
+    def name(self) -> str:
+        return " ".join((self.policy, *self.overrides))
+
 
 def group(outcomes: Iterable[Outcome]) -> list[Group]:
     alike = _split(outcomes, lambda one: frozenset(one.settings.items()))

@@ -75,6 +75,12 @@ class Outcome:
     dtypes: tuple[LayerDtypes, ...] = ()
     calibration: dict[str, Any] | None = None
     """The content of a calibration's own file."""
+    job: str | None = None
+    """What tells it from the other jobs of its sweep, also when that is resumed."""
+    params: dict[str, str] = field(default_factory=dict)
+    """What really ran, as MLflow has it."""
+    model: str | None = None
+    """The file that a training wrote."""
 
     def with_evidence(self, evidence: Evidence) -> "Outcome":
         stages = tuple(_record(StageFigures, vars(replay)) for replay in evidence.replays)

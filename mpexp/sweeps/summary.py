@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,8 @@ import numpy as np
 from mpexp.report import SCHEMA_VERSION, Report, plain
 from mpexp.sweeps.groups import Group, group
 from mpexp.sweeps.outcome import EXIT_STATUS, Outcome, worst
+from mpexp.sweeps.ranking import Ranking, metrics_of, rank
+from mpexp.sweeps.roster import NOT_FINISHED
 from mpexp.sweeps.statistics import MOST_SEEDS, Estimate, estimate, log_ratios
 
 LOSS_METRICS = ("val_rescored_loss", "rescored_loss")
@@ -51,14 +53,18 @@ class Summary:
     margin: float
     notes: tuple[str, ...] = ()
     run_id: str | None = None
+    ranking: Ranking | None = None
+    """Of the comparisons that neither failed nor lack a job."""
+    missing: tuple[str, ...] = ()
+    """The jobs of a sweep that was cut short."""
 
     @property
     def verdict(self) -> str:
-        return worst(comparison.verdict for comparison in self.comparisons)
+        return "error" if self.missing else worst(comparison.verdict for comparison in self.comparisons)
 
     @property
-    def is_scan(self) -> bool:
-        return all(outcome.task == "scan" for comparison in self.comparisons for outcome in comparison.outcomes)
+    def task(self) -> str:
+        return self.comparisons[0].outcomes[0].task
 
     @property
     def policies(self) -> dict[str, str]:
@@ -80,18 +86,29 @@ class Summary:
                 "comparisons": [comparison.to_dict() for comparison in self.comparisons],
                 "policies": {name: {"verdict": verdict} for name, verdict in self.policies.items()},
                 "notes": self.notes,
+                "ranking": self.ranking and asdict(self.ranking),
+                "missing": self.missing,
             }
         )
 
 
 def summarise(
-    outcomes: Sequence[Outcome], margin: float, notes: Iterable[str] = (), run_id: str | None = None
+    outcomes: Sequence[Outcome],
+    margin: float,
+    notes: Iterable[str] = (),
+    run_id: str | None = None,
+    rank_by: tuple[str | None, str] = (None, "auto"),
+    unnamed: Iterable[str] = (),
 ) -> Summary:
-    comparisons = tuple(_compare(one, margin) for one in group(outcomes))
-    timed_on_cpu = any(
-        outcome.conditions.get("device") == "cpu" and any(outcome.report.metrics.values()) for outcome in outcomes
-    )
-    return Summary(comparisons, margin, (*notes, *[CPU_TIMINGS] * timed_on_cpu), run_id)
+    """`rank_by` is a metric and its mode. `unnamed` describes missing jobs of which there is not even a roster."""
+    groups = group(outcomes)
+    comparisons = tuple(_compare(one, margin) for one in groups)
+    sound = [one for one, result in zip(groups, comparisons, strict=True) if result.verdict not in ("fail", "error")]
+    ranking, cautions = rank(sound, *rank_by)
+    missing = dict.fromkeys(one.name for each in groups for one in each.outcomes if one.report.error == NOT_FINISHED)
+    timed_on_cpu = any(one.conditions.get("device") == "cpu" and "step_seconds" in metrics_of(one) for one in outcomes)
+    notes = (*notes, *cautions, *[CPU_TIMINGS] * timed_on_cpu)
+    return Summary(comparisons, margin, notes, run_id, ranking, (*missing, *unnamed))
 
 
 def _pairs(reports: Sequence[Report], metric: str) -> np.ndarray:
@@ -142,10 +159,16 @@ def _compare(samples: Group, margin: float) -> Comparison:
 def _judge(samples: Group, result: Estimate | None, margin: float) -> tuple[str, str]:
     reports = [outcome.report for outcome in samples.outcomes]
     count, allowed = len(reports), f"the {margin * 100:g}% margin"
+    trained = samples.outcomes[0].task == "train"
+    if absent := [str(report.seed) for report in reports if report.error == NOT_FINISHED]:
+        return "error", f"{len(absent)} of {count} seeds have not finished: {', '.join(absent)}."
     if errors := [report for report in reports if report.verdict == "error"]:
         return "error", f"{len(errors)} of {count} seeds could not run. Seed {errors[0].seed}: {errors[0].error}"
     if failures := [report for report in reports if report.verdict == "fail"]:
-        return "fail", f"{len(failures)} of {count} seeds failed the audit. {_first_cause(failures[0])}".strip()
+        how = "failed" if trained else "failed the audit"
+        return "fail", f"{len(failures)} of {count} seeds {how}. {_first_cause(failures[0])}".strip()
+    if trained:
+        return "pass", "Every training stayed finite."
     if samples.policy == "float32":
         return "pass", "The reference. Its own checks passed."
     if all(report.is_scan for report in reports):

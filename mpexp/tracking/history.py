@@ -1,13 +1,17 @@
 """Reading back what jobs have logged. Filters hold only mpexp's own words and hexadecimal ids, never a user's text."""
 
+import math
+import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from mpexp.errors import MpexpError
 from mpexp.sweeps.outcome import Outcome
+from mpexp.sweeps.roster import ROSTER_FILE, Roster
 from mpexp.tracking import address
 from mpexp.tracking.store import Store, reason
 
@@ -15,9 +19,11 @@ ROLE = "mpexp.role"
 """Tags each run with its task, or as a `baseline` or a `sweep`."""
 PARENT = "mlflow.parentRunId"
 BASELINE_KEY = "mpexp.baseline_key"
+DATA_KEY, FINGERPRINT = "mpexp.data_key", "mpexp.data_fingerprint"
 OUTCOME_FILE = "outcome.json"
 BASELINE_FILE = "baseline.npz"
 PAGE = 1000
+ENDED = ("FINISHED", "FAILED")
 
 
 def _search(store: Store, condition: str) -> Iterator[Any]:
@@ -30,26 +36,57 @@ def _search(store: Store, condition: str) -> Iterator[Any]:
             return
 
 
+def _runs(store: Store, condition: str) -> list[Any]:
+    try:
+        return list(_search(store, condition))
+    except Exception as error:
+        raise MpexpError(f"The tracking store {store.name} cannot be read: {reason(error)}.") from None
+
+
+@dataclass(frozen=True)
+class Sweep:
+    id: str
+    task: str
+    roster: Roster | None = None
+    unnamed: int = 0
+    """The jobs that are missing from a sweep that has no roster."""
+
+
+def read_sweeps(store: Store, ids: Sequence[str] = ()) -> list[Sweep]:
+    """Those whose ids begin so, or all. Only one that did not end well comes with its roster."""
+    runs = _runs(store, f"tags.`{ROLE}` = 'sweep'")
+    for start in ids:
+        if not any(run.info.run_id.startswith(start) for run in runs):
+            raise MpexpError(f"The tracking store {store.name} holds no job of a sweep {start!r} in this experiment.")
+    return [_sweep(run, store) for run in runs if not ids or run.info.run_id.startswith(tuple(ids))]
+
+
+def _sweep(run: Any, store: Store) -> Sweep:
+    sweep = Sweep(run.info.run_id, run.data.params.get("task", "audit"))
+    if run.info.status == "FINISHED":
+        return sweep
+    with suppress(Exception), tempfile.TemporaryDirectory() as folder:
+        return replace(sweep, roster=Roster.from_json(_download(run, ROSTER_FILE, folder, store).read_bytes()))
+    planned = math.prod(len(values.split(",")) for key, values in run.data.params.items() if key.startswith("swept."))
+    if counted := re.search(r"\((\d+) jobs\)$", run.info.run_name):
+        planned = int(counted[1])
+    jobs = _runs(store, f"tags.`{PARENT}` = '{sweep.id}' AND tags.`{ROLE}` != 'baseline'")
+    return replace(sweep, unnamed=max(planned - sum(job.info.status in ENDED for job in jobs), 0))
+
+
 def read_outcomes(store: Store, task: str, sweeps: Sequence[str] = ()) -> tuple[list[Outcome], list[str]]:
     """The outcomes of a task's jobs, and a note on each run that has none. `sweeps` are ids or their beginnings."""
     condition = f"tags.`{ROLE}` = '{task}'"
     if len(sweeps) == 1 and sweeps[0].isalnum():
         condition += f" AND tags.`{PARENT}` LIKE '{sweeps[0]}%'"
     outcomes, notes = [], []
-    try:
-        runs = list(_search(store, condition))
-    except Exception as error:
-        raise MpexpError(f"The tracking store {store.name} cannot be read: {reason(error)}.") from None
-    for sweep in sweeps:
-        if not any(run.data.tags.get(PARENT, "").startswith(sweep) for run in runs):
-            raise MpexpError(f"The tracking store {store.name} holds no job of a sweep {sweep!r} in this experiment.")
-    for run in reversed(runs):
+    for run in reversed(_runs(store, condition)):
         if sweeps and not run.data.tags.get(PARENT, "").startswith(tuple(sweeps)):
             continue
         left_out = f"Left out {run.info.run_name} (run {run.info.run_id})"
         if run.info.status == "KILLED":
             notes.append(f"{left_out}: it was interrupted.")
-        elif run.info.status not in ("FINISHED", "FAILED"):
+        elif run.info.status not in ENDED:
             notes.append(f"{left_out}: it is unfinished, so still running or killed without warning.")
         else:
             try:
@@ -81,6 +118,14 @@ def fetch_baseline(store: Store, key: str, folder: Path) -> tuple[str, Path] | N
     with suppress(Exception):
         for run in _search(store, f"tags.`{BASELINE_KEY}` = '{key}'"):
             return run.info.run_id, _download(run, BASELINE_FILE, folder, store)
+    return None
+
+
+def other_data(store: Store, key: str, fingerprint: str) -> str | None:
+    """The name of a run that should have had the same data, and did not."""
+    with suppress(Exception):
+        for run in _search(store, f"tags.`{DATA_KEY}` = '{key}' AND tags.`{FINGERPRINT}` != '{fingerprint}'"):
+            return str(run.info.run_name)
     return None
 
 

@@ -65,13 +65,13 @@ def read_epoch(data: Any, batch_size: int, seed: int, steps: int | None = None, 
     """Keeps the given order, except that rows sorted by class are shuffled once. `key` names `steps` in messages."""
     if is_stream(data):
         return _read_stream(data, seed, steps, key)
-    arrays = _to_arrays(parts_of(data))
-    named = _named(arrays)
+    arrays = to_arrays(parts_of(data))
+    named = by_name(arrays)
     check_arrays(named)
     rows = len(next(iter(named.values())))
     if len(arrays) > 1 and _is_grouped(tree.flatten(arrays[1])[0], batch_size):
-        arrays = _take(arrays, np.random.default_rng(seed).permutation(rows))
-    batches = [_take(arrays, slice(start, start + batch_size)) for start in range(0, rows, batch_size)[:steps]]
+        arrays = take_rows(arrays, np.random.default_rng(seed).permutation(rows))
+    batches = [take_rows(arrays, slice(start, start + batch_size)) for start in range(0, rows, batch_size)[:steps]]
     return Epoch(batches, bare=len(arrays) == 1 and parts_of(data) is not data)
 
 
@@ -110,13 +110,13 @@ def _read_stream(data: Any, seed: int, steps: int | None, key: str) -> Epoch:
     size, bare, deadline = 0, False, time.monotonic() + PATIENCE
     way_out = f"Say how many batches make an epoch, as in {key}=200{ON_THE_COMMAND_LINE.get(key, '')}."
     try:
-        items, length = _open(data)
+        items, length = open_stream(data)
         if length == np.inf and steps is None:
             raise DataError(f"The dataset never ends. {way_out}")
         for item in itertools.islice(items, steps):
             # Keras wraps a PyDataset's array in a tuple, but not its dict.
             bare = not isinstance(item, tuple | list | (np.ndarray if hasattr(data, "num_batches") else tuple))
-            batches.append(_to_arrays(item if isinstance(item, tuple | list) else (item,), copy=True))
+            batches.append(to_arrays(item if isinstance(item, tuple | list) else (item,), copy=True))
             size += _checked_size(batches[-1], len(batches) - 1)
             if size > MAX_STREAM_BYTES:
                 raise DataError(
@@ -138,7 +138,7 @@ def _read_stream(data: Any, seed: int, steps: int | None, key: str) -> Epoch:
     return Epoch(batches, bare)
 
 
-def _open(data: Any) -> tuple[Iterable[Any], float | None]:
+def open_stream(data: Any) -> tuple[Iterable[Any], float | None]:
     """The batches, and how many there are if the source knows."""
     if isinstance(data, keras.utils.PyDataset):
         count = data.num_batches
@@ -153,15 +153,15 @@ def _open(data: Any) -> tuple[Iterable[Any], float | None]:
 
 def _checked_size(batch: Batch, index: int) -> int:
     """In bytes."""
-    if any(array.ndim == 0 for array in _named(batch[:2]).values()):
+    if any(array.ndim == 0 for array in by_name(batch[:2]).values()):
         raise DataError("The dataset yields single examples. Batch it first, as in dataset.batch(32).")
-    arrays = _named(batch)
+    arrays = by_name(batch)
     for name, array in arrays.items():
         check_finite(f"Batch {index}: {name}", array)
     return sum(array.nbytes for array in arrays.values())
 
 
-def _to_arrays(parts: Any, copy: bool = False) -> Batch:
+def to_arrays(parts: Any, copy: bool = False) -> Batch:
     def convert(part: Any) -> Any:
         if part is None:
             return None
@@ -199,7 +199,7 @@ def _from_pandas(table: Any) -> np.ndarray:
     return array
 
 
-def _named(batch: Batch) -> dict[str, np.ndarray]:
+def by_name(batch: Batch) -> dict[str, np.ndarray]:
     return {
         name + "".join(f"[{key!r}]" for key in path): array
         for name, part in zip(PARTS, batch, strict=False)
@@ -212,7 +212,7 @@ def _is_text(array: np.ndarray | None) -> bool:
     return array is not None and array.dtype.kind in "OSU"
 
 
-def _take(arrays: Batch, rows: slice | np.ndarray) -> Batch:
+def take_rows(arrays: Batch, rows: slice | np.ndarray) -> Batch:
     return tree.map_structure(lambda array: None if array is None else array[rows], arrays)
 
 

@@ -1,9 +1,8 @@
 """Builds the float32 reference and its candidates, and trains them from the same weights on the same batches."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -13,17 +12,19 @@ import numpy as np
 from mpexp import backend
 from mpexp.backend import Device
 from mpexp.backend.gradients import optimizers_of
-from mpexp.data.dataset import Dataset, check_labels
+from mpexp.data.dataset import Dataset
 from mpexp.errors import ModelError, raise_if_out_of_memory
 from mpexp.evidence import Run, State
 from mpexp.keras_support import internals
 from mpexp.keras_support.building import Builder, Construction, Origin
 from mpexp.keras_support.paths import layer_paths
-from mpexp.keras_support.tensors import as_tensors
+from mpexp.monitor import PrecisionMonitor
 from mpexp.settings import FLOAT32, Execution, Policy, Training
 from mpexp.training.alike import compute_alike, description_of
 from mpexp.training.batches import Batch, Schedule
+from mpexp.training.epochs import Epochs, Logs, as_validation
 from mpexp.training.feed import Feed
+from mpexp.training.first_call import call_once, require_compiled
 from mpexp.training.progress import Observer, Silent
 from mpexp.training.recorders import logged_loss
 from mpexp.training.reuse import Reuse
@@ -41,8 +42,14 @@ class PairedTrainer:
         device: Device,
         reuse: Reuse | None = None,
         trains: bool = True,
+        callbacks: Callable[[], list[keras.callbacks.Callback]] | None = None,
     ) -> None:
-        """Without `trains`, the models need no loss or optimizer, and only predict."""
+        """Without `trains`, the models need no loss or optimizer, and only predict.
+
+        `callbacks` makes new ones for each training. With it, even if it makes none, epochs are validated and logged.
+        """
+        self._callbacks = callbacks
+        self._leader: list[Logs] | None = None
         self._build, self._dataset, self._reuse = build, dataset, reuse
         self.training, self.device, self.feed = training, device, Feed(dataset, training, trains)
         self._runners: dict[Policy, Runner] = {}
@@ -126,6 +133,20 @@ class PairedTrainer:
                     raise
         return self.train(reference, start, last_resort, observer)
 
+    def follow(self, baseline: Run) -> None:
+        """Later trainings end where the callbacks ended this one, and their callbacks see its logs."""
+        if baseline.epochs:
+            self._leader, self.feed.schedule = baseline.epochs, self.schedule.first(len(baseline.losses))
+
+    def epochs(self, runner: Runner, mode: Execution, observer: Observer | None = None) -> Epochs | None:
+        # The runner measures what a monitor would.
+        callbacks = [one for one in (self._callbacks or list)() if not isinstance(one, PrecisionMonitor)]
+        if not (callbacks or (observer and self._callbacks)):
+            return None
+        validates = observer and self.feed.validation and internals.can_evaluate(runner.model)
+        validate = partial(runner.validate, mode) if validates else dict
+        return Epochs(self.schedule, callbacks, self._leader, validate, observer or Silent())
+
     def repeat_baseline(self, baseline: Run, roundoff: float, index: int, undone: frozenset[int]) -> dict[str, float]:
         """The metrics of float32 from `jittered` weights, without the updates of the steps in `undone`."""
         if (key := (roundoff, index, undone)) not in self._repeats:
@@ -147,7 +168,9 @@ class PairedTrainer:
         if on_gpu:
             backend.active().take_peak_memory()
         between = runner.undoing(undone) if undone else None
-        run = runner.train(self.schedule, start, mode, observer or Silent(), scale, between)
+        run = runner.train(
+            self.schedule, start, mode, observer or Silent(), scale, between, self.epochs(runner, mode, observer)
+        )
         metrics = dict(run.metrics)
         if on_gpu and (peak := backend.active().take_peak_memory()):
             metrics["peak_memory_bytes"] = peak
@@ -180,11 +203,7 @@ class PairedTrainer:
             self._scored[runner] = run.final_state, execution, seen
             return {"inference_loss": logged_loss(seen)}, batch_losses
         logs, held_out_losses = runner.evaluate(self.feed.validation, execution)
-        held_out = {name: float(value) for name, value in logs.items() if np.ndim(value) == 0}
-        metrics = {f"val_{name}": value for name, value in held_out.items()} | {"val_loss": logged_loss(logs)}
-        if accuracies := [value for name, value in held_out.items() if name.endswith(("accuracy", "acc"))]:
-            metrics.setdefault("val_accuracy", accuracies[0])
-        return {"inference_loss": logged_loss(seen), **metrics}, np.r_[batch_losses, held_out_losses]
+        return {"inference_loss": logged_loss(seen), **as_validation(logs)}, np.r_[batch_losses, held_out_losses]
 
     def _executions(self) -> list[Execution]:
         available, asked = backend.active().executions, self.training.execution
@@ -199,23 +218,11 @@ class PairedTrainer:
     def _construct(self, construction: Construction) -> keras.Model:
         keras.utils.set_random_seed(int(self.training.seed))
         model = construction.run(self._build)
-        if self.feed.trains and not model.compiled:
-            raise ModelError(
-                "The model is not compiled. Call model.compile in the builder, or name its loss: loss= in Python, and "
-                "model.loss=mse or model.loss=file.py:function on the command line. A scan needs neither."
-            )
+        if self.feed.trains:
+            require_compiled(model)
         _require_new(model, construction)
         self.feed.prepare(model)
-        # The first call creates whatever is still missing.
-        batch = as_tensors(self.schedule[0])
-        if internals.has_call(model):
-            x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
-            outputs = model(x, training=False)
-            if self.feed.trains and internals.has_loss(model):
-                try:
-                    internals.compute_loss(model, x, y, outputs, sample_weight, False)
-                finally:
-                    _require_known_labels(model, outputs, self.batches)
+        call_once(model, self.schedule[0], self.batches if self.feed.trains else None)
         return model
 
 
@@ -236,19 +243,3 @@ def _require_new(model: keras.Model, construction: Construction) -> None:
                 f"The builder reuses {name}, which existed before it was called. An audit would change it, and could "
                 "not give it another precision. Create it inside the builder, and copy weights with set_weights."
             )
-
-
-def _require_known_labels(model: keras.Model, outputs: Any, batches: list[Batch]) -> None:
-    """Under XLA, a label out of range gives NaN instead of an error."""
-    for path, loss in internals.compiled_losses(model):
-        function = getattr(loss, "fn", None)
-        if function is not keras.losses.sparse_categorical_crossentropy:
-            continue
-        options = loss.get_config()
-        for batch in batches:
-            labels, scores = batch[1], outputs
-            with suppress(LookupError):  # Keras matches labels to outputs more loosely than this.
-                for key in path:
-                    labels, scores = labels[key], scores[key]
-                if isinstance(labels, np.ndarray) and keras.ops.is_tensor(scores):
-                    check_labels(labels, scores.shape[options.get("axis", -1)], options.get("ignore_class"))

@@ -13,10 +13,16 @@ class Observer(Protocol):
         The keys are `loss`, `grad_norm`, `grad_norm/<where>/<weight name>`, `loss_scale` and `skipped_steps`.
         """
 
+    def epoch(self, step: int, metrics: dict[str, float]) -> None:
+        """An epoch ended with that step. The keys are `epoch`, `learning_rate` and those of `fit`'s logs."""
+
 
 class Silent:
     def begin(self, stage: str, steps: int | None) -> None:
         pass
 
     def step(self, index: int, metrics: dict[str, float]) -> None:
+        pass
+
+    def epoch(self, step: int, metrics: dict[str, float]) -> None:
         pass

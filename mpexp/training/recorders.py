@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Container
 from typing import Any
 
 import keras
@@ -33,13 +33,13 @@ class TrainingRecorder(keras.callbacks.Callback):
         tap: GradientTap,
         names: tuple[str, ...],
         observer: Observer,
-        steps: int,
+        last_steps: Container[int],
         before_last: Callable[[], None],
         after_skip: Callable[[int], None],
     ) -> None:
         super().__init__()
         self._tap, self._names, self._observer = tap, names, observer
-        self._steps, self._before_last, self._skipped = steps, before_last, 0
+        self._last_steps, self._before_last, self._skipped = last_steps, before_last, 0
         self._after_skip = after_skip
         """Not for the skips before the first update."""
         self.losses: list[float] = []
@@ -47,7 +47,7 @@ class TrainingRecorder(keras.callbacks.Callback):
         self.seconds: list[float] = []
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        if batch == self._steps - 1:
+        if batch in self._last_steps:
             _ = self.model  # On JAX, asking for the model copies the step's state back into its variables.
             self._before_last()
         self._start = time.perf_counter()

@@ -1,17 +1,14 @@
 """What the jobs of a sweep share: a baseline as one .npz file, and compiled models."""
 
-import json
 import uuid
 from collections.abc import Callable
-from dataclasses import fields
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from mpexp.evidence import Run
 from mpexp.settings import Execution, Policy
+from mpexp.training.archives import load_archive, save_archive
 
 if TYPE_CHECKING:
     from mpexp.training.runner import Runner
@@ -44,21 +41,9 @@ def _of_this_worker(owner: str) -> CompiledModels:
 
 
 def save_run(run: Run, path: Path) -> None:
-    arrays: dict[str, Any] = {}
-
-    def stash(array: np.ndarray) -> dict[str, str]:
-        key = f"array_{len(arrays)}"
-        arrays[key] = array
-        return {"/array": key}
-
-    manifest = json.dumps({field.name: getattr(run, field.name) for field in fields(run)}, default=stash)
-    with Path(path).open("wb") as file:
-        np.savez(file, manifest=manifest, **arrays)
+    save_archive(vars(run), path)
 
 
 def load_run(path: Path) -> Run:
-    with np.load(path) as archive:
-        values = json.loads(
-            archive["manifest"].item(), object_hook=lambda d: archive[d["/array"]] if "/array" in d else d
-        )
+    values = load_archive(path)
     return Run(**values | {"weight_names": tuple(values["weight_names"]), "execution": Execution(values["execution"])})

@@ -20,6 +20,7 @@ from mpexp.keras_support.paths import layer_paths, variable_paths
 from mpexp.numerics.formats import HALF
 from mpexp.settings import Execution
 from mpexp.training.batches import Batch, Schedule, rows_of
+from mpexp.training.epochs import Epochs, as_validation
 from mpexp.training.feed import Feed
 from mpexp.training.progress import Observer, Silent
 from mpexp.training.recorders import BetweenSteps, EvaluationRecorder, TrainingRecorder, logged_loss
@@ -102,6 +103,7 @@ class Runner:
         observer: Observer,
         scale: float | None = None,
         between: Callable[[int], None] | None = None,
+        epochs: Epochs | None = None,
     ) -> Run:
         """`scale` replaces the first value of a dynamic loss scale. `between` gets the count of steps taken so far."""
         self.steps_taken = 0
@@ -120,16 +122,20 @@ class Runner:
                 self._last_skip = recorder.losses, step, self.state(start)
 
         self._last_skip = None
-        recorder = TrainingRecorder(self._tap, names, observer, len(schedule), keep_weights, keep_skip)
-        steering = [BetweenSteps(between)] if between else []
+        last_steps = {len(schedule) - 1, *(epochs.may_stop_after if epochs else ())}
+        recorder = TrainingRecorder(self._tap, names, observer, last_steps, keep_weights, keep_skip)
+        callbacks = list(filter(None, [between and BetweenSteps(between), recorder, epochs]))
         try:
             data = backend.active().feed(self.model, schedule)
-            self.feed.fit(self.model, data, epochs=1, shuffle=False, verbose=0, callbacks=[*steering, recorder])
+            self.feed.fit(self.model, data, epochs=1, shuffle=False, verbose=0, callbacks=callbacks)
         finally:
             self.steps_taken = len(recorder.losses)
         if between:
             between(len(schedule))
         final = self.state(start)
+        last_update = {name: final[name] - before_last.pop(name) for name in names}
+        if epochs and epochs.finish():
+            final = self.state(final)
         if not internals.has_own_step(self.model):
             self._empty_slots()
         losses, epoch = np.array(recorder.losses), len(schedule.batches)
@@ -150,10 +156,11 @@ class Runner:
             updates=sorted(map(list, self._tap.updates)),
             initial_state=start,
             final_state=final,
-            last_update={name: final[name] - before_last.pop(name) for name in names},
+            last_update=last_update,
+            epochs=epochs.logs if epochs else [],
         )
 
-    def state_at(self, run: Run, step: int, schedule: Schedule) -> State:
+    def state_at(self, run: Run, step: int, schedule: Schedule, epochs: Epochs | None) -> State:
         """The weights that `step` of one of its trainings saw."""
         (losses, skip, state), self._last_skip = self._last_skip or ([], None, {}), None
         kept = skip == step and np.array_equal(losses, run.losses)
@@ -162,7 +169,18 @@ class Runner:
             return state
         # Training is deterministic, so it can be stopped short.
         scale = float(run.loss_scales[0])
-        return self.train(schedule.first(step), run.initial_state, run.execution, Silent(), scale).final_state
+        return self.train(
+            schedule.first(step), run.initial_state, run.execution, Silent(), scale, None, epochs
+        ).final_state
+
+    def validate(self, execution: Execution) -> dict[str, float]:
+        """In the middle of a training, whose random streams it leaves as they were."""
+        streams = [self._unseeded.state, *(self.variables[name] for name in self.seeds)]
+        before = [np.array(_read(variable)) for variable in streams]
+        logs = self.logs(self.feed.validation, execution)
+        for variable, value in zip(streams, before, strict=True):
+            variable.assign(value)
+        return as_validation(logs)
 
     def evaluate(self, batches: list[Batch], execution: Execution) -> tuple[dict[str, Any], np.ndarray]:
         """The logs and each batch's loss, for the weights as they are, in inference mode."""

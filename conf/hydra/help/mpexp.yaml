@@ -1,7 +1,7 @@
 app_name: mpexp
 header: Does a Keras model train safely in half precision, which layer is at fault, and what is the smallest fix?
 footer: |
-  Exit status: 0 passed, 3 ran and failed the audit, 1 could not run.
+  Exit status: 0 passed, 3 ran and failed, 1 could not run.
   --cfg job prints the whole configuration, and --hydra-help lists Hydra's own flags.
 template: |
   ${hydra.help.header}
@@ -9,6 +9,7 @@ template: |
     mpexp policy=mixed_bfloat16
     mpexp model=custom model.source=net.py:build dataset=custom dataset.source=net.py:data repair=true
     mpexp -m policy=float32,mixed_float16,mixed_bfloat16 seed=0,1,2
+    mpexp task=train policy=mixed_bfloat16 optimizer=adamw schedule=cosine
     mpexp task=compare
     mpexp task=calibrate operator=gru policy=float32 trials=3000
 

@@ -19,6 +19,7 @@ import hydra
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.plugins import Plugins
 from hydra.core.utils import JobReturn, configure_log, env_override, run_job
@@ -30,6 +31,7 @@ from omegaconf.errors import OmegaConfBaseException
 from mpexp.app.config import schema, yaml_files
 from mpexp.app.config.hydra_internals import Callbacks, get_args_parser, read_files_with
 from mpexp.app.config.mistakes import parsable
+from mpexp.app.config.request import Request, read_request
 from mpexp.errors import MpexpError
 from mpexp.parts.catalogue import CONF
 from mpexp.reports import messages
@@ -153,7 +155,18 @@ class Composer:
     def compose_job(self, sweep: DictConfig, overrides: list[str]) -> DictConfig:
         return self._loader.load_sweep_config(sweep, overrides)
 
-    def refuse_shadowed(self, config: DictConfig) -> None:
+    def preview(self, config: DictConfig) -> Request:
+        """Checks a job before it starts, with stand-ins for what only its launcher knows of `${hydra:...}`."""
+        self._refuse_shadowed(config)
+        if "${hydra:" in str([node for key, node in config.items_ex(resolve=False) if key != "hydra"]):
+            started = copy.deepcopy(config)
+            OmegaConf.set_readonly(started.hydra, False)
+            started.hydra.job.id, started.hydra.job.num, started.hydra.runtime.output_dir = "0", 0, "."
+            HydraConfig.instance().set_config(started)
+            config = copy.deepcopy(config)
+        return read_request(config, config.hydra.runtime.choices)
+
+    def _refuse_shadowed(self, config: DictConfig) -> None:
         """Hydra silently ignores a user's file named like a built-in one. An error if chosen, else a warning."""
         folders = [Path(source.path) for source in config.hydra.runtime.config_sources if source.schema == "file"]
         # Hydra records no choice for the members of a list or a set of checks.

@@ -1,6 +1,7 @@
 """One job's configuration: checked in full, flattened for comparing and logging, and named. It imports no framework."""
 
 import dataclasses
+import difflib
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -10,32 +11,33 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
+from mpexp.app.config.effects import NOT_READ, is_under
 from mpexp.app.config.mistakes import choose_from, explained, refuse_all
+from mpexp.app.config.schema.optimizers import Optimizer
 from mpexp.app.config.schema.root import Config
 from mpexp.app.config.targets import bind, make_checks
 from mpexp.checks import Check
 from mpexp.errors import MpexpError
 from mpexp.parts import catalogue
 
-NOT_SETTINGS = ("task", "seed", "repair", "tracking", "margin", "strict", "compare")
+CONSTANT = "mpexp.training.learning_rates.constant"
+NOT_MEASURED = ("resume", "checkpoint", "tracking", "margin", "strict", "rank", "compare")
+NOT_SETTINGS = ("task", "seed", "repair", *NOT_MEASURED)
 """Keys that do not change what a job measures, and the seed, which samples it."""
-BASELINE_KEYS = ("model", "dataset", "optimizer", "train", "device", "backend")
+BASELINE_KEYS = ("model", "dataset", "optimizer", "schedule", "callbacks", "train", "device", "backend")
 """With the seed, all that a float32 training depends on."""
-CALIBRATION_KEYS = ("operator", "trials", "rtol", "atol", "etol", "replay")
-TRAINING_KEYS = ("model", "dataset", "optimizer", "checks", "repair", "margin", "strict", "compare")
-TRAINING_VALUES = (
-    "train.epochs",
-    "train.batch_size",
-    "train.steps_per_epoch",
-    "policy.loss_scale",
-    "policy.keep_float32",
-)
+OF_THE_JOB = ("${hydra:", "${now:")
+"""Interpolations that tell where or when a job runs. Its params keep them as written."""
 STORED_DEFAULTS = {
     (f"checks.{name}.margin", "null"): "0.25" for name in ("gradient_underflow", "stalled_updates", "execution_modes")
 }
 """Defaults that stored sweeps spell in another way."""
 ADDED_DEFAULTS = {("train.steps_per_epoch", "null")}
 """Those of keys that stored sweeps lack."""
+AS_IF_ABSENT = {("train.metrics", "[]"), ("callbacks", "none"), ("callbacks", "null"), ("schedule", "null")} | {
+    ("schedule", "constant"),
+    ("schedule._target_", CONSTANT),
+}
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,13 @@ class Request:
     """The same by dotted key, with each group's choice under the group's name."""
     settings: dict[str, str]
     """The params that the seeds of one comparison share."""
+    written: dict[str, str]
+    """Every value by dotted key, with its interpolations unresolved."""
+
+    @property
+    def identity(self) -> dict[str, str]:
+        """The params that make it the same job when it is resumed."""
+        return {key: value for key, value in self.params.items() if not is_under(key, NOT_MEASURED)}
 
     def section(self, *names: str) -> dict[str, str]:
         return {key: value for key, value in self.params.items() if key.partition(".")[0] in names}
@@ -76,22 +85,24 @@ def read_request(composed: DictConfig, choices: Mapping[str, Any]) -> Request:
     for group in ("operator",) if config.task == "calibrate" else ("model", "dataset", "optimizer"):
         if not isinstance(resolved[group], dict) or "_target_" not in resolved[group]:
             raise MpexpError(f"{group} has no _target_. Choose an option with {group}=NAME; mpexp --help lists them.")
+    if resolved.get("schedule") is not None and "_target_" not in resolved["schedule"]:
+        raise MpexpError("schedule has no _target_. Choose an option with schedule=NAME; mpexp --help lists them.")
     if config.task != "compare" and find_spec(config.backend) is None:
         raise MpexpError(f"backend={config.backend} is not installed. Install mpexp[{config.backend}].")
     chosen = {group: str(option) for group, option in choices.items() if option and group in (*keys, "experiment")}
-    params = {**dict(_flatten(resolved)), **chosen, "policy": config.policy.name}
-    unused = (*TRAINING_KEYS, *TRAINING_VALUES) if config.task == "calibrate" else CALIBRATION_KEYS
-    params = {
-        key: value for key, value in params.items() if not {key, key.partition(".")[0]} & {*unused, "policy.name"}
-    }
+    written = dict(flatten(OmegaConf.to_container(OmegaConf.masked_copy(composed, keys))))
+    of_the_job = {key: value for key, value in written.items() if any(start in value for start in OF_THE_JOB)}
+    params = {**dict(flatten(resolved)), **of_the_job, **chosen, "policy": config.policy.name}
+    params = {key: value for key, value in params.items() if not is_under(key, (*NOT_READ[config.task], "policy.name"))}
     # A value that follows the seed, as in dataset.seed=${seed}, is the same setting for every seed.
-    written = dict(_flatten(OmegaConf.to_container(OmegaConf.masked_copy(composed, keys))))
     settings = {
         key: written[key] if "${seed}" in written.get(key, "") else value
         for key, value in params.items()
         if key.partition(".")[0] not in NOT_SETTINGS
     }
-    return Request(config, make_checks(composed.checks), composed, resolved, params, _as_stored(settings, resolved))
+    return Request(
+        config, make_checks(composed.checks), composed, resolved, params, _as_stored(settings, resolved), written
+    )
 
 
 def _section(composed: DictConfig, key: str) -> tuple[Any, Any]:
@@ -116,8 +127,33 @@ def _as_stored(settings: dict[str, str], resolved: dict[str, Any]) -> dict[str, 
     return {
         key: STORED_DEFAULTS.get((key, value), value)
         for key, value in settings.items()
-        if not key.startswith(tuple(f"checks.{name}." for name in added)) and (key, value) not in ADDED_DEFAULTS
+        if not key.startswith(tuple(f"checks.{name}." for name in added))
+        and (key, value) not in ADDED_DEFAULTS | AS_IF_ABSENT
     }
+
+
+def changed_keys(request: Request) -> list[str]:
+    """The params of the training that differ from the built-in defaults, wherever they were set."""
+    dataset = [
+        one for one in catalogue.options("dataset").values() if one["_target_"] == request.params["dataset._target_"]
+    ]
+    optimizer = request.params.get("optimizer", "adam")
+    defaults = {"optimizer": "adam", "schedule": "constant"} | dict(
+        flatten(
+            {
+                "train": catalogue.options("")["config"]["train"],
+                "optimizer": catalogue.options("optimizer").get(optimizer, {}),
+                "dataset": dataset[0] if dataset else {},
+                "model": {"loss": None},
+            }
+        )
+    )
+    values = request.params | {key: value for key, value in request.written.items() if key in request.params}
+    return [
+        key
+        for key, value in values.items()
+        if value != defaults.get(key, None if key.startswith("optimizer.") else value)
+    ]
 
 
 def _require_known(prefix: str, keys: list[str], schema: Any) -> None:
@@ -125,17 +161,18 @@ def _require_known(prefix: str, keys: list[str], schema: Any) -> None:
     fields = dataclasses.fields(schema)
     known = [field.name for field in fields]
     for key in keys:
-        if key not in known:
+        # An optimizer takes further keys, but a slip in one of its own need not wait for Keras to start.
+        if key not in known and (not issubclass(schema, Optimizer) or difflib.get_close_matches(key, known, 1, 0.85)):
             raise MpexpError(f"{prefix}{key} is not a key. {choose_from(key, known)}")
     for field in fields:
-        if field.name not in keys and field.default is dataclasses.MISSING:
+        if field.name not in keys and field.default is field.default_factory is dataclasses.MISSING:
             raise MpexpError(f"{prefix}{field.name} has no value, and cannot be left out.")
 
 
-def _flatten(value: Any, prefix: str = "") -> Iterator[tuple[str, str]]:
+def flatten(value: Any, prefix: str = "") -> Iterator[tuple[str, str]]:
     if isinstance(value, dict):
         for key, item in value.items():
-            yield from _flatten(item, f"{prefix}.{key}" if prefix else str(key))
+            yield from flatten(item, f"{prefix}.{key}" if prefix else str(key))
     elif isinstance(value, str):
         yield prefix, value
     else:

@@ -1,133 +1,84 @@
-"""One command: a single job, or a sweep whose jobs are all checked first and train each baseline once."""
+"""One command: a single job or a sweep."""
 
+import shlex
 import uuid
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from omegaconf import DictConfig
 
 from mpexp.app.config.composer import Composer
-from mpexp.app.config.fingerprint import digest
-from mpexp.app.config.request import BASELINE_KEYS, Request, key_of, read_request, run_name, run_params, variant
+from mpexp.app.config.effects import object_to, unread_by
+from mpexp.app.config.request import key_of, run_params
 from mpexp.app.config.schema.root import Config
 from mpexp.app.launch import endings, framework
 from mpexp.app.launch.jobs import clear_results, run_job, unrun
+from mpexp.app.launch.planning import PlannedJob, SweepPlan, plan_sweep
+from mpexp.app.launch.resuming import Earlier, find_earlier, in_own_folder, require_fixed_folder
 from mpexp.app.tasks import JOB_TASKS
 from mpexp.app.tasks.compare import compare
-from mpexp.app.tasks.job import Launch
+from mpexp.app.tasks.job import Launch, save
 from mpexp.errors import MpexpError
-from mpexp.reports import messages, terminal
+from mpexp.reports import messages, terminal, wording
 from mpexp.sweeps.outcome import EXIT_STATUS, Outcome
+from mpexp.sweeps.roster import ROSTER_FILE, Roster
 from mpexp.tracking import history
 from mpexp.tracking.store import Store, open_store
 from mpexp.tracking.tracker import TrackedRun, Tracker, provenance
 
-OF_THE_WHOLE_SWEEP = ("task", "tracking", "margin", "strict", "compare")
-
-
-@dataclass(frozen=True)
-class PlannedJob:
-    name: str
-    overrides: list[str]
-    request: Request
-
-
-@dataclass(frozen=True)
-class SweepPlan:
-    first: list[PlannedJob]
-    """One job for each baseline, which trains it: the float32 job where there is one."""
-    second: list[PlannedJob]
-    swept: dict[str, list[str]]
-    """The values of each key that takes several."""
-
-    @property
-    def jobs(self) -> list[PlannedJob]:
-        return self.first + self.second
-
-
-def plan_sweep(composer: Composer, sweep: DictConfig) -> SweepPlan:
-    grid = composer.expand(sweep)
-    if not grid:
-        raise MpexpError("The sweep has no jobs: one of its ranges or globs is empty.")
-    columns = [list(dict.fromkeys(column)) for column in zip(*grid, strict=True)]
-    swept = {key_of(column[0]): [one.partition("=")[2] for one in column] for column in columns if len(column) > 1}
-    jobs = []
-    for overrides in map(list, dict.fromkeys(map(tuple, grid))):
-        composed = composer.compose_job(sweep, overrides)
-        composer.refuse_shadowed(composed)
-        request = read_request(composed, composed.hydra.runtime.choices)
-        name = run_name(request, request.config.policy.name, variant(overrides, tuple(swept)))
-        jobs.append(PlannedJob(name, overrides, request))
-    _require_one_sweep([job.request for job in jobs], sweep.hydra.launcher._target_)
-    if jobs[0].request.config.task != "audit":
-        return SweepPlan(jobs, [], swept)
-    trainers: dict[str, PlannedJob] = {}
-    for job in sorted(jobs, key=lambda job: job.request.config.policy.name != "float32"):
-        trainers.setdefault(digest(job.request.section(*BASELINE_KEYS, "seed")), job)
-    first = set(map(id, trainers.values()))
-    return SweepPlan(
-        _in_order([job for job in jobs if id(job) in first]),
-        _in_order([job for job in jobs if id(job) not in first]),
-        swept,
-    )
-
-
-def _in_order(jobs: list[PlannedJob]) -> list[PlannedJob]:
-    """The seeds of one comparison side by side, so that they can share what was compiled."""
-    keys = [digest(job.request.settings) for job in jobs]
-    return [jobs[index] for index in sorted(range(len(jobs)), key=lambda index: keys.index(keys[index]))]
-
-
-def _require_one_sweep(requests: list[Request], launcher: str) -> None:
-    def varies(key: str) -> bool:
-        return any(request.resolved[key] != requests[0].resolved[key] for request in requests)
-
-    for key in filter(varies, OF_THE_WHOLE_SWEEP):
-        raise MpexpError(f"{key} belongs to the sweep as a whole, so it cannot be swept. Give it one value.")
-    if requests[0].config.task == "compare":
-        raise MpexpError("task=compare reads stored runs and has nothing to sweep. Leave out -m.")
-    # Only submitit gives every job a new process.
-    if varies("backend") and "submitit" not in launcher:
-        raise MpexpError(
-            "backend cannot be swept in one process, because Keras keeps the backend it starts with. Run one command "
-            "for each backend and then task=compare, or use a submitit launcher."
-        )
+MOST_LISTED = 10
 
 
 def run_single(composer: Composer, composed: DictConfig) -> int:
-    composer.refuse_shadowed(composed)
-    config = read_request(composed, composed.hydra.runtime.choices).config
+    request = composer.preview(composed)
+    config = request.config
+    object_to(unread_by(config.task, sweep=False), map(key_of, composed.hydra.overrides.task), (), request.written)
+    if config.resume and config.task == "train":
+        require_fixed_folder(composed.hydra, "run")
     folder = Path(composed.hydra.run.dir).absolute()
     clear_results(folder, "summary" if config.task == "compare" else JOB_TASKS[config.task].result)
     store = _open_store(config)
     if config.task == "compare":
         return composer.run(composed, partial(compare, store))
-    report = composer.run(composed, partial(run_job, Launch(store, provenance()))).report
-    if report.verdict != "error":
-        messages.say_where(folder, "report.html", store.how_to_view())
-    return EXIT_STATUS[report.verdict]
+    try:
+        outcome = composer.run(composed, partial(run_job, Launch(store, provenance())))
+    except KeyboardInterrupt:
+        if config.task == "train":
+            _say_how_to_resume("run", folder)
+        raise
+    if outcome.report.verdict != "error":
+        messages.say_where(folder, Path(outcome.model).name if outcome.model else "report.html", store.how_to_view())
+    return EXIT_STATUS[outcome.report.verdict]
 
 
 def run_sweep(composer: Composer, sweep: DictConfig) -> int:
     plan = plan_sweep(composer, sweep)
     config = plan.jobs[0].request.config
+    if config.resume:
+        require_fixed_folder(sweep.hydra, "sweep")
     folder = Path(sweep.hydra.sweep.dir).absolute()
-    clear_results(folder, "summary")
     store = _open_store(config)
+    earlier = find_earlier(plan, folder, store) if config.resume else Earlier(plan.jobs)
+    clear_results(folder, "summary")
     tags = provenance()
     tracker = Tracker(store, tags)
-    status, parent = "KILLED", None
+    status, roster = "KILLED", None
     try:
-        parent = _start_parent(tracker, plan)
-        if parent.id:
-            tags = {**tags, history.PARENT: parent.id}
-        launch = Launch(store, tags, parent.id or uuid.uuid4().hex, tuple(plan.swept), bool(plan.second))
-        messages.say(f"Sweep {launch.sweep_id}: {len(plan.jobs)} jobs")
-        waves = [{tuple(job.overrides): job.request.composed for job in wave} for wave in (plan.first, plan.second)]
-        outcomes = _collect(store, launch, plan, composer.launch(sweep, waves, partial(run_job, launch)))
+        parent = _start_parent(tracker, plan, earlier.sweep_id or store.given_run_id)
+        if parent.id != earlier.sweep_id:  # The store has lost the sweep, and with it the jobs that finished.
+            earlier = Earlier(earlier.jobs)
+        roster = Roster(parent.id or uuid.uuid4().hex, config.task, tuple(job.entry for job in earlier.jobs))
+        save(folder / ROSTER_FILE, roster.to_dict(), parent)
+        tracker.flush()
+        launch = Launch(
+            store, tags | ({history.PARENT: parent.id} if parent.id else {}), roster.sweep_id, tuple(plan.swept)
+        )
+        outcomes = _run_jobs(composer, sweep, plan, earlier, launch)
         status = "FAILED"
+        parent.set_params(_shared(outcome.params for outcome in outcomes if outcome.params))
         exit_status = JOB_TASKS[config.task].summarise(outcomes, config, folder, parent)
         # The summary lets one run of a repeated seed stand for the others. The status does not.
         if any(outcome.report.verdict == "error" for outcome in outcomes):
@@ -135,13 +86,15 @@ def run_sweep(composer: Composer, sweep: DictConfig) -> int:
         else:
             status = "FINISHED"
     finally:
-        if parent and parent.id:
-            history.end_children(store, parent.id, "KILLED")
+        if roster:
+            history.end_children(store, roster.sweep_id, "KILLED")
         if unlogged := tracker.close(status):
             messages.warn(f"{unlogged}\nThe result files are in {folder}.")
-        if status == "KILLED" and parent and parent.id and config.task == "audit":
-            messages.say(f"To summarise the jobs that finished: mpexp task=compare 'compare.sweeps=[\"{parent.id}\"]'")
-    messages.say_where(folder, "summary.html", store.how_to_view())
+        if roster and status == "KILLED":
+            _say_missing(store, roster)
+        if roster and status != "FINISHED":
+            _say_how_to_resume("sweep", folder)
+    messages.say_where(folder, "summary.html", store.how_to_view(parent.id, [one.report.run_id for one in outcomes]))
     return exit_status
 
 
@@ -153,30 +106,70 @@ def _open_store(config: Config) -> Store:
     return store
 
 
-def _start_parent(tracker: Tracker, plan: SweepPlan) -> TrackedRun:
-    first, *others = (job.request.params for job in plan.jobs)
-    shared = {key: value for key, value in first.items() if all(other.get(key) == value for other in others)}
+def _start_parent(tracker: Tracker, plan: SweepPlan, run_id: str | None) -> TrackedRun:
+    """It gets the other params that its jobs share once they have shown which had an effect."""
+    shared = _shared(job.request.params for job in plan.jobs)
     swept = {f"swept.{key}": ",".join(values) for key, values in plan.swept.items()}
     subject = shared.get("operator") or shared.get("model")
     name = " ".join(filter(None, ["sweep", subject, " x ".join(plan.swept), f"({len(plan.jobs)} jobs)"]))
-    return tracker.start(name, {**run_params(shared), **swept}, {history.ROLE: "sweep"})
+    return tracker.start(name, {"task": shared["task"], **swept}, {history.ROLE: "sweep"}, run_id)
 
 
-def _collect(store: Store, launch: Launch, plan: SweepPlan, results: list[Any]) -> list[Outcome]:
-    """An outcome for every planned job: the store's, else the launcher's, else an error. None is ever dropped."""
+def _shared(all_params: Iterable[dict[str, str]]) -> dict[str, str]:
+    first, *others = [*all_params] or [{}]
+    return run_params({key: value for key, value in first.items() if all(one.get(key) == value for one in others)})
+
+
+def _run_jobs(
+    composer: Composer, sweep: DictConfig, plan: SweepPlan, earlier: Earlier, launch: Launch
+) -> list[Outcome]:
+    """An outcome for every planned job: the launcher's, else the store's, else an error. None is ever dropped."""
+    numbers = {id(job): number for number, job in enumerate(earlier.jobs)}
+    places = {tuple(job.request.composed.hydra.overrides.task): (numbers[id(job)], job.id) for job in plan.jobs}
+    waves = [[job for job in wave if job.id not in earlier.finished] for wave in (plan.first, plan.second)]
+    left = [job for wave in waves for job in wave]
+    done = f", of which {len(plan.jobs) - len(left)} finished before" * bool(earlier.sweep_id)
+    messages.say(f"Sweep {launch.sweep_id}: {len(plan.jobs)} jobs{done}")
+    if earlier.sweep_id:
+        history.end_children(launch.store, earlier.sweep_id, "KILLED")
+
+    def overrides(job: PlannedJob) -> tuple[str, ...]:
+        return tuple(in_own_folder(job, numbers[id(job)]) if plan.jobs[0].request.config.resume else job.overrides)
+
+    jobs = [{overrides(job): job.request.composed for job in wave} for wave in waves]
+    results = composer.launch(sweep, jobs, partial(run_job, replace(launch, places=places)))
+    returned = dict(zip((numbers[id(job)] for job in left), results, strict=True))
+    lost = [number for number, result in returned.items() if not isinstance(result, Outcome)]
+    stored = {one.number: one for one in (_stored(launch, plan) if lost else ()) if one.finished not in earlier.seen}
+    for number in lost:
+        job = earlier.jobs[number]
+        if number not in stored:
+            stored[number] = replace(
+                unrun(job.request, job.name, endings.describe_lost(returned[number])), number=number
+            )
+            terminal.print_job(job.name, stored[number].report)
+        returned[number] = stored[number]
+    return [returned.get(number) or earlier.finished[job.id] for number, job in enumerate(earlier.jobs)]
+
+
+def _stored(launch: Launch, plan: SweepPlan) -> list[Outcome]:
+    """One dead worker costs a launcher the results of jobs that did finish."""
     try:
-        stored, _ = history.read_outcomes(store, plan.jobs[0].request.config.task, [launch.sweep_id or ""])
+        return history.read_outcomes(launch.store, plan.jobs[0].request.config.task, [launch.sweep_id or ""])[0]
     except MpexpError as error:
         messages.warn(f"{error} The summary uses what the jobs returned.")
-        stored = []
-    by_number = {outcome.number: outcome for outcome in stored}
-    outcomes = []
-    for number, (job, result) in enumerate(zip(plan.jobs, results, strict=True)):
-        if number in by_number:
-            outcomes.append(by_number[number])
-        elif isinstance(result, Outcome):
-            outcomes.append(result)
-        else:
-            outcomes.append(replace(unrun(job.request, job.name, endings.describe_lost(result)), number=number))
-            terminal.print_job(job.name, outcomes[-1].report)
-    return outcomes
+        return []
+
+
+def _say_missing(store: Store, roster: Roster) -> None:
+    with suppress(MpexpError):
+        names = [one.name for one in roster.missing(history.read_outcomes(store, roster.task, [roster.sweep_id])[0])]
+        more = [f"and {len(names) - MOST_LISTED} more"] * (len(names) > MOST_LISTED)
+        messages.say(
+            "\n  ".join([f"{len(names)} of {len(roster.jobs)} jobs are missing:", *names[:MOST_LISTED], *more])
+        )
+
+
+def _say_how_to_resume(kind: str, folder: Path) -> None:
+    place = shlex.quote(f"hydra.{kind}.dir={wording.nearby(str(folder))}")
+    messages.say(f"To go on, rerun the command with: {place} resume=true")

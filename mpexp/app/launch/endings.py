@@ -14,6 +14,7 @@ from types import FrameType
 from mpexp.errors import MpexpError
 
 _received: list[int] = []
+_deferring = threading.Event()
 FRAMEWORKS = ("mpexp", "keras", "tensorflow", "jax", "hydra", "omegaconf", "optree", "numpy", "laspy")
 DISK_TROUBLE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOTDIR)
 
@@ -35,8 +36,18 @@ def raise_if_interrupted() -> None:
 def _interrupt(number: int, frame: FrameType | None) -> None:
     _received.append(number)
     # Schedulers and `timeout` repeat SIGTERM, which must not cut the last flush short. A second Ctrl-C may.
-    if len(_received) == 1 or number == signal.SIGINT:
+    if not _deferring.is_set() if len(_received) == 1 else number == signal.SIGINT:
         raise Interrupted(number)
+
+
+@contextmanager
+def deferring() -> Iterator[None]:
+    """The first signal only takes effect at `raise_if_interrupted`."""
+    _deferring.set()
+    try:
+        yield
+    finally:
+        _deferring.clear()
 
 
 @contextmanager

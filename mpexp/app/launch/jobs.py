@@ -38,24 +38,32 @@ def run_job(launch: Launch, composed: DictConfig) -> Outcome:
         os.chdir(hydra.runtime.cwd)
     import_from_here()
     request = read_request(composed, hydra.runtime.choices)
-    task, overrides = JOB_TASKS[request.config.task], variant(list(hydra.overrides.task), launch.swept)
-    name = run_name(request, request.config.policy.name, overrides)
+    task, overrides = JOB_TASKS[request.config.task], list(hydra.overrides.task)
+    name = run_name(request, request.config.policy.name, variant(overrides, launch.swept))
+    number, job_id = launch.places.get(tuple(overrides), (0, None))
     folder = Path(hydra.runtime.output_dir)
     bar = ProgressBar(name, animate=os.getpid() == launch.process, log_stages=not launch.sweep_id)
     tracker = Tracker(launch.store, launch.tags)
-    status = "KILLED"
+    status, job = "KILLED", None
     with endings.interruptible():
         try:
-            run = tracker.start(name, run_params(request.params), {history.ROLE: request.config.task})
-            job = Job(request, launch, overrides, folder, tracker, run, bar, endings.raise_if_interrupted)
-            report, number = replace(_attempt(job, task), run_id=run.id), hydra.job.num if launch.sweep_id else 0
+            earlier = task.earlier_run(request, launch, folder) or (
+                None if launch.sweep_id else launch.store.given_run_id
+            )
+            run = tracker.start(name, {}, {history.ROLE: request.config.task}, earlier)
+            signals = endings.raise_if_interrupted, endings.deferring
+            job = Job(request, launch, overrides, folder, tracker, run, bar, *signals, request.params)
+            report = replace(_attempt(job, task), run_id=run.id)
             outcome = Outcome(request.config.task, run.name, report, request.settings, job.conditions, number)
+            outcome = replace(outcome, job=job_id, params=run_params(job.params))
             outcome = task.publish(job, outcome)
             status = "FAILED" if outcome.report.verdict == "error" else "FINISHED"
         except Exception:
             status = "FAILED"
             raise
         finally:
+            if job:
+                job.run.set_params(run_params(job.params))
             if unlogged := tracker.close(status):
                 messages.warn(f"{unlogged}\nThe result files are in {folder}.")
     return outcome
@@ -67,7 +75,7 @@ def _attempt(job: Job, task: Task) -> Report:
         clear_results(job.folder, task.result)
         job.save("config.yaml", redacted(yaml.safe_dump(job.request.resolved, sort_keys=False, allow_unicode=True)))
         job.tracker.flush()
-        with job.progress, framework.quiet(job.folder / "backend.log"):
+        with job.progress, framework.quiet(job.folder / "backend.log"), messages.plain_warnings():
             job.progress.begin(f"starting {config.backend}", None)
             framework.start_keras(config.backend)
             _select_device(job)

@@ -1,5 +1,5 @@
 """One module a task. Those that run as tracked jobs, and so can be swept, are listed here."""
 
-from mpexp.app.tasks import audit, calibrate
+from mpexp.app.tasks import audit, calibrate, train
 
-JOB_TASKS = {"audit": audit.TASK, "scan": audit.TASK, "calibrate": calibrate.TASK}
+JOB_TASKS = {"audit": audit.TASK, "scan": audit.TASK, "train": train.TASK, "calibrate": calibrate.TASK}

@@ -1,74 +1,71 @@
 """`task=audit` and `task=scan`: the configured model and data through the audit engine, and its result files."""
 
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from mpexp.app.config.effects import is_under
 from mpexp.app.config.fingerprint import digest
 from mpexp.app.config.request import BASELINE_KEYS, key_of, run_name, run_params
-from mpexp.app.config.schema.root import Config
-from mpexp.app.tasks.compare import publish_summary
-from mpexp.app.tasks.job import Job, Task
-from mpexp.data.dataset import Dataset
+from mpexp.app.tasks.compare import summarise_sweep
+from mpexp.app.tasks.job import Job, Task, log_epoch, log_results
 from mpexp.errors import DataError
 from mpexp.evidence import Run
 from mpexp.report import Report
 from mpexp.reports import terminal
 from mpexp.reports.junit import report_junit
 from mpexp.reports.markdown import report_markdown
-from mpexp.settings import Training
 from mpexp.sweeps.outcome import Outcome
-from mpexp.sweeps.summary import summarise
 from mpexp.tracking import history
 from mpexp.tracking.tracker import TrackedRun
 from mpexp.training.reuse import load_run, save_run
 
 
 def _audit(job: Job) -> Report:
+    from mpexp.app.tasks import data
+    from mpexp.app.tasks.parts import Parts
     from mpexp.auditing.procedure import run_audit
     from mpexp.training.paired import PairedTrainer
 
     request, config = job.request, job.request.config
     job.stage_runs["candidate"] = job.run
-    job.begin("loading data", None)
-    if not isinstance(dataset := request.call("dataset"), Dataset):
-        raise DataError(f"dataset._target_ returned a {type(dataset).__name__}. Return Dataset(train=(x, y)).")
-    configuration = digest(request.section(*BASELINE_KEYS), job.conditions)
-    trainer = PairedTrainer(
-        lambda: request.call("model", dataset, request.call("optimizer")),
-        dataset,
-        Training(
-            config.seed, config.train.epochs, config.train.batch_size, config.train.mode(), config.train.steps_per_epoch
-        ),
-        job.device,
-        partial(job.launch.compiled.runners, configuration),
-        trains=config.task == "audit",
-    )
+    dataset = data.load_dataset(job)
+    parts, trains = Parts(job, dataset), config.task == "audit"
+    reuse = partial(job.launch.compiled.runners, digest(request.section(*BASELINE_KEYS), job.conditions))
+    callbacks = parts.callbacks if trains else None
+    trainer = PairedTrainer(parts.model, dataset, config.training(), job.device, reuse, trains, callbacks)
+    parts.steps = len(trainer.schedule)
+    prints = data.fingerprints(dataset, trainer.schedule.batches, trainer.feed.validation)
+    if complaint := data.unlike_others(job, prints):
+        raise DataError(complaint)
     baseline_id = None
 
     def obtain_baseline(train: Callable[[], Run]) -> Run:
         nonlocal baseline_id
-        baseline, baseline_id = _baseline(job, train)
+        baseline, baseline_id = _baseline(job, train, prints)
         job.run.set_tags({"baseline_run_id": baseline_id})
         return baseline
 
     report = run_audit(trainer, config.policy.policy(), request.checks, config.repair, job, obtain_baseline)
-    job.run.log_metrics(report.metrics.get("candidate", {}))
+    if run := report.evidence and report.evidence.candidate:
+        log_results(job.run, run.metrics, run.epochs, len(run.losses))
     if report.evidence:
         job.save("dtypes.json", [asdict(layer) for layer in report.evidence.dtypes])
     return replace(report, baseline_run_id=baseline_id)
 
 
-def _baseline(job: Job, train: Callable[[], Run]) -> tuple[Run, str | None]:
+def _baseline(job: Job, train: Callable[[], Run], prints: dict[str, str]) -> tuple[Run, str | None]:
     """The float32 run and its id: another job's if one has finished exactly this, else trained here."""
-    request = job.request
-    key = digest(job.launch.sweep_id, request.section(*BASELINE_KEYS, "seed"), job.conditions, job.environment)
+    from mpexp.app.tasks.data import log_data
+
+    request, sweep_id = job.request, job.launch.sweep_id
+    key = digest(sweep_id, request.section(*BASELINE_KEYS, "seed"), job.conditions, job.environment, prints)
     is_float32 = request.config.policy.name == "float32"
-    if job.launch.shares_baselines:
+    if sweep_id:
         with tempfile.TemporaryDirectory() as folder:
             if found := history.fetch_baseline(job.launch.store, key, Path(folder)):
                 baseline = load_run(found[1])
@@ -76,13 +73,15 @@ def _baseline(job: Job, train: Callable[[], Run]) -> tuple[Run, str | None]:
                     _log_steps(job.run, baseline)
                 return baseline, found[0]
     run = job.stage_runs["baseline"] = job.run if is_float32 else _start_baseline_run(job)
+    if not is_float32:
+        log_data(job, run, prints)
     baseline = train()
-    if job.launch.shares_baselines:
+    if sweep_id:
         save_run(baseline, job.folder / history.BASELINE_FILE)
         run.attach(job.folder / history.BASELINE_FILE)
         run.set_tags({history.BASELINE_KEY: key})
     if not is_float32:
-        run.log_metrics(baseline.metrics)
+        log_results(run, baseline.metrics, baseline.epochs, len(baseline.losses))
         run.set_tags({"execution": baseline.execution, "candidate_run_id": job.run.id})
         run.end("FINISHED")
         job.tracker.flush()
@@ -98,12 +97,16 @@ def _log_steps(run: TrackedRun, training: Run) -> None:
     for step, loss in enumerate(training.losses):
         gradients = StepGradients(training.gradient_norms[step], training.loss_scales[step], training.skipped[step])
         run.log_metrics({"loss": loss, **step_metrics(gradients, training.weight_names, skipped[step])}, step)
+    for number, logs in enumerate(training.epochs, 1):
+        log_epoch(run, number * training.steps_per_epoch - 1, {"epoch": number, **logs})
 
 
 def _start_baseline_run(job: Job) -> TrackedRun:
     request = job.request
     overrides = [one for one in job.variant if key_of(one).partition(".")[0] in BASELINE_KEYS]
-    params = run_params(request.section(*BASELINE_KEYS, "seed", "experiment"))
+    params = run_params(
+        {key: value for key, value in job.params.items() if is_under(key, (*BASELINE_KEYS, "seed", "experiment"))}
+    )
     tags = {history.ROLE: "baseline", **job.environment}
     run = job.tracker.start(run_name(request, "float32", overrides), {**params, "policy": "float32"}, tags)
     run.attach(job.folder / "config.yaml")
@@ -127,8 +130,4 @@ def _publish(job: Job, outcome: Outcome) -> Outcome:
     return outcome
 
 
-def _summarise(outcomes: Sequence[Outcome], config: Config, folder: Path, run: TrackedRun) -> int:
-    return publish_summary(summarise(outcomes, config.margin, run_id=run.id), config.strict, folder, run)
-
-
-TASK = Task("report", _audit, _publish, _summarise)
+TASK = Task("report", _audit, _publish, summarise_sweep)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from mpexp.app.config.request import run_params
 from mpexp.app.config.schema.root import Config
 from mpexp.app.tasks.job import Job, Task, save_summary
 from mpexp.calibration.result import Calibration
@@ -27,6 +28,7 @@ def _calibrate(job: Job) -> Report:
     from mpexp.calibration.accumulation import accumulation_errors
 
     request, config = job.request, job.request.config
+    job.run.set_params(run_params(job.params))
     policy, operator = config.policy.policy(), request.call("operator")
     name = request.params.get("operator", type(operator).__name__)
     result = calibrating.calibrate(name, operator, policy, config.calibration_plan(), job.device, job)

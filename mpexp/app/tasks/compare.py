@@ -1,45 +1,79 @@
 """`task=compare`: a sweep's summary, from the runs in the tracking store."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from mpexp.app.config.request import read_request
+from mpexp.app.config.schema.root import COMPARED_TASKS, Config
 from mpexp.app.tasks.job import save, save_summary
 from mpexp.errors import MpexpError
 from mpexp.reports import messages, terminal
 from mpexp.reports.junit import summary_junit
 from mpexp.reports.markdown import summary_markdown
+from mpexp.sweeps.outcome import Outcome
 from mpexp.sweeps.summary import Summary, summarise
 from mpexp.tracking import history
 from mpexp.tracking.store import Store
 from mpexp.tracking.tracker import TrackedRun, Tracker, provenance
+
+NOUNS = {"audit": "audit", "train": "training", "scan": "scan"}
+CUT_SHORT = (
+    "To finish a sweep, rerun its command with its hydra.sweep.dir and resume=true. To leave it out, name the others "
+    "in compare.sweeps, or delete its parent run."
+)
 
 
 def compare(store: Store, composed: DictConfig) -> int:
     """Hydra's task function. Returns the exit status."""
     hydra = HydraConfig.get()
     config = read_request(composed, hydra.runtime.choices).config
-    outcomes, left_out = history.read_outcomes(store, "audit", config.compare.sweeps)
+    sweeps = history.read_sweeps(store, config.compare.sweeps)
+    task, outcomes, notes = _read(store, config, sweeps)
+    finished, unnamed = len(outcomes), []
+    for sweep in (sweep for sweep in sweeps if sweep.task == task):
+        outcomes += sweep.roster.missing(outcomes) if sweep.roster else []
+        unnamed += [f"{sweep.unnamed} of the sweep {sweep.id}"] * bool(sweep.unnamed)
     if not outcomes:
-        nothing = f"The experiment {config.tracking.experiment!r} has no finished audit to compare."
-        raise MpexpError("\n".join([f"{nothing} Run one first, or set tracking.experiment.", *left_out]))
+        nothing = f"The experiment {store.experiment_name!r} has no finished {NOUNS[task]} to compare."
+        raise MpexpError("\n".join([f"{nothing} Run one first, or set tracking.experiment.", *notes]))
     folder = Path(hydra.runtime.output_dir)
     tracker = Tracker(store, provenance())
     status = "KILLED"
     try:
         params = {"margin": str(config.margin), "compare.sweeps": ",".join(config.compare.sweeps)}
-        run = tracker.start(f"compare ({len(outcomes)} audits)", params, {history.ROLE: "compare"})
-        summary = summarise(outcomes, config.margin, left_out, run.id)
+        run = tracker.start(
+            f"compare ({finished} {NOUNS[task]}s)", params, {history.ROLE: "compare"}, store.given_run_id
+        )
+        summary = summarise(outcomes, config.margin, notes, run.id, (config.rank.metric, config.rank.mode), unnamed)
+        if summary.missing:
+            summary = replace(summary, notes=(CUT_SHORT, *summary.notes))
         status = "FAILED"
         exit_status = publish_summary(summary, config.strict, folder, run)
         status = "FINISHED"
     finally:
         if unlogged := tracker.close(status):
             messages.warn(unlogged)
-    messages.say_where(folder, "summary.html", store.how_to_view())
+    messages.say_where(folder, "summary.html", store.how_to_view(None, [outcome.report.run_id for outcome in outcomes]))
     return exit_status
+
+
+def _read(store: Store, config: Config, sweeps: list[history.Sweep]) -> tuple[str, list[Outcome], list[str]]:
+    """The task, its outcomes, and notes on what is left out."""
+    tasks = [config.compare.task] if config.compare.task else COMPARED_TASKS
+    found = {task: history.read_outcomes(store, task, config.compare.sweeps) for task in tasks}
+    begun = [task for task in tasks if found[task][0] or any(one.task == task and one.roster for one in sweeps)]
+    task, *others = begun or tasks[:1]
+    outcomes, notes = found[task]
+    return task, outcomes, notes + [f"Left out the {NOUNS[one]}s. For those, add compare.task={one}." for one in others]
+
+
+def summarise_sweep(outcomes: Sequence[Outcome], config: Config, folder: Path, run: TrackedRun) -> int:
+    summary = summarise(outcomes, config.margin, (), run.id, (config.rank.metric, config.rank.mode))
+    return publish_summary(summary, config.strict, folder, run)
 
 
 def publish_summary(summary: Summary, strict: bool, folder: Path, run: TrackedRun) -> int:

@@ -3,11 +3,14 @@
 import json
 import os
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mpexp.app.config.request import Request
+import numpy as np
+
+from mpexp.app.config.request import Request, variant
 from mpexp.app.config.schema.root import Config
 from mpexp.calibration.result import Calibration
 from mpexp.report import Report, plain
@@ -31,7 +34,8 @@ class Launch:
     sweep_id: str | None = None
     swept: tuple[str, ...] = ()
     """The keys that take several values."""
-    shares_baselines: bool = False
+    places: dict[tuple[str, ...], tuple[int, str]] = field(default_factory=dict)
+    """Each job's number and id in the sweep, by its overrides."""
     process: int = field(default_factory=os.getpid)
     compiled: CompiledModels = field(default_factory=CompiledModels)
 
@@ -42,13 +46,16 @@ class Job:
 
     request: Request
     launch: Launch
-    variant: list[str]
-    """The swept overrides, other than the policy and the seed."""
+    overrides: list[str]
     folder: Path
     tracker: Tracker
     run: TrackedRun
     progress: ProgressBar
     stop_if_interrupted: Callable[[], None]
+    deferring_interrupts: Callable[[], AbstractContextManager[None]]
+    """Inside it, a signal stops the job only at `stop_if_interrupted`."""
+    params: dict[str, str]
+    """For MLflow, which cannot change one, so they are logged once it is known which of them have an effect."""
     device: "Device" = field(init=False)
     """Selected before the task is called."""
     conditions: dict[str, str] = field(default_factory=dict)
@@ -56,9 +63,16 @@ class Job:
     """The device and the library versions, as tags."""
     calibration: Calibration | None = None
     """What `task=calibrate` measured."""
+    training: dict[str, Any] = field(default_factory=dict)
+    """What `task=train` adds to its result file."""
     stage_runs: dict[str, TrackedRun] = field(default_factory=dict)
     """The run that gets the steps of each stage."""
     _logging_to: TrackedRun | None = None
+
+    @property
+    def variant(self) -> list[str]:
+        """The swept overrides, other than the policy and the seed."""
+        return variant(self.overrides, self.launch.swept)
 
     def save(self, name: str, content: bytes | str | dict | list) -> None:
         save(self.folder / name, content, self.run)
@@ -75,6 +89,10 @@ class Job:
             self._logging_to.log_metrics(metrics, index)
         self.progress.step(index, metrics)
         self.tracker.tick()
+
+    def epoch(self, step: int, metrics: dict[str, float]) -> None:
+        if self._logging_to:
+            log_epoch(self._logging_to, step, metrics)
 
     def announce(self, outcome: Outcome, print_in_full: Callable[[], None]) -> None:
         """Prints and tags the verdict. Call it before writing, so that a full disk does not cost the verdict."""
@@ -101,6 +119,25 @@ class Task:
     """Announces and saves the outcome, also of a job that could not run. Returns it as stored."""
     summarise: Callable[[Sequence[Outcome], Config, Path, TrackedRun], int]
     """Publishes a sweep's summary. Returns its exit status."""
+    earlier_run: Callable[[Request, Launch, Path], str | None] = lambda request, launch, folder: None
+    """The MLflow run that a job in this folder goes on with."""
+
+
+def log_epoch(run: TrackedRun, step: int, logs: dict[str, float]) -> None:
+    """At the epoch's last step, which has logged its own loss and gradients."""
+    run.log_metrics({name: value for name, value in logs.items() if not is_of_step(name)}, step)
+
+
+def is_of_step(name: str) -> bool:
+    return name in ("step", "loss", "loss_scale", "skipped_steps") or name.startswith("grad_norm")
+
+
+def log_results(run: TrackedRun, metrics: dict[str, float], epochs: list[dict[str, float]], steps: int) -> None:
+    """MLflow shows a curve's last point as the result, so a result that differs from it becomes one more point."""
+    last = epochs[-1] if epochs else {}
+    run.log_metrics({name: value for name, value in metrics.items() if name not in last})
+    changed = [name for name in metrics.keys() & last if not np.isclose(metrics[name], last[name], 1e-6, 0, True)]
+    run.log_metrics({name: metrics[name] for name in changed}, steps)
 
 
 def save(file: Path, content: bytes | str | dict | list, run: TrackedRun) -> None:

@@ -1,8 +1,9 @@
-"""The plain keys, the policy and the optimizers."""
+"""The plain keys and the policy."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from mpexp.app.config.schema.optimizers import require_callbacks
 from mpexp.app.config.schema.rules import require_number
 from mpexp.calibration.operators import OPERATORS
 from mpexp.calibration.trials import Plan
@@ -14,10 +15,14 @@ from mpexp.settings import (
     TASKS,
     Execution,
     Policy,
+    Training,
     chosen_execution,
     require_choice,
     require_integer,
 )
+from mpexp.sweeps.ranking import direction
+
+COMPARED_TASKS = ("audit", "train", "scan")
 
 
 @dataclass
@@ -41,12 +46,17 @@ class TrainConfig:
     batch_size: int
     execution: str
     steps_per_epoch: int | None = None
+    metrics: list[Any] = field(default_factory=list)
+    shuffle: bool = True
 
     def __post_init__(self) -> None:
         require_integer("train.epochs", self.epochs, 1)
         require_integer("train.batch_size", self.batch_size, 1)
         if self.steps_per_epoch is not None:
             require_integer("train.steps_per_epoch", self.steps_per_epoch, 1)
+        for metric in self.metrics:
+            if not isinstance(metric, str) and not (isinstance(metric, dict) and "_target_" in metric):
+                raise MpexpError(f"train.metrics holds {metric!r}. Give Keras names, or objects with a _target_.")
         self.mode()
 
     def mode(self) -> Execution:
@@ -56,16 +66,41 @@ class TrainConfig:
 @dataclass
 class TrackingConfig:
     uri: str | None
-    experiment: str
+    experiment: str | None
 
     def __post_init__(self) -> None:
-        if not 0 < len(self.experiment.strip()) <= 250:
+        if self.experiment is not None and not 0 < len(self.experiment.strip()) <= 250:
             raise MpexpError(f"tracking.experiment={self.experiment!r} is not valid. Give 1 to 250 characters.")
 
 
 @dataclass
 class CompareConfig:
     sweeps: list[str]
+    task: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.task is not None:
+            require_choice("compare.task", self.task, COMPARED_TASKS)
+
+
+@dataclass
+class CheckpointConfig:
+    seconds: float = 60
+    exact: bool = True
+
+    def __post_init__(self) -> None:
+        require_number("checkpoint.seconds", self.seconds)
+
+
+@dataclass
+class RankConfig:
+    metric: str | None = None
+    mode: str = "auto"
+
+    def __post_init__(self) -> None:
+        require_choice("rank.mode", self.mode, ("auto", "min", "max"))
+        if self.metric and self.mode == "auto" and direction(self.metric) is None:
+            raise MpexpError(f"Is a high {self.metric} good or bad? Add rank.mode=max or rank.mode=min.")
 
 
 @dataclass
@@ -91,6 +126,11 @@ class Config:
     etol: float | None
     replay: int | None
     operator: Any = None
+    schedule: Any = None
+    callbacks: Any = None
+    resume: bool = False
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    rank: RankConfig = field(default_factory=RankConfig)
 
     def __post_init__(self) -> None:
         require_choice("task", self.task, TASKS)
@@ -102,6 +142,7 @@ class Config:
         if self.task == "calibrate":
             self._require_calibration()
             return
+        require_callbacks(self.callbacks)
         if self.task == "scan" and self.policy.name == "float32":
             raise MpexpError(SCAN_OF_FLOAT32)
         for key in ("operator", "rtol", "atol", "replay"):
@@ -109,6 +150,10 @@ class Config:
                 raise MpexpError(
                     f"{key} belongs to task=calibrate, and task={self.task} would ignore it. Add that task."
                 )
+
+    def training(self) -> Training:
+        train = self.train
+        return Training(self.seed, train.epochs, train.batch_size, train.mode(), train.steps_per_epoch)
 
     def calibration_plan(self) -> Plan:
         return Plan(self.trials, self.seed, self.rtol, self.atol, self.etol, self.replay, self.train.mode())
@@ -123,41 +168,4 @@ class Config:
             )
 
 
-@dataclass
-class Optimizer:
-    _target_: str
-    learning_rate: Any
-    """A number, or a schedule with its own `_target_`."""
-    weight_decay: float | None
-
-    def __post_init__(self) -> None:
-        if not (isinstance(self.learning_rate, dict) and "_target_" in self.learning_rate):
-            try:
-                self.learning_rate = float(str(self.learning_rate))
-            except ValueError:
-                raise MpexpError(
-                    f"optimizer.learning_rate={self.learning_rate!r} is not valid. Give a number or a _target_."
-                ) from None
-            require_number("optimizer.learning_rate", self.learning_rate, zero=False)
-        require_number("optimizer.weight_decay", self.weight_decay or 0)
-
-
-@dataclass
-class Adam(Optimizer):
-    epsilon: float
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_number("optimizer.epsilon", self.epsilon, zero=False)
-
-
-@dataclass
-class Sgd(Optimizer):
-    momentum: float
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_number("optimizer.momentum", self.momentum, below=1)
-
-
-SCHEMAS: dict[str, type] = {"root": Config, "policy": PolicyConfig, "adam": Adam, "sgd": Sgd}
+SCHEMAS: dict[str, type] = {"root": Config, "policy": PolicyConfig}

@@ -1,0 +1,159 @@
+"""A job's model, with the configured optimizer, schedule and metrics, and its callbacks."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import keras
+
+from mpexp.app.config.effects import is_under, object_to
+from mpexp.app.config.mistakes import choose_from
+from mpexp.app.config.request import CONSTANT, changed_keys, flatten, key_of, run_params
+from mpexp.app.config.targets import bind
+from mpexp.app.tasks.job import Job
+from mpexp.backend.gradients import optimizers_of
+from mpexp.data.dataset import Dataset
+from mpexp.errors import MpexpError
+from mpexp.keras_support import internals
+from mpexp.training.batches import is_stream
+from mpexp.training.epochs import monitored
+
+COMPILED = "the model comes compiled with its own optimizer. Change that in the builder, or leave compile out of it"
+ACCURACY = ("accuracy", "acc", "crossentropy", "ce")
+"""The names that `compile` knows beyond `keras.metrics`."""
+
+
+class Parts:
+    def __init__(self, job: Job, dataset: Dataset) -> None:
+        self._job, self._request, self._dataset = job, job.request, dataset
+        self._settled = False
+        self.steps: int | None = None
+        """Of the whole run, for the schedule."""
+
+    def model(self) -> keras.Model:
+        """The first also shows which keys have no effect."""
+        optimizer = self._optimizer()
+        with self._adding_metrics():
+            model = self._request.call("model", self._dataset, optimizer)
+        if isinstance(model, keras.Model) and not self._settled:
+            self._settled = True
+            self._settle(model, optimizer)
+        return model
+
+    def callbacks(self) -> list[keras.callbacks.Callback]:
+        configured = self._request.composed.get("callbacks") or {}
+        return [self._callback(f"callbacks.{name}", node) for name, node in configured.items() if node is not None]
+
+    def _callback(self, key: str, node: Any) -> keras.callbacks.Callback:
+        callback = _make(key, bind(key, node))
+        if not isinstance(callback, keras.callbacks.Callback):
+            raise MpexpError(f"{key} is a {type(callback).__name__}. Its _target_ must give a Keras callback.")
+        if (name := monitored(callback) or "").startswith("val_") and self._dataset.validation is None:
+            raise MpexpError(
+                f"{key} monitors {name}, and the data has no validation part. Add one, or set {key}.monitor=loss."
+            )
+        return callback
+
+    def _optimizer(self) -> keras.Optimizer:
+        request, changes = self._request, {}
+        if request.params.get("schedule._target_", CONSTANT) != CONSTANT:
+            if not isinstance(peak := request.resolved["optimizer"].get("learning_rate"), int | float):
+                raise MpexpError("A schedule peaks at optimizer.learning_rate, so give that a number.")
+            changes["learning_rate"] = _make("schedule", bind("schedule", request.composed.schedule), peak, self.steps)
+        return _make("optimizer", bind("optimizer", request.composed.optimizer), **changes)
+
+    @contextmanager
+    def _adding_metrics(self) -> Iterator[None]:
+        """To whichever `compile` is called, since Keras has no way to add one later."""
+        # With class weights, a weighted metric would no longer be what its name says.
+        key = "metrics" if self._dataset.class_weight else "weighted_metrics"
+
+        def wrap(compile_model: Callable[..., None]) -> Callable[..., None]:
+            def with_metrics(*args: Any, **kwargs: Any) -> None:
+                given = inspect.signature(compile_model).bind(*args, **kwargs).arguments
+                own = [given.get(name) or [] for name in ("metrics", "weighted_metrics")]
+                if any(isinstance(part, dict) for part in own):
+                    raise MpexpError("train.metrics cannot join metrics that are given by output. Add them in compile.")
+                added = [metric for metric in self._metrics() if metric not in (*own[0], *own[1])]
+                compile_model(**given | {key: [*(given.get(key) or []), *added] or None})
+
+            return with_metrics
+
+        if not self._request.config.train.metrics:
+            yield
+            return
+        with internals.replaced(keras.Model, "compile", wrap):
+            yield
+
+    def _metrics(self) -> list[Any]:
+        metrics = []
+        for one in self._request.composed.train.metrics:
+            if isinstance(one, str) and one not in ACCURACY:
+                try:
+                    keras.metrics.get(one)
+                except (ValueError, TypeError):
+                    names = ["accuracy", *(name for name in dir(keras.metrics) if name[0].isupper())]
+                    raise MpexpError(
+                        f"train.metrics holds {one}, which is no Keras metric. {choose_from(one, names)}"
+                    ) from None
+            metrics.append(one if isinstance(one, str) else _make("train.metrics", bind("train.metrics", one)))
+        return metrics
+
+    def _settle(self, model: keras.Model, configured: keras.Optimizer) -> None:
+        job, request = self._job, self._request
+        unused = {f"dataset.{name}": reason for name, reason in self._dataset.unused.items()}
+        parts = [part for part in (self._dataset.train, self._dataset.validation) if part is not None]
+        if all(map(is_stream, parts)) and "${train.batch_size}" not in "".join(request.written.values()):
+            unused["train.batch_size"] = "the data comes in batches already"
+        if is_stream(parts[0]) and not isinstance(parts[0], keras.utils.PyDataset):
+            unused["train.shuffle"] = "such a stream comes in its own order"
+        optimizers = [getattr(one, "inner_optimizer", one) for one in optimizers_of(model)]
+        own = {}
+        if (
+            request.config.task != "scan"
+            and model.compiled
+            and not any(self._is(one, configured) for one in optimizers)
+        ):
+            unused |= dict.fromkeys(("optimizer", "schedule", "model.loss"), COMPILED)
+            own = _described(optimizers)
+        job.params = {key: value for key, value in job.params.items() if not is_under(key, unused)} | own
+        job.run.set_params(run_params(job.params))
+        object_to(unused, [*map(key_of, job.overrides), *changed_keys(request)], job.launch.swept, request.written)
+        for callback in self.callbacks() if request.config.task != "scan" else ():
+            sets_rate = isinstance(callback, keras.callbacks.ReduceLROnPlateau | keras.callbacks.LearningRateScheduler)
+            if sets_rate and any(isinstance(one.get_config().get("learning_rate"), dict) for one in optimizers):
+                raise MpexpError(
+                    f"{type(callback).__name__} cannot change a learning rate that follows a schedule. Leave one out."
+                )
+
+    def _is(self, optimizer: keras.Optimizer, configured: keras.Optimizer) -> bool:
+        """A `_target_` is handed the optimizer, and may make its own after it."""
+        handed = self._request.params.get("model._target_") != "mpexp.models.custom.custom"
+        rates = [one.get_config().get("learning_rate") for one in (optimizer, configured)]
+        return optimizer is configured or (handed and rates[0] == rates[1])
+
+
+def _make(key: str, target: Any, *arguments: Any, **changes: Any) -> Any:
+    try:
+        return target(*arguments, **changes)
+    except (TypeError, ValueError) as error:
+        taken = [one.name for one in inspect.signature(target.func).parameters.values() if one.kind != one.VAR_KEYWORD]
+        for name in sorted(target.keywords.keys() - {*taken}):
+            if name in str(error):
+                raise MpexpError(f"{key}.{name} is not a key. {choose_from(name, taken)}") from None
+        raise MpexpError(f"{key} is not valid: {error}") from error
+
+
+def _described(optimizers: list[keras.Optimizer]) -> dict[str, str]:
+    """As params. Of several, each goes under its number."""
+    params = {"optimizer": ",".join(type(one).__name__.lower() for one in optimizers)}
+    for index, optimizer in enumerate(optimizers):
+        # A rate is kept in float32, and comes back as 0.05000000074505806.
+        config = {
+            name: float(f"{value:.7g}") if isinstance(value, float) else value
+            for name, value in optimizer.get_config().items()
+            if value is not None and name != "name"
+        }
+        params |= flatten(config, f"optimizer.{index}" if len(optimizers) > 1 else "optimizer")
+    return params

@@ -1,0 +1,49 @@
+"""The jobs that a sweep set out to run, so that one that was cut short can be told and resumed."""
+
+import json
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from mpexp.report import Report
+from mpexp.sweeps.outcome import Outcome
+
+ROSTER_FILE = "sweep.json"
+VERSION = 1
+NOT_FINISHED = "The job has not finished."
+
+
+@dataclass(frozen=True)
+class Entry:
+    job: str
+    """As in its outcome."""
+    name: str
+    policy: str
+    seed: int
+    settings: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Roster:
+    sweep_id: str
+    task: str
+    jobs: tuple[Entry, ...]
+    """In the order of their numbers."""
+
+    def missing(self, outcomes: list[Outcome]) -> list[Outcome]:
+        """An error in the place of each job that left no outcome."""
+        done = {outcome.job for outcome in outcomes}
+        return [
+            Outcome(self.task, one.name, Report("error", one.policy, one.seed, "", error=NOT_FINISHED), one.settings)
+            for one in self.jobs
+            if one.job not in done
+        ]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"schema_version": VERSION, **asdict(self)}
+
+    @staticmethod
+    def from_json(text: str | bytes) -> "Roster":
+        content = json.loads(text)
+        if content["schema_version"] != VERSION:
+            raise ValueError(f"its schema_version is {content['schema_version']}, not {VERSION}")
+        return Roster(content["sweep_id"], content["task"], tuple(Entry(**one) for one in content["jobs"]))
