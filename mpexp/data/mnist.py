@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from mpexp.data.arrays import array_names, read_arrays
 from mpexp.data.dataset import Dataset, check_arrays
+from mpexp.data.npz import read_arrays, read_headers
 from mpexp.errors import DataError
 from mpexp.settings import require_integer
 
@@ -26,7 +26,8 @@ def mnist(*, path: str | None = None, rows: int | None = None, augment: bool = F
         # SINGA shuffles too. The file's last rows are unlike the rest, and a run that ends on them leans their way.
         order = np.random.default_rng(0).permutation(len(train[1]))
         train = train[0][order], train[1][order]
-    return Dataset(train, test, classes=10, augment=crop_and_flip if augment else None)
+    unused = {"rows": f"there are only {len(x_train):,} training images"} if (rows or 0) > len(x_train) else {}
+    return Dataset(train, test, classes=10, augment=crop_and_flip if augment else None, unused=unused)
 
 
 def crop_and_flip(images: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -39,7 +40,7 @@ def crop_and_flip(images: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 
 def _read(path: Path) -> list[np.ndarray]:
-    if missing := [key for key in KEYS if key not in array_names(path)]:
+    if missing := [key for key in KEYS if key not in read_headers(path)]:
         raise DataError(f"{path} is not Keras's mnist.npz: it lacks {', '.join(missing)}. Use dataset=arrays for it.")
     loaded = read_arrays(path, KEYS)
     for start in (0, 2):

@@ -9,15 +9,6 @@ from mpexp.errors import DataError
 X, Y = np.arange(40.0).reshape(20, 2), np.arange(20) % 3
 
 
-@pytest.fixture
-def load(tmp_path):
-    def load(*unnamed, options=(), **named):
-        np.savez(tmp_path / "data.npz", *unnamed, **named)
-        return arrays(path=str(tmp_path / "data.npz"), **dict(options))
-
-    return load
-
-
 @pytest.mark.parametrize(
     "keys", [("x", "y"), ("X", "Y"), ("X_train", "y_train"), ("train_images", "train_labels"), ("arr_0", "arr_1")]
 )
@@ -97,3 +88,17 @@ def test_crops_shift_by_up_to_four_pixels_and_flip():
     _, rows, columns, _ = np.nonzero(crop_and_flip(images, np.random.default_rng(0)))
     assert set(rows) == set(range(10, 19))
     assert set(columns) == set(range(4, 13)) | set(range(15, 24))
+
+
+def test_a_share_that_holds_nothing_out_is_reported(load):
+    assert not load(x=X, y=Y).unused
+    assert not load(x=X, y=Y, options={"validation_share": 0}).unused
+    assert "x_val" in load(x=X, y=Y, x_val=X, y_val=Y).unused["validation_share"]
+    assert "less than one row" in load(x=X, y=Y, options={"validation_share": 0.01}).unused["validation_share"]
+
+
+def test_more_rows_than_mnist_has_are_reported(tmp_path):
+    images = np.zeros((20, 28, 28), np.uint8)
+    np.savez(path := tmp_path / "mnist.npz", x_train=images, y_train=Y, x_test=images[:5], y_test=Y[:5])
+    assert not mnist(path=str(path), rows=20).unused
+    assert "only 20" in mnist(path=str(path), rows=21).unused["rows"]

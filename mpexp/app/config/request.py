@@ -34,7 +34,15 @@ STORED_DEFAULTS = {
     (f"checks.{name}.margin", "null"): "0.25" for name in ("gradient_underflow", "stalled_updates", "execution_modes")
 }
 """Defaults that stored sweeps spell in another way."""
-ADDED_DEFAULTS = {("train.steps_per_epoch", "null")}
+ADDED_DEFAULTS = {
+    ("train.steps_per_epoch", "null"),
+    ("dataset.label_type", "auto"),
+    *(
+        (f"dataset.{split}{role}", "null")
+        for split in ("", "validation_")
+        for role in ("features", "labels", "weights")
+    ),
+}
 """Those of keys that stored sweeps lack."""
 
 

@@ -6,6 +6,8 @@ from typing import Any
 from mpexp.app.config.schema.rules import require_file, require_function, require_number
 from mpexp.data.clouds.cloud import UNITS, Grid, class_numbers
 from mpexp.data.clouds.files import find_files
+from mpexp.data.labels import LABEL_TYPES
+from mpexp.data.roles import listed
 from mpexp.settings import require_choice, require_integer
 
 
@@ -69,11 +71,21 @@ class Arrays:
     path: str
     validation_share: float
     max_bytes: int
+    features: Any = None
+    labels: Any = None
+    weights: str | None = None
+    validation_features: Any = None
+    validation_labels: Any = None
+    validation_weights: str | None = None
+    label_type: str = "auto"
 
     def __post_init__(self) -> None:
         require_file("dataset.path", self.path)
         require_number("dataset.validation_share", self.validation_share, below=1)
         require_integer("dataset.max_bytes", self.max_bytes, 1)
+        require_choice("dataset.label_type", self.label_type, LABEL_TYPES)
+        for key in ("features", "labels", "validation_features", "validation_labels"):
+            listed(key, getattr(self, key))
 
 
 @dataclass
