@@ -6,6 +6,7 @@ from typing import Any
 import keras
 from keras import ops
 
+from mpexp.keras_support.internals import sublayers
 from mpexp.models.spconv.convolutions import (
     DownsamplingSpConv3DLayer,
     Shape,
@@ -65,7 +66,21 @@ class _Stage(keras.layers.Layer):
 
     def get_config(self) -> dict[str, Any]:
         names = ("filters", "output_filters", "convolutions", "residual", "momentum", "block_rows")
-        return {**super().get_config(), **{name: getattr(self, name) for name in names}}
+        config = {**super().get_config(), **{name: getattr(self, name) for name in names}}
+        # Keras stores only the stage's own policy, which would undo a pin on one of its sublayers.
+        policies = {layer.name: layer.dtype_policy.name for layer in sublayers(self)}
+        differing = {name: policy for name, policy in policies.items() if policy != self.dtype_policy.name}
+        return {**config, "sublayer_dtypes": differing} if differing else config
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "_Stage":
+        config = dict(config)
+        policies = config.pop("sublayer_dtypes", {})
+        stage = super().from_config(config)
+        for layer in sublayers(stage):
+            if layer.name in policies:
+                layer.dtype_policy = policies[layer.name]
+        return stage
 
 
 @keras.saving.register_keras_serializable("mpexp")

@@ -3,10 +3,12 @@ import numpy as np
 import pytest
 from keras import ops
 
+from mpexp import build_model
 from mpexp.data.clouds.scenes import scenes
 from mpexp.data.clouds.sequencer import Sequencer
 from mpexp.data.dataset import Dataset
 from mpexp.errors import DataError, MpexpError
+from mpexp.keras_support.paths import layer_paths
 from mpexp.models.spconv import network
 from mpexp.models.spconv.network import spconv
 
@@ -85,6 +87,22 @@ def test_survives_saving_and_loading(dataset, tmp_path):
     assert float(loaded.loss(y, loaded(x), weight)) == float(model.loss(y, model(x), weight))
     assert loaded.get_layer("decoder_0").get_config() == model.get_layer("decoder_0").get_config()
     assert loaded.get_layer("decoder_0").upsample.compute_dtype == "bfloat16"
+
+
+@pytest.mark.parametrize("policy", ["mixed_float16", "bfloat16"])
+def test_pins_on_sublayers_survive_saving_and_loading(dataset, tmp_path, policy):
+    def dtypes(model):
+        layers = layer_paths(model).items()
+        return {path: (layer.dtype_policy.name, [weight.dtype for weight in layer.weights]) for path, layer in layers}
+
+    pins = ["stem", "encoder_0/submanifold_0", "encoder_0/downsample", "decoder_0/norm", "decoder_0/join"]
+    model = build_model(lambda: spconv(dataset, keras.optimizers.SGD(), filters=4), policy, pins)
+    model.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras", compile=False)
+
+    assert {path for path, (name, _) in dtypes(loaded).items() if name != policy} == {*pins, "cwise_out"}
+    assert dtypes(loaded) == dtypes(model)
+    np.testing.assert_array_equal(loaded(dataset.train[0][0]), model(dataset.train[0][0]))
 
 
 def test_fully_balanced_classes_weigh_the_same_in_all(dataset):
