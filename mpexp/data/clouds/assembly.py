@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 from scipy.spatial import KDTree
 
-from mpexp.data.clouds.cloud import IGNORED, Cloud, Grid
+from mpexp.data.clouds.cloud import IGNORED, Cloud, Grid, Recipe
 from mpexp.data.clouds.preprocessor import Patch, preprocess
 from mpexp.data.dataset import Dataset
 from mpexp.errors import DataError
@@ -20,9 +20,8 @@ LEAST_CONNECTED = 0.5
 def assemble(
     train: Sequence[Cloud],
     validation: Sequence[Cloud],
+    recipe: Recipe,
     *,
-    classes: int,
-    grid: Grid,
     batch_size: int,
     seed: int,
     headings: int = 1,
@@ -30,6 +29,7 @@ def assemble(
     """Each training cloud is voxelised at `headings` evenly spaced rotations. `seed` deals patches into batches."""
     require_integer("train.batch_size", batch_size, 1)
     require_integer("dataset.headings", headings, 1)
+    grid, classes = recipe.grid, len(recipe.codes)
     views = (cloud.turned(math.tau * turn / headings) if turn else cloud for cloud in train for turn in range(headings))
     training = [patch for cloud in views for patch in preprocess(cloud, grid)]
     _require_neighbours(training, grid, _names(train))
@@ -50,14 +50,14 @@ def assemble(
     from mpexp.data.clouds.sequencer import Sequencer, rows_needed, score_points
 
     shuffled = [training[index] for index in np.random.default_rng(seed).permutation(len(training))]
-    train_groups, validation_groups = _deal(shuffled, batch_size), _deal(held_out, batch_size)
+    train_groups, validation_groups = deal(shuffled, batch_size), deal(held_out, batch_size)
     rows = rows_needed(train_groups + validation_groups)
     batches = Sequencer(validation_groups, rows)
     score = partial(score_points, batches=batches, classes=classes)
-    return Dataset(Sequencer(train_groups, rows), batches, classes, score)
+    return Dataset(Sequencer(train_groups, rows, recipe), batches, classes, score)
 
 
-def _deal(patches: list[Patch], batch_size: int) -> list[list[Patch]]:
+def deal(patches: list[Patch], batch_size: int) -> list[list[Patch]]:
     """Groups that differ by at most one patch: a small last batch would skew the moving statistics."""
     count = math.ceil(len(patches) / batch_size)
     return [patches[first::count] for first in range(count)]
@@ -71,9 +71,14 @@ def _names(clouds: Sequence[Cloud]) -> str:
     return clouds[0].name + (f" and {len(clouds) - 1} more" if len(clouds) > 1 else "")
 
 
-def _require_neighbours(patches: list[Patch], grid: Grid, names: str) -> None:
+def connected_share(patches: list[Patch]) -> float:
+    """The share of the cells that have a neighbour."""
     connected = sum(int((np.count_nonzero(patch.tables.submanifold[0], axis=1) > 1).sum()) for patch in patches)
-    share = connected / sum(len(patch.cells) for patch in patches)
+    return connected / sum(len(patch.cells) for patch in patches)
+
+
+def _require_neighbours(patches: list[Patch], grid: Grid, names: str) -> None:
+    share = connected_share(patches)
     if share >= LEAST_CONNECTED:
         return
     cells = max((patch.cells for patch in patches), key=len)

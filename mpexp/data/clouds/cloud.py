@@ -1,6 +1,7 @@
 """A labelled point cloud, the grid it is laid on, and the class numbers that its codes become."""
 
 import math
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -16,6 +17,8 @@ IGNORED = -1
 """The label of a point that gives context but is neither trained on nor scored."""
 MOST_CLASSES = 256
 """As many as a LAS classification can hold."""
+NOISE = (7, 18)
+"""The LAS classifications of low and high noise."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,19 @@ class Grid:
         require_integer("dataset.window", self.window, 1, 3)
 
 
+@dataclass(frozen=True)
+class Recipe:
+    """How the training clouds were read, which a model needs in order to label another."""
+
+    grid: Grid
+    codes: Sequence[int]
+    """The code that stands for each class."""
+    noise: Sequence[int] = NOISE
+    """The classifications whose points are dropped."""
+    label: str = "classification"
+    unit: str = "auto"
+
+
 def class_numbers(classes: Mapping[str, Sequence[int]]) -> dict[int, int]:
     """From `{name: codes}` to `{code: number}`, numbering the classes in order."""
     numbers: dict[int, int] = {}
@@ -75,26 +91,28 @@ def class_numbers(classes: Mapping[str, Sequence[int]]) -> dict[int, int]:
 
 
 def relabel(
-    clouds: Sequence[Cloud], numbers: Mapping[int, int] | None, ignore: Collection[int]
-) -> tuple[list[Cloud], int]:
-    """The clouds with class numbers for codes, and the number of classes.
+    clouds: Sequence[Cloud], numbers: Mapping[int, int] | None, ignore: Sequence[Collection[int]]
+) -> tuple[list[Cloud], list[int]]:
+    """The clouds with class numbers for codes, and each class's most frequent code, the first named on a tie.
 
-    Without `numbers`, each code that occurs and is not in `ignore` is a class. With them, other codes are ignored.
+    `ignore` holds the codes that are no class in each cloud. Without `numbers`, every other code that occurs is a
+    class. With them, the codes that they lack are ignored too.
     """
-    found = [set(np.unique(cloud.labels).tolist()) for cloud in clouds]
+    counts = [_count(cloud.labels) for cloud in clouds]
+    found = [count.keys() - set(ignored) for count, ignored in zip(counts, ignore, strict=True)]
     everywhere = set().union(*found)
     subject = clouds[0].name + (f" with its {len(clouds) - 1} other tiles" if len(clouds) > 1 else "")
     if numbers is None:
-        numbers = {code: number for number, code in enumerate(sorted(everywhere - set(ignore)))}
+        numbers = {code: number for number, code in enumerate(sorted(everywhere))}
         if len(numbers) > MOST_CLASSES:
             raise DataError(
                 f"{subject} has {len(numbers):,} different labels, and the limit is {MOST_CLASSES}. "
                 "Set dataset.label to class codes, or merge codes in dataset.classes."
             )
-    for cloud, codes in zip(clouds, found, strict=True):
+    for cloud, codes, count in zip(clouds, found, counts, strict=True):
         if not codes & numbers.keys():
             raise DataError(
-                f"{cloud.name} is unlabelled: it has no classified points (all are class {_listed(codes)}). "
+                f"{cloud.name} is unlabelled: it has no classified points (all are class {_listed(set(count))}). "
                 "Use a labelled tile, name its codes in dataset.classes, or set dataset.label to another dimension."
             )
     used = everywhere & numbers.keys()
@@ -105,12 +123,19 @@ def relabel(
         )
 
     relabelled = []
-    for cloud in clouds:
+    for cloud, codes in zip(clouds, found, strict=True):
         labels = np.full(len(cloud.labels), IGNORED, np.int16)
-        for code in used:
+        for code in codes & used:
             labels[cloud.labels == code] = numbers[code]
         relabelled.append(replace(cloud, labels=labels))
-    return relabelled, max(numbers.values()) + 1
+    total = sum(counts, Counter[int]())
+    merged = [[code for code in numbers if numbers[code] == number] for number in range(max(numbers.values()) + 1)]
+    return relabelled, [max(codes, key=total.__getitem__) for codes in merged]
+
+
+def _count(codes: np.ndarray) -> Counter[int]:
+    values, counts = np.unique(codes, return_counts=True)
+    return Counter(dict(zip(values.tolist(), counts.tolist(), strict=True)))
 
 
 def _listed(codes: set[int]) -> str:

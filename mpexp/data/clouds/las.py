@@ -1,14 +1,16 @@
 """Classified LAS and LAZ tiles as a dataset."""
 
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from mpexp.data.clouds.assembly import assemble
-from mpexp.data.clouds.cloud import UNITS, Cloud, Grid, class_numbers, relabel
+from mpexp.data.clouds.cloud import NOISE, UNITS, Cloud, Grid, Recipe, class_numbers, relabel
 from mpexp.data.clouds.files import find_files
-from mpexp.data.clouds.lasfile import Tile, read_header, read_points
+from mpexp.data.clouds.lasfile import MARKERS, Tile, read_header, read_points
 from mpexp.data.dataset import Dataset
 from mpexp.errors import DataError, MpexpError
 from mpexp.settings import require_choice, require_integer
@@ -21,7 +23,7 @@ def las(
     batch_size: int,
     classes: Mapping[str, Sequence[int]] | None = None,
     ignore: Sequence[int] = (0,),
-    noise: Sequence[int] = (7, 18),
+    noise: Sequence[int] = NOISE,
     label: str = "classification",
     unit: str = "auto",
     holdout: float = 0.2,
@@ -35,9 +37,10 @@ def las(
 ) -> Dataset:
     """`path` is a file, a folder or a glob.
 
-    `classes` maps names to the codes they merge, and ignores the rest. Without it, each code that is not in `ignore`
-    is a class. Ignored points stay as context. Withheld points are dropped, and so are `noise` codes that `classes`
-    does not name. The share `holdout` is held out: whole tiles, the last by name, or a strip of a single tile.
+    `classes` maps names to the codes they merge, and ignores the rest. Without it, each code is a class unless it is
+    in `ignore` or only marks overlap or key points. Ignored points stay as context. Withheld points are dropped, and
+    so are `noise` codes that `classes` does not name.
+    The share `holdout` is held out: whole tiles, the last by name, or a strip of a single tile.
     `max_points` covers all tiles at all headings, and `max_extent` is a tile's cells along one axis.
     """
     grid = Grid(cell_size, patch_cells, depths, window)
@@ -48,22 +51,52 @@ def las(
         raise MpexpError(f"dataset.holdout={holdout!r} is not valid. Give a share between 0 and 1, such as 0.2.")
     numbers = None if classes is None else class_numbers(classes)
 
-    tiles = [read_header(file, label, unit) for file in find_files(path)]
+    tiles = [read_header(file, unit) for file in find_files(path)]
     _require_points(path, tiles, headings, max_points)
     for tile in tiles:
+        if label not in tile.dimensions:
+            choices = ", ".join(tile.dimensions)
+            raise DataError(f"{tile.path} has no dimension {label!r}. Set dataset.label to one of: {choices}.")
         _require_extent(str(tile.path), tile.extent, cell_size, max_extent)
 
-    dropped = set(noise) - set(numbers or ())
-    clouds, count = relabel([read_points(tile, label, dropped) for tile in tiles], numbers, ignore)
+    dropped = sorted(set(noise) - set(numbers or ()))
+    clouds = [read_points(tile, label, dropped).cloud for tile in tiles]
+    ignored = [set(ignore) if numbers is None else set() for _ in tiles]
+    if numbers is None and label == "classification":
+        _warn_of_markers(path, tiles, clouds, ignore)
+        ignored = [{*ignore, *tile.markers} for tile in tiles]
+    clouds, codes = relabel(clouds, numbers, ignored)
     for cloud in clouds:
         # Some writers leave the header's bounds stale.
         _require_extent(cloud.name, _extent(cloud), cell_size, max_extent)
     if len(clouds) == 1:
         clouds = _split(clouds[0], holdout)
     first = len(clouds) - min(max(round(holdout * len(clouds)), 1), len(clouds) - 1)
-    return assemble(
-        clouds[:first], clouds[first:], classes=count, grid=grid, batch_size=batch_size, seed=seed, headings=headings
-    )
+    recipe = Recipe(grid, codes, dropped, label, unit)
+    dataset = assemble(clouds[:first], clouds[first:], recipe, batch_size=batch_size, seed=seed, headings=headings)
+    unused = {}
+    if numbers is not None:
+        unused["ignore"] = "dataset.classes names the classes, and every other code is ignored"
+    if len(tiles) == 2:
+        unused["holdout"] = "of two tiles, the second is held out whatever the share"
+    return replace(dataset, unused=unused)
+
+
+def _warn_of_markers(path: str | Path, tiles: list[Tile], clouds: list[Cloud], ignore: Collection[int]) -> None:
+    marked = {
+        code: sum(
+            int((cloud.labels == code).sum()) for tile, cloud in zip(tiles, clouds, strict=True) if code in tile.markers
+        )
+        for code in MARKERS
+        if code not in ignore
+    }
+    if found := [f"{count:,} points of code {code} ({MARKERS[code]})" for code, count in marked.items() if count]:
+        warnings.warn(
+            f"{path} has {' and '.join(found)}. In point formats 0 to 5 such a code is a mark and no class, so those "
+            "points are only context. Name the code in dataset.classes to train on it, or in dataset.ignore to "
+            "confirm this.",
+            stacklevel=3,
+        )
 
 
 def _split(cloud: Cloud, holdout: float) -> list[Cloud]:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import laspy
 import lazrs
@@ -18,12 +18,14 @@ from mpexp.errors import DataError
 
 CHUNK_POINTS = 500_000
 PARSING_ERRORS = (laspy.LaspyException, lazrs.LazrsError, ValueError, EOFError, OverflowError, struct.error)
+MARKERS = {8: "key points", 12: "overlap"}
+"""Classifications that say nothing of what a point lies on. From point format 6 they are flags, and the codes free."""
+FIRST_FORMAT_WITH_FLAGS = 6
 RECORD_HEADER_BYTES, EXTENDED_RECORD_HEADER_BYTES = 54, 60
 # GeoTIFF keys, whose values are EPSG codes.
 _MODEL_TYPE, _PROJECTED_SYSTEM, _HORIZONTAL_UNIT, _VERTICAL_SYSTEM, _VERTICAL_UNIT = 1024, 3072, 3076, 4096, 4099
 _GEOGRAPHIC, _GEOCENTRIC = 2, 3
 _UNIT_CODES = {9001: UNITS["metre"], 9002: UNITS["foot"], 9003: UNITS["us_survey_foot"]}
-_WAY_OUT = "Reproject it to a projected system, as with `pdal translate`, or set dataset.unit if the header is wrong."
 
 
 @dataclass(frozen=True)
@@ -36,50 +38,66 @@ class Tile:
     """Metres in a unit of x, y and z."""
     extent: np.ndarray
     """Metres along x, y and z."""
+    dimensions: list[str]
+    markers: set[int]
+    """The classifications among `MARKERS` that are no class in this point format."""
 
 
-def read_header(path: Path, label: str, unit: str) -> Tile:
+def read_header(path: Path, unit: str, unit_key: str = "dataset.unit") -> Tile:
+    """`unit_key` is what a message tells the user to set."""
     with _opened(path) as reader:
         header = reader.header
     if header.point_count < 2:
         problem = "only one point" if header.point_count else "no points"
-        raise DataError(f"{path} has {problem}. Use a tile with a labelled cloud.")
+        raise DataError(f"{path} has {problem}. Use a tile that holds a cloud.")
     if not (np.isfinite([header.scales, header.offsets]).all() and header.scales.all()):
         raise DataError(f"{path} is damaged: its scales are {header.scales} and its offsets {header.offsets}.")
-    dimensions = list(header.point_format.dimension_names)
-    if label not in dimensions:
-        raise DataError(f"{path} has no dimension {label!r}. Set dataset.label to one of: {', '.join(dimensions)}.")
-    metres = metres_per_unit(header, str(path)) if unit == "auto" else np.full(3, UNITS[unit])
-    return Tile(path, header.point_count, metres, (header.maxs - header.mins) * metres)
+    metres = metres_per_unit(header, str(path), unit_key) if unit == "auto" else np.full(3, UNITS[unit])
+    extent, layout = (header.maxs - header.mins) * metres, header.point_format
+    markers = set(MARKERS) if layout.id < FIRST_FORMAT_WITH_FLAGS else set()
+    return Tile(path, header.point_count, metres, extent, list(layout.dimension_names), markers)
 
 
-def read_points(tile: Tile, label: str, noise: Collection[int]) -> Cloud:
-    """The points that are neither withheld nor noise, labelled with the file's own codes.
+class Points(NamedTuple):
+    cloud: Cloud
+    """The points that are neither withheld nor noise, labelled with the file's own codes."""
+    kept: np.ndarray
+    """For each point of the file, whether the cloud has it."""
+    dropped_codes: np.ndarray
+    """The codes of the others."""
+
+
+def read_points(tile: Tile, label: str, noise: Collection[int]) -> Points:
+    """Codes come from the dimension `label`, and are 0 in a file that lacks it.
 
     The attributes are intensity, scaled to the file's 99th percentile, and whether the pulse had several returns.
     """
     xyz, attributes = np.empty((tile.points, 3)), np.empty((tile.points, 2), np.float32)
-    codes = np.empty(tile.points, np.int64)
-    read = kept = 0
+    codes, kept = np.empty(tile.points, np.int64), np.empty(tile.points, bool)
+    dropped = []
+    read = count = 0
     with _opened(tile.path) as reader:
         for chunk in reader.chunk_iterator(CHUNK_POINTS):
             keep = ~np.asarray(chunk.withheld, bool) & ~np.isin(np.asarray(chunk.classification), list(noise))
-            rows = slice(kept, kept + int(keep.sum()))
+            rows = slice(count, count + int(keep.sum()))
             xyz[rows] = np.column_stack([chunk.x, chunk.y, chunk.z])[keep] * tile.metres
             attributes[rows] = np.column_stack([chunk.intensity, np.asarray(chunk.number_of_returns) > 1])[keep]
-            codes[rows] = _codes(np.asarray(chunk[label])[keep], tile.path, label)
-            read, kept = read + len(chunk), rows.stop
+            values = np.asarray(chunk[label]) if label in tile.dimensions else np.zeros(len(chunk), np.uint8)
+            codes[rows] = _codes(values[keep], tile.path, label)
+            dropped.append(values[~keep])
+            kept[read : read + len(chunk)] = keep
+            read, count = read + len(chunk), rows.stop
     if read < tile.points:
         raise DataError(f"{tile.path} is truncated: it holds {read:,} of {tile.points:,} points. Fetch it again.")
-    if kept < 2:
+    if count < 2:
         raise DataError(
-            f"{tile.path} has {'only one point' if kept else 'no points'} left: the others are withheld or noise "
+            f"{tile.path} has {'only one point' if count else 'no points'} left: the others are withheld or noise "
             f"(classes {sorted(noise)}). Use another tile, or change dataset.noise."
         )
     # Sensors use anything from 8 to 16 bits, and 65,535 is beyond float16's largest value.
-    intensity = attributes[:kept, 0]
+    intensity = attributes[:count, 0]
     intensity[:] = np.minimum(intensity / max(float(np.percentile(intensity, 99)), 1.0), 1.0)
-    return Cloud(str(tile.path), xyz[:kept], attributes[:kept], codes[:kept])
+    return Points(Cloud(str(tile.path), xyz[:count], attributes[:count], codes[:count]), kept, np.concatenate(dropped))
 
 
 def _codes(values: np.ndarray, path: Path, label: str) -> np.ndarray:
@@ -146,7 +164,7 @@ def _require_size(path: Path, needed: int) -> None:
         raise DataError(f"{path} is truncated: it has {size:,} bytes of at least {needed:,}. Fetch it again.")
 
 
-def metres_per_unit(header: Any, name: str) -> np.ndarray:
+def metres_per_unit(header: Any, name: str, unit_key: str = "dataset.unit") -> np.ndarray:
     """Factors for x, y and z. With no stated unit, x and y are metres and z follows them."""
     records = [*header.vlrs, *(header.evlrs or [])]
     keys = {key.id: key.value_offset for r in records if isinstance(r, GeoKeyDirectoryVlr) for key in r.geo_keys}
@@ -155,7 +173,7 @@ def metres_per_unit(header: Any, name: str) -> np.ndarray:
     if texts and described is None and not keys:
         raise DataError(
             f"{name} has a coordinate system that cannot be read, so its unit is unknown. "
-            f"Set dataset.unit to one of: {', '.join(UNITS)}."
+            f"Set {unit_key} to one of: {', '.join(UNITS)}."
         )
     system = described or _parse(keys.get(_PROJECTED_SYSTEM))
     if system is not None:
@@ -163,10 +181,11 @@ def metres_per_unit(header: Any, name: str) -> np.ndarray:
     else:
         degrees = keys.get(_MODEL_TYPE) == _GEOGRAPHIC or _looks_like_degrees(header)
         geocentric = keys.get(_MODEL_TYPE) == _GEOCENTRIC
+    way_out = f"Reproject it to a projected system, as with `pdal translate`, or set {unit_key} if the header is wrong."
     if degrees:
-        raise DataError(f"{name} has coordinates in degrees, and cells need one length unit on every axis. {_WAY_OUT}")
+        raise DataError(f"{name} has coordinates in degrees, and cells need one length unit on every axis. {way_out}")
     if geocentric:
-        raise DataError(f"{name} has geocentric coordinates, whose z does not point up. {_WAY_OUT}")
+        raise DataError(f"{name} has geocentric coordinates, whose z does not point up. {way_out}")
 
     # Surveys in feet often name the metric version of their projection, so a unit key outranks the system's code.
     horizontal = (

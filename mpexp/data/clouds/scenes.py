@@ -6,12 +6,14 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from mpexp.data.clouds.assembly import assemble
-from mpexp.data.clouds.cloud import Cloud, Grid
+from mpexp.data.clouds.cloud import Cloud, Grid, Recipe
 from mpexp.data.dataset import Dataset
 from mpexp.errors import MpexpError
 from mpexp.settings import require_integer
 
 GROUND, VEGETATION, BUILDING = range(3)
+CODES = (2, 5, 6)
+"""What LAS calls those classes."""
 SURVEY_ORIGIN = (770_000.0, 6_277_000.0, 120.0)
 """Projected coordinates of a realistic size: too large for float16, and too fine for float32."""
 AREA_PER_BUILDING, AREA_PER_TREE = 400.0, 160.0
@@ -45,7 +47,7 @@ def scenes(
         )
     generator = np.random.default_rng(seed)
     clouds = [scene(generator, size, density) for _ in range(count + validation_count)]
-    return assemble(clouds[:count], clouds[count:], classes=3, grid=grid, batch_size=batch_size, seed=seed)
+    return assemble(clouds[:count], clouds[count:], Recipe(grid, CODES), batch_size=batch_size, seed=seed)
 
 
 def scene(generator: np.random.Generator, size: float, density: float) -> Cloud:

@@ -1,12 +1,12 @@
 """Stacks patches into batches of one fixed shape, so that a training step compiles once."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
-from mpexp.data.clouds.cloud import IGNORED
+from mpexp.data.clouds.cloud import IGNORED, Recipe
 from mpexp.data.clouds.preprocessor import Patch
 
 Batch = tuple[dict[str, np.ndarray], np.ndarray, np.ndarray]
@@ -25,10 +25,12 @@ class Sequencer(keras.utils.PyDataset):
     label weigh 0, and other cells 1.
     """
 
-    def __init__(self, groups: Sequence[Sequence[Patch]], rows: Sequence[int] | None = None) -> None:
+    def __init__(
+        self, groups: Sequence[Sequence[Patch]], rows: Sequence[int] | None = None, recipe: Recipe | None = None
+    ) -> None:
         super().__init__()
         needed = rows_needed(groups)
-        self.groups = groups
+        self.groups, self.recipe = groups, recipe
         self.rows = needed if rows is None else list(rows)
         if len(self.rows) != len(needed) or np.less(self.rows, needed).any():
             raise ValueError(f"rows={self.rows} cannot hold the largest batch, which needs {needed}.")
@@ -70,18 +72,25 @@ def _stack(parts: list[np.ndarray], rows: int) -> np.ndarray:
     return stacked
 
 
-def score_points(model: Any, batches: Sequencer, classes: int) -> dict[str, float]:
-    """Accuracy over labelled points, and mean intersection over union of the classes that occur among them."""
-    # The last column takes non-finite predictions, which `argmax` would count as votes for a class.
-    confusion = np.zeros((classes, classes + 1), np.int64)
+def predict_points(model: Any, batches: Sequencer) -> Iterator[tuple[Patch, np.ndarray]]:
+    """Each patch with the class of each of its points: `IGNORED` where the model's output is not finite."""
     for index, patches in enumerate(batches.groups):
         scores = np.asarray(model.predict_on_batch(batches[index][0]), np.float32)
-        predicted = np.where(np.isfinite(scores).all(axis=1), scores.argmax(axis=1), classes)
+        # `argmax` would count a NaN as a vote for a class.
+        predicted = np.where(np.isfinite(scores).all(axis=1), scores.argmax(axis=1), IGNORED)
         offset = 0
         for patch in patches:
-            known = patch.point_labels != IGNORED
-            np.add.at(confusion, (patch.point_labels[known], predicted[offset + patch.point_cells[known]]), 1)
+            yield patch, predicted[offset + patch.point_cells]
             offset += len(patch.cells)
+
+
+def score_points(model: Any, batches: Sequencer, classes: int) -> dict[str, float]:
+    """Accuracy over labelled points, and mean intersection over union of the classes that occur among them."""
+    # The last column takes the points with no prediction.
+    confusion = np.zeros((classes, classes + 1), np.int64)
+    for patch, predicted in predict_points(model, batches):
+        known = patch.point_labels != IGNORED
+        np.add.at(confusion, (patch.point_labels[known], np.where(predicted == IGNORED, classes, predicted)[known]), 1)
     hits, actual = confusion.diagonal(), confusion.sum(axis=1)
     union = actual + confusion[:, :classes].sum(axis=0) - hits
     return {

@@ -7,6 +7,7 @@ from mpexp.models.spconv.convolutions import (
     UpsamplingSpConv3DLayer,
 )
 from mpexp.models.spconv.dense import DenseWithGroundRow
+from mpexp.models.spconv.labelling import label_tile
 from mpexp.models.spconv.loss import CellCrossEntropy
 from mpexp.models.spconv.normalization import MaskedBatchNormalization
 
@@ -19,4 +20,5 @@ __all__ = [
     "SpConv3DEncodingLayer",
     "SubmanifoldSpConv3DLayer",
     "UpsamplingSpConv3DLayer",
+    "label_tile",
 ]

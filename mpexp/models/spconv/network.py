@@ -12,6 +12,7 @@ from mpexp.errors import DataError, MpexpError
 from mpexp.models.spconv.blocks import SpConv3DDecodingLayer, SpConv3DEncodingLayer
 from mpexp.models.spconv.dense import DenseWithGroundRow
 from mpexp.models.spconv.gather import BLOCK_ROWS
+from mpexp.models.spconv.labelling import SparseNetwork
 from mpexp.models.spconv.loss import CellCrossEntropy
 from mpexp.settings import require_integer
 
@@ -78,7 +79,8 @@ def spconv(
     # In half precision a softmax rounds small probabilities to 0, whose logarithm the loss needs.
     head = keras.layers.Dense(dataset.classes, activation="softmax", dtype="float32", name="cwise_out")
 
-    model = keras.Model(inputs, head(features[1:, :]), name="spconv")
+    model = SparseNetwork(inputs, head(features[1:, :]), name="spconv")
+    model.recipe = batches.recipe
     weights = _class_weights(batches.class_counts(dataset.classes), class_balance)
     model.compile(optimizer=optimizer, loss=CellCrossEntropy(weights, focal_gamma))
     return model

@@ -1,5 +1,6 @@
 import re
 import struct
+import warnings
 
 import laspy
 import numpy as np
@@ -87,6 +88,41 @@ def test_codes_are_found_merged_or_ignored(write_tile):
     assert (found.classes, merged.classes, load(path, ignore=[0, 200]).classes) == (4, 3, 3)
     assert np.bincount(all_labels(found) - IGNORED).tolist() == count[[0, 2, 5, 6, 200]].tolist()
     assert np.bincount(all_labels(merged) - IGNORED).tolist() == [10 + count[6], 20 + count[5], count[2]]
+
+
+MARKED = assign("classification", [8] * 100 + [12] * 200, slice(300))
+
+
+@pytest.mark.parametrize(("version", "point_format"), [("1.2", 0), ("1.4", 5)])
+def test_overlap_and_key_points_are_context_unless_they_are_named(write_tile, version, point_format):
+    path = write_tile(version=version, point_format=point_format, edit=MARKED)
+    with pytest.warns(UserWarning, match=r"100 points of code 8 .*200 points of code 12 .*dataset\.classes"):
+        dataset = load(path)
+    assert (dataset.classes, (all_labels(dataset) == IGNORED).sum(), len(all_labels(dataset))) == (3, 300, POINTS)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        assert load(path, ignore=[8, 12]).classes == 3
+        assert (all_labels(load(path, classes={"ground": [2], "overlap": [12]})) == 1).sum() == 200
+
+
+def test_those_codes_are_classes_in_a_newer_format_or_another_dimension(write_tile, tmp_path):
+    old = write_tile(
+        "a.las", point_format=1, edit=lambda tile: (MARKED(tile), assign("user_data", 12, slice(700))(tile))
+    )
+    assert load(old, label="user_data", ignore=[]).classes == 2
+    write_tile("b.las", point_format=6, edit=MARKED)
+    with pytest.warns(UserWarning, match="200 points of code 12"):
+        dataset = load(tmp_path)
+    assert dataset.classes == 5
+    assert [(labels(part) == IGNORED).sum() for part in (dataset.train, dataset.validation)] == [300, 0]
+
+
+def test_options_that_cannot_act_on_these_tiles_are_reported(write_tile, tmp_path):
+    assert not load(write_tile("a.las")).unused
+    assert list(load(tmp_path, classes={"ground": [2], "building": [6]}).unused) == ["ignore"]
+    write_tile("b.las")
+    assert list(load(tmp_path).unused) == ["holdout"]
+    write_tile("c.las")
+    assert not load(tmp_path).unused
 
 
 def test_labels_can_come_from_extra_bytes(write_tile):

@@ -38,7 +38,7 @@ def geo_keys(keys):
 )
 def test_points_arrive_in_metres(write_tile, records, horizontal, vertical):
     path = write_tile(unit=np.array([horizontal, horizontal, vertical]), records=records)
-    cloud = read_points(read_header(path, "classification", "auto"), "classification", ())
+    cloud = read_points(read_header(path, "auto"), "classification", ()).cloud
     np.testing.assert_allclose(cloud.xyz, laspy.read(write_tile("metres.las")).xyz, rtol=0, atol=2e-3)
 
 
@@ -54,8 +54,8 @@ def test_points_arrive_in_metres(write_tile, records, horizontal, vertical):
 def test_refuses_coordinates_that_are_no_lengths_unless_told_the_unit(write_tile, record, cause):
     path = write_tile(records=[record])
     with pytest.raises(DataError, match=f"tile.las.*{cause}.*dataset.unit"):
-        read_header(path, "classification", "auto")
-    assert read_header(path, "classification", "foot").metres.tolist() == [0.3048] * 3
+        read_header(path, "auto")
+    assert read_header(path, "foot").metres.tolist() == [0.3048] * 3
 
 
 def test_tells_unstated_degrees_from_a_local_frame():
