@@ -78,7 +78,7 @@ def test_what_cannot_be_labelled_is_said(write_tile, tmp_path):
     with pytest.raises(DataError, match=r"missing\.laz cannot be read"):
         label_tile(model, tmp_path / "missing.laz")
     with pytest.raises(ModelError, match=r"does not record how its tiles were read.*task=train"):
-        label_tile(keras.saving.load_model(ROOT / "tests/released/spconv.keras"), path)
+        label_tile(keras.Model(model.input, model.output), path)
     model.get_layer("cwise_out").bias.assign([0, np.nan, 0])
     with pytest.raises(ModelError, match="NaN or infinite at 1,536 of the 1,536 points"):
         label_tile(model, path)
