@@ -1,31 +1,58 @@
 """Where the tracking store is, and whether anything answers there."""
 
-import http.client
 import os
-import re
 import socket
-import ssl
-import urllib.error
-import urllib.request
+from contextlib import suppress
 from pathlib import Path
-from urllib.parse import urlsplit
 
 from mpexp.errors import MpexpError
+from mpexp.tracking.redaction import is_database_server, redacted
 
 PROBE_SECONDS = 4
-DATABASE_PORTS = {"postgresql": 5432, "mysql": 3306, "mssql": 1433}
+SHORT_WAITS = {"MAX_RETRIES": "+2", "BACKOFF_FACTOR": "+1", "TIMEOUT": "+30"}
+"""Of `MLFLOW_HTTP_REQUEST_*`. The plus sign tells them from a user's values, also in a worker that inherits them."""
+REDIRECTING_OPTIONS = {"host", "hostaddr", "port", "service", "unix_socket", "odbc_connect"}
+"""With one of these, a database's driver connects elsewhere than to the URI's host and port."""
 
 
 def resolve(configured: str | None) -> str:
     """The store's URI, with an absolute path for SQLite so that every worker opens the same file."""
     uri = configured or os.environ.get("MLFLOW_TRACKING_URI") or "sqlite:///mlflow.db"
-    if uri.startswith("file:") or ("://" not in uri and uri != "databricks"):
+    if uri.startswith("file:") or not ("://" in uri or is_databricks(uri) or is_sagemaker(uri)):
         raise MpexpError(
             f"The tracking URI {uri!r} is a plain path, and MLflow no longer keeps runs in folders. Set tracking.uri "
             "(or MLFLOW_TRACKING_URI) to sqlite:///path/to/mlflow.db or http://host:port, or unset it."
         )
+    if is_database_server(uri):
+        _require_database_url(uri)
     file = sqlite_file(uri)
     return sqlite_uri(file) if file else uri
+
+
+def is_http(uri: str) -> bool:
+    return uri.lower().startswith(("http://", "https://"))
+
+
+def is_databricks(uri: str) -> bool:
+    return uri == "databricks" or uri.startswith("databricks://")
+
+
+def is_sagemaker(uri: str) -> bool:
+    return uri.startswith("arn:")
+
+
+def _require_database_url(uri: str) -> None:
+    """The error does not quote the URI, because nobody can tell which part of a malformed one is the password."""
+    from sqlalchemy.engine import make_url
+
+    with suppress(ValueError):
+        url = make_url(uri)
+        if "@" not in f"{url.host}{url.database}" and "password=" not in (url.password or ""):
+            return
+    raise MpexpError(
+        f"The tracking URI is not a valid database address. Give {uri.partition('://')[0]}://user:password@host:port/"
+        "database, with %40 for an @ in the password."
+    )
 
 
 def sqlite_file(uri: str) -> Path | None:
@@ -46,25 +73,56 @@ def sqlite_uri(file: Path) -> str:
     return URL.create("sqlite", database=str(file)).render_as_string()
 
 
-def redacted(text: str) -> str:
-    """`text` without the user names and passwords of any URI in it."""
-    return re.sub(r"(?<=://)[^/\s]*@", "", text)
+def shorten_waits() -> None:
+    """By default MLflow waits four minutes, in silence, for a server that has gone. The user's own values win."""
+    for name, value in SHORT_WAITS.items():
+        os.environ.setdefault(f"MLFLOW_HTTP_REQUEST_{name}", value)
+
+
+def _is_users(name: str) -> bool:
+    return os.environ.get(f"MLFLOW_HTTP_REQUEST_{name}", SHORT_WAITS[name]) != SHORT_WAITS[name]
 
 
 def probe(uri: str) -> None:
-    """Raises `OSError` within seconds if a server does not answer. MLflow would retry for minutes."""
-    parts = urlsplit(redacted(uri))
-    default_port = DATABASE_PORTS.get(parts.scheme.partition("+")[0])
+    """Raises `OSError` if a server does not answer: within seconds, unless the user has told MLflow to wait longer."""
+    if is_http(uri):
+        _probe_http(uri)
+    elif is_database_server(uri) and (place := _database_socket(uri)):
+        socket.create_connection(place, PROBE_SECONDS).close()
+
+
+def _probe_http(uri: str) -> None:
+    """Through MLflow's own request, and so with its certificates, credentials and proxies. Any status is an answer."""
+    from mlflow.exceptions import MlflowException
+    from mlflow.utils.credentials import get_default_host_creds
+    from mlflow.utils.rest_utils import http_request
+
+    # None leaves it to the user's variable.
+    retries = None if _is_users("MAX_RETRIES") else 0
+    seconds = None if _is_users("TIMEOUT") else PROBE_SECONDS
     try:
-        if parts.scheme in ("http", "https"):
-            urllib.request.urlopen(f"{parts.geturl().rstrip('/')}/health", timeout=PROBE_SECONDS).close()
-        elif default_port and parts.hostname:
-            socket.create_connection((parts.hostname, parts.port or default_port), PROBE_SECONDS).close()
-    except urllib.error.HTTPError:
-        # Any status is an answer. Credentials and certificates are MLflow's business.
-        pass
-    except urllib.error.URLError as error:
-        if not isinstance(error.reason, ssl.SSLError):
-            raise ConnectionError(str(error.reason)) from None
-    except (http.client.HTTPException, ValueError) as error:
-        raise ConnectionError(str(error)) from None
+        host = get_default_host_creds(uri)
+        http_request(host, "/health", "GET", retries, timeout=seconds, retry_codes=(), raise_on_status=False).close()
+    except (MlflowException, ValueError) as error:
+        # MLflow wraps what the network raised. Anything else is its refusal to make the request.
+        if not isinstance(error.__context__, OSError):
+            raise MpexpError(
+                f"MLflow refuses its settings: {redacted(str(error)).rstrip('.')}. Correct the MLFLOW_HTTP_REQUEST_* "
+                "or MLFLOW_TRACKING_* variable."
+            ) from None
+        raise ConnectionError("no answer") from error
+
+
+def _database_socket(uri: str) -> tuple[str, int] | None:
+    """None where only the driver knows: a Unix socket, an ODBC source, a named instance, a list of hosts."""
+    from sqlalchemy.engine import make_url
+
+    url = make_url(uri)
+    kind, port = url.get_backend_name(), url.port
+    if not url.host or "," in url.host or REDIRECTING_OPTIONS & set(url.query):
+        return None
+    if kind == "postgresql" and not {"PGPORT", "PGHOSTADDR", "PGSERVICE"} & set(os.environ):
+        port = port or 5432
+    elif kind == "mysql":
+        port = None if url.host == "localhost" else port or 3306
+    return (url.host, port) if port else None

@@ -1,23 +1,23 @@
 """An MLflow experiment that is known to be usable."""
 
-import json
 import os
 import shlex
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote, urlencode, urlsplit
+from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
 from mpexp.errors import MpexpError
-from mpexp.tracking import address, database
+from mpexp.tracking import address, database, links
+from mpexp.tracking.redaction import redacted
 
 BESIDE_DATABASE = "mpexp.artifacts_beside_database"
 """Tags an experiment whose artifacts move with the project folder."""
 DEFAULT_EXPERIMENT = "mpexp"
-MOST_RUNS_IN_A_LINK = 12
 
 
 @dataclass(frozen=True)
@@ -41,29 +41,18 @@ class Store:
         return _name(self.uri)
 
     def how_to_view(self, sweep_id: str | None = None, run_ids: Sequence[str | None] = ()) -> str:
-        """A link to the experiment's runs, or with a sweep's parent run and its jobs' runs, to their comparison."""
-        page = "/#" + self._page(sweep_id, [run_id for run_id in run_ids if run_id])
-        uri = address.redacted(self.uri)
-        if uri.startswith("http"):
-            return uri.rstrip("/") + page
-        # A bare `mlflow ui` prefers an old-style folder store to the database, and then refuses it.
-        bare = address.sqlite_file(uri) == Path.cwd() / "mlflow.db" and not any(Path("mlruns").glob("*/meta.yaml"))
-        command = "mlflow ui" if bare else f"mlflow ui --backend-store-uri {shlex.quote(uri)}"
-        return f"{command}, then http://127.0.0.1:5000{page}"
+        """A link to the experiment's runs, or to the charts that compare a sweep's runs, or else the given ones."""
+        view = links.comparison(sweep_id, [run_id for run_id in run_ids if run_id])
+        return links.how_to_view(self.uri, self.experiment_id, view.query(tagged=self._share(view)) if view else {})
 
-    def _page(self, sweep_id: str | None, run_ids: list[str]) -> str:
-        path, query = f"/experiments/{self.experiment_id}/runs", {}
-        if 2 <= len(run_ids) <= MOST_RUNS_IN_A_LINK:
-            path, query = "/compare-runs", {"runs": _json(run_ids), "experiments": _json([self.experiment_id])}
-        elif sweep_id:
-            query = {"searchFilter": f"tags.`mlflow.parentRunId` = '{sweep_id}'", "compareRunsMode": "CHART"}
-        # Without this the UI opens on its GenAI page, which lists no runs.
-        query["workflowType"] = "machine_learning"
-        return f"{path}?{urlencode(query, quote_via=quote)}"
-
-
-def _json(ids: list[str]) -> str:
-    return json.dumps(ids, separators=(",", ":"))
+    def _share(self, view: links.View) -> bool:
+        """False if the store has gone, or does not let this user tag the experiment."""
+        with suppress(Exception):
+            if not address.is_databricks(self.uri):
+                address.probe(self.uri)
+                self.client.set_experiment_tag(self.experiment_id, *view.tag())
+                return True
+        return False
 
 
 def open_store(configured_uri: str | None, experiment_name: str | None, *, create: bool = True) -> Store:
@@ -76,8 +65,7 @@ def open_store(configured_uri: str | None, experiment_name: str | None, *, creat
         address.probe(uri)
     except OSError as error:
         raise MpexpError(
-            f"The tracking server {_name(uri)} is unreachable: {error}. Start it, correct tracking.uri or "
-            "MLFLOW_TRACKING_URI, or log locally with tracking.uri=sqlite:///mlflow.db."
+            f"The tracking server {_name(uri)} is unreachable: {reason(error)}. {_ways_to_reach(uri, reason(error))}"
         ) from None
     try:
         return _open(uri, experiment_name, create)
@@ -90,6 +78,20 @@ def open_store(configured_uri: str | None, experiment_name: str | None, *, creat
         ) from None
 
 
+def _ways_to_reach(uri: str, cause: str) -> str:
+    ways = (
+        "Start it, correct tracking.uri or MLFLOW_TRACKING_URI, or log locally with tracking.uri=sqlite:///mlflow.db."
+    )
+    if "timed out" in cause and address.is_http(uri):
+        return f"{ways} If it is only slow, set MLFLOW_HTTP_REQUEST_TIMEOUT to the seconds that it may take."
+    if uri.startswith("https") and "refused" not in cause:
+        return (
+            f"{ways} Name a private authority's certificate with MLFLOW_TRACKING_SERVER_CERT_PATH, and your own, "
+            "with its key, with MLFLOW_TRACKING_CLIENT_CERT_PATH."
+        )
+    return ways
+
+
 def reason(error: BaseException) -> str:
     """The first line of the innermost cause, without the SQL and retry histories that get wrapped around it."""
     seen = {id(error)}
@@ -98,7 +100,7 @@ def reason(error: BaseException) -> str:
     line = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
     if "disk I/O error" in line or "unable to open database" in line:
         line += " (the disk may be full or read-only)"
-    return address.redacted(line)[:400]
+    return redacted(line)[:400]
 
 
 def find_run(client: Any, run_id: str) -> Any:
@@ -118,7 +120,7 @@ def _find(get: Any, identifier: str) -> Any:
 
 
 def _name(uri: str) -> str:
-    return str(address.sqlite_file(uri) or address.redacted(uri))
+    return str(address.sqlite_file(uri) or redacted(uri))
 
 
 @cache
@@ -128,8 +130,23 @@ def _client(uri: str) -> Any:
         # MLflow would make an empty store here, unguarded, on a worker that does not share the launcher's disk.
         raise FileNotFoundError(f"{file} does not exist on this machine")
     from mlflow.tracking import MlflowClient
+    from mlflow.tracking.registry import UnsupportedModelRegistryStoreURIException
 
-    return MlflowClient(uri)
+    # Hosted stores limit the rate of requests for a minute and more, which is what MLflow's own waits are for.
+    if not (address.is_databricks(uri) or address.is_sagemaker(uri)):
+        address.shorten_waits()
+    try:
+        return MlflowClient(uri)
+    except UnsupportedModelRegistryStoreURIException:
+        # Despite its name, this is also what MLflow raises for a tracking store.
+        if address.is_sagemaker(uri):
+            problem = "is a SageMaker ARN, which MLflow opens through a plugin. Run: pip install sagemaker-mlflow"
+        else:
+            problem = (
+                "has a scheme that MLflow does not know. Install the MLflow plugin that provides it, or use sqlite, "
+                "http, https, postgresql, mysql, mssql or databricks."
+            )
+        raise MpexpError(f"The tracking URI {redacted(uri)} {problem}") from None
 
 
 def _open(uri: str, name: str | None, create: bool) -> Store:
@@ -139,9 +156,14 @@ def _open(uri: str, name: str | None, create: bool) -> Store:
         database.require_writable(file)
     elif file and not file.exists():
         raise MpexpError(f"There are no stored runs: {file} does not exist. Run an audit first, or set tracking.uri.")
-    client = _client(uri)
     given = _given_run(uri)
     name = name or _conventional_name(uri, given)
+    if address.is_databricks(uri) and not name.startswith("/"):
+        raise MpexpError(
+            f"On Databricks an experiment's name is an absolute path in the workspace, which {name!r} is not. Set "
+            f"tracking.experiment or MLFLOW_EXPERIMENT_NAME to one such as /Shared/{name} or /Users/YOU/{name}."
+        )
+    client = _client(uri)
     experiment = client.get_experiment_by_name(name)
     if given and (experiment is None or experiment.experiment_id != given.info.experiment_id):
         own = client.get_experiment(given.info.experiment_id).name
@@ -159,7 +181,7 @@ def _open(uri: str, name: str | None, create: bool) -> Store:
         raise MpexpError(
             f"The experiment {name!r} was deleted, and MLflow keeps its name taken. Choose another with "
             f"tracking.experiment=NAME, or restore it:\n"
-            f"  MLFLOW_TRACKING_URI={shlex.quote(address.redacted(uri))} {restore}"
+            f"  MLFLOW_TRACKING_URI={shlex.quote(redacted(uri))} {restore}"
         )
     notes = _follow_move(file, experiment) if file else ()
     # As `mlflow.start_run` does, so that neither a user's code nor a worker takes the same run.
@@ -186,11 +208,12 @@ def _given_run(uri: str) -> Any:
 
 def _conventional_name(uri: str, given_run: Any) -> str:
     """The experiment that `mlflow.start_run` would choose, with mpexp's default in place of MLflow's."""
-    client = _client(uri)
     name, experiment_id = os.environ.get("MLFLOW_EXPERIMENT_NAME"), os.environ.get("MLFLOW_EXPERIMENT_ID")
     if not experiment_id:
-        return name or (client.get_experiment(given_run.info.experiment_id).name if given_run else DEFAULT_EXPERIMENT)
-    experiment = _find(client.get_experiment, experiment_id)
+        if given_run and not name:
+            name = _client(uri).get_experiment(given_run.info.experiment_id).name
+        return name or DEFAULT_EXPERIMENT
+    experiment = _find(_client(uri).get_experiment, experiment_id)
     if experiment is None:
         raise MpexpError(
             f"MLFLOW_EXPERIMENT_ID={experiment_id} is not an experiment in {_name(uri)}. Correct it, unset it, or "

@@ -17,8 +17,10 @@ from pathlib import Path
 from typing import Any
 
 from mpexp import __version__
+from mpexp.errors import MpexpError
 from mpexp.tracking import address
 from mpexp.tracking.database import Point, insert_history, last_steps
+from mpexp.tracking.redaction import redacted
 from mpexp.tracking.store import Store, find_run, reason
 
 FLUSH_SECONDS = 5.0
@@ -275,7 +277,7 @@ class Tracker:
     def _answers(self) -> bool:
         try:
             address.probe(self.store.uri)
-        except OSError as error:
+        except (OSError, MpexpError) as error:
             self._failure = error
             return False
         return True
@@ -286,7 +288,7 @@ def _now() -> int:
 
 
 def _text(value: Any) -> str:
-    return address.redacted(str(value)).encode(errors="backslashreplace").decode()[:LONGEST_VALUE]
+    return redacted(str(value)).encode(errors="backslashreplace").decode()[:LONGEST_VALUE]
 
 
 def _dataset_input(name: str, digest: str, source: str, context: str) -> Any:

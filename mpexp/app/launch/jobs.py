@@ -20,7 +20,7 @@ from mpexp.reports import messages
 from mpexp.reports.messages import ProgressBar
 from mpexp.sweeps.outcome import Outcome
 from mpexp.tracking import history
-from mpexp.tracking.address import redacted
+from mpexp.tracking.redaction import redacted
 from mpexp.tracking.tracker import Tracker
 
 
