@@ -1,12 +1,14 @@
-"""One picture of a calibration: the layer should lie left of the line, and every planted bug right of it."""
+"""The picture of one calibration, and that of a sweep of them."""
 
 import io
 import math
 
 import numpy as np
+from markupsafe import Markup
 
 from mpexp.calibration.result import Calibration
 from mpexp.reports import canvas
+from mpexp.sweeps.calibrations import CalibrationRow
 
 LEAST, MOST = 1e-3, 1e7
 """An exact result and a non-finite one are drawn at these ends."""
@@ -26,7 +28,7 @@ def _series(result: Calibration) -> list[tuple[str, np.ndarray, str]]:
 
 
 def calibration_png(result: Calibration) -> bytes | None:
-    """None if the layer never ran."""
+    """The layer should lie left of the line, and every planted bug right of it. None if the layer never ran."""
     if not (series := _series(result)):
         return None
     legend = {canvas.CANDIDATE: "the layer", canvas.SECOND: "planted bugs", canvas.ALARM: "no tolerance"}
@@ -46,3 +48,20 @@ def calibration_png(result: Calibration) -> bytes | None:
         figure.text(0.01, 0.99, f"{result.operator}, {result.policy}", va="top", weight="bold")
         figure.savefig(stream, format="png", dpi=130)  # type: ignore[union-attr]
     return stream.getvalue()
+
+
+def tolerance_chart(rows: list[CalibrationRow]) -> Markup | None:
+    """Each seed's tolerance. None if there is none above zero."""
+    rows = [row for row in rows if row.tolerance and any(row.tolerance.values())]
+    if not rows:
+        return None
+    axes = canvas.rows([row.name for row in rows])
+    seeds = [(index, (one.calibration or {})["tolerance"]) for index, row in enumerate(rows) for one in row.outcomes]
+    for name, marker, colour, shift in (("rtol", "o", canvas.CANDIDATE, -0.13), ("atol", "s", canvas.SECOND, 0.13)):
+        if points := [(tolerance[name], index + shift) for index, tolerance in seeds if tolerance[name] > 0]:
+            axes.plot(*zip(*points, strict=True), marker, color=colour, markersize=4.5, label=name)
+    values = [value for _, tolerance in seeds for value in tolerance.values() if value > 0]
+    low, high = min(values) / 3, max(values) * 3
+    axes.set(xscale="log", xlim=(low, high), xlabel="tolerance of the output")
+    canvas.logarithmic(axes.xaxis, math.log10(high / low))
+    return canvas.svg(axes)

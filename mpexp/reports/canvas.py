@@ -11,7 +11,7 @@ from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from mpexp.reports.messages import printable
 from mpexp.reports.wording import shortened
@@ -71,13 +71,14 @@ def rows(names: list[str]) -> Axes:
 
 
 def logarithmic(axis: Axis, decades: float) -> None:
-    axis.set_major_locator(LogLocator(subs=(1, 2, 5) if decades < 2.5 else (1,), numticks=9))
+    powers = LogLocator(subs=(1, 2, 5) if decades < 2.5 else (1,), numticks=9)
+    axis.set_major_locator(powers if decades >= 0.7 else MaxNLocator(6, steps=(1, 2, 5, 10)))
     axis.set_major_formatter(FuncFormatter(lambda value, _: _tick(value)))
     axis.set_minor_locator(NullLocator())
 
 
 def _tick(value: float) -> str:
-    return f"{value:g}" if 0.009 < value < 1001 else re.sub(r"e\+?(-?)0?", r"e\1", f"{value:.0e}")
+    return f"{value:g}" if 0.009 < value < 1001 else re.sub(r"\.?0*e\+?(-?)0?", r"e\1", f"{value:.2e}")
 
 
 def svg(axes: Axes, *others: Axes) -> Markup:

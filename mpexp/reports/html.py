@@ -1,4 +1,4 @@
-"""One self-contained page for an audit and one for a sweep: no script, no sibling file, no network."""
+"""One self-contained page for an audit, a sweep or a sweep of calibrations: no script, no sibling file, no network."""
 
 import math
 import re
@@ -10,13 +10,15 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
+from mpexp.calibration.findings import percent
 from mpexp.evidence import LayerDtypes
 from mpexp.numerics.formats import format_of
 from mpexp.report import Report
-from mpexp.reports import canvas, layer_charts, training_charts, wording
+from mpexp.reports import calibration_chart, canvas, layer_charts, training_charts, wording
 from mpexp.reports.messages import printable
 from mpexp.settings import Policy
-from mpexp.sweeps.outcome import SEVERITY, Outcome, StageFigures
+from mpexp.sweeps.calibrations import CalibrationRow, table
+from mpexp.sweeps.outcome import SEVERITY, Outcome, StageFigures, worst
 from mpexp.sweeps.summary import CPU_TIMINGS, Summary
 
 MOST_DRAWN = 8
@@ -32,6 +34,11 @@ class Drawings:
     """Whether some error is over the limit without being held against its layer."""
     loss: Markup | None
     scale: Markup | None
+    gradients: Markup | None
+    gradient_ratios: Markup | None
+    skipped: int
+    broken: int
+    """Steps without a finite gradient, over all seeds: those that were dropped, and those that were applied."""
     errors: list[Markup]
     ranges: list[Markup]
     stages: list[StageFigures]
@@ -66,9 +73,18 @@ def summary_html(summary: Summary) -> str:
     )
 
 
+def calibrations_html(rows: list[CalibrationRow]) -> str:
+    with canvas.styled():
+        chart = calibration_chart.tolerance_chart(rows)
+    verdict = worst(row.verdict for row in rows)
+    return _render("calibrations.html", rows=rows, verdict=verdict, table=table(rows), chart=chart)
+
+
 def _draw(outcomes: Sequence[Outcome]) -> Drawings:
     policy = Policy(outcomes[0].report.policy)
     curves = [outcome.curves for outcome in outcomes if outcome.curves]
+    gradients = [outcome.gradients for outcome in outcomes if outcome.curves and outcome.gradients]
+    timed = [outcome.curves for outcome in outcomes if outcome.curves and outcome.gradients]
     stages = _worst_stages(outcomes)
     findings = [finding for outcome in outcomes for finding in outcome.report.findings]
     limit = next((finding.limit for finding in findings if finding.check == "layer_error" and finding.limit), None)
@@ -80,6 +96,10 @@ def _draw(outcomes: Sequence[Outcome]) -> Drawings:
             seeds=len(curves),
             loss=training_charts.loss_chart(curves, policy.name) if curves else None,
             scale=training_charts.scale_chart(curves) if curves else None,
+            gradients=training_charts.gradient_chart(timed, gradients, policy.name) if gradients else None,
+            gradient_ratios=layer_charts.gradient_ratio_chart(gradients) if policy.name != "float32" else None,
+            skipped=round(sum(sum(one.skipped) for one in gradients)),
+            broken=round(sum(sum(one.broken) for one in gradients)),
             errors=layer_charts.error_charts(stages, limit, flagged) if stages else [],
             ranges=layer_charts.range_charts(stages, format_of(policy.compute_dtype)),
             stages=stages,
@@ -118,6 +138,7 @@ def _templates() -> jinja2.Environment:
     )
     environment.globals.update(wording=wording, cpu_timings=CPU_TIMINGS)
     environment.filters["number"] = wording.number
+    environment.filters["percent"] = percent
     environment.filters["path"] = lambda where: Markup("/<wbr>").join(where.split("/"))
     environment.filters["operations"] = _operations
     return environment

@@ -11,6 +11,7 @@ from matplotlib.axes import Axes
 
 from mpexp.numerics.formats import Format
 from mpexp.reports import canvas
+from mpexp.sweeps.gradients import MOST_LAYERS, GradientFigures, distance
 from mpexp.sweeps.outcome import StageFigures
 
 MOST_NAMED = 36
@@ -95,6 +96,36 @@ def error_charts(stages: Sequence[StageFigures], limit: float | None, flagged: C
             panel.limit(limit, f"limit, {limit:g}")
         charts.append(panel.finish("error in roundoffs", LEAST_ERROR / 1.5, top * 1.6))
     return charts
+
+
+def gradient_ratio_chart(gradients: Sequence[GradientFigures]) -> Markup | None:
+    """Each layer on the seed where it differs most. None if no layer could be compared."""
+    ratios: dict[str, float] = {}
+    for where, ratio in sorted((item for one in gradients for item in one.ratios.items()), key=_furthest_first):
+        ratios.setdefault(where, ratio)
+    if not ratios:
+        return None
+    values = np.array(list(ratios.values())[:MOST_LAYERS])
+    axes = canvas.rows(list(ratios)[:MOST_LAYERS])
+    # The axis is never so narrow that a difference of a per cent looks large.
+    reach = math.exp(1.25 * min(max([0.1, *filter(math.isfinite, map(distance, values))]), 50))
+    places, rows = np.clip(values, 1 / reach, reach), np.arange(len(values))
+    axes.axvline(1, color=canvas.REFERENCE, label="float32")
+    axes.hlines(rows, 1, places, color=canvas.CANDIDATE, linewidth=1, alpha=0.5)
+    for chosen, marker, colour, label in (
+        ((values > 0) & np.isfinite(values), "o", canvas.CANDIDATE, ""),
+        (values == 0, "<", canvas.ALARM, "no gradient"),
+        (np.isinf(values), ">", canvas.ALARM, "none in float32"),
+    ):
+        if chosen.any():
+            axes.plot(places[chosen], rows[chosen], marker, color=colour, label=label, markersize=5.5)
+    axes.set(xscale="log", xlim=(reach**-1.06, reach**1.06), xlabel="mean gradient norm over float32's")
+    canvas.logarithmic(axes.xaxis, 2 * math.log10(reach))
+    return canvas.svg(axes)
+
+
+def _furthest_first(item: tuple[str, float]) -> float:
+    return -distance(item[1])
 
 
 def range_charts(stages: Sequence[StageFigures], form: Format) -> list[Markup]:

@@ -1,7 +1,8 @@
-"""Charts of how training went: losses, loss scaling, and a sweep's ratios."""
+"""Charts of how training went: losses, gradient norms, loss scaling, and a sweep's ratios."""
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from markupsafe import Markup
@@ -9,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 
 from mpexp.reports import canvas
+from mpexp.sweeps.gradients import GradientFigures
 from mpexp.sweeps.outcome import Curves
 from mpexp.sweeps.summary import Comparison
 
@@ -16,9 +18,9 @@ SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 VERDICT_COLOURS = {"pass": "#15803d", "inconclusive": canvas.SECOND, "fail": canvas.ALARM, "error": canvas.ALARM}
 
 
-def _over_seeds(curves: Sequence[Curves], name: str) -> np.ndarray:
+def _over_seeds(curves: Sequence[Curves] | Sequence[GradientFigures], name: str) -> np.ndarray:
     """(seeds, points), with NaN for what is not finite."""
-    points = min(len(curve.steps) for curve in curves)
+    points = min(len(curve.baseline) for curve in curves)
     values = np.array([getattr(curve, name)[:points] for curve in curves], np.float64)
     return np.where(np.isfinite(values), values, np.nan)
 
@@ -26,8 +28,11 @@ def _over_seeds(curves: Sequence[Curves], name: str) -> np.ndarray:
 def _band(axes: Axes, steps: np.ndarray, values: np.ndarray, colour: str, label: str, width: float = 1.4) -> None:
     if len(values) > 1:
         axes.fill_between(steps, np.nanmin(values, 0), np.nanmax(values, 0), color=colour, alpha=0.2, linewidth=0)
-    marker = "o" if np.isfinite(values).any(axis=0).sum() < 3 else ""
-    axes.plot(steps, np.nanmedian(values, 0), color=colour, label=label, linewidth=width, marker=marker)
+    # A value between two gaps is the end of no line, and would not show.
+    known = np.pad(np.isfinite(values).any(axis=0), 1)
+    alone = known[1:-1] & ~known[:-2] & ~known[2:]
+    dots: dict[str, Any] = {"marker": "o", "markersize": 2 + width, "markevery": alone.tolist()} if alone.any() else {}
+    axes.plot(steps, np.nanmedian(values, 0), color=colour, label=label, linewidth=width, **dots)
 
 
 def loss_chart(curves: Sequence[Curves], policy: str) -> Markup:
@@ -40,12 +45,43 @@ def loss_chart(curves: Sequence[Curves], policy: str) -> Markup:
     if np.isnan(candidate).any():
         first = steps[0, np.isnan(candidate).any(axis=0).argmax()]
         axes.axvline(first, color=canvas.ALARM, linestyle="--", label=f"no finite loss at step {first:.0f}")
-    finite = np.concatenate([baseline, candidate])
+    _logarithmic_if_wide(axes, baseline, candidate)
+    axes.set(xlabel="step", ylabel="training loss")
+    return canvas.svg(axes)
+
+
+def _logarithmic_if_wide(axes: Axes, *values: np.ndarray) -> None:
+    finite = np.concatenate(values)
     finite = finite[np.isfinite(finite)]
     if finite.size and finite.min() > 0 and finite.max() > 10 * finite.min():
         axes.set_yscale("log")
         canvas.logarithmic(axes.yaxis, math.log10(finite.max() / finite.min()))
-    axes.set(xlabel="step", ylabel="training loss")
+
+
+def gradient_chart(curves: Sequence[Curves], gradients: Sequence[GradientFigures], policy: str) -> Markup:
+    """A step without a finite norm has no height, so it is marked along the top. Both lists are of the same seeds."""
+    steps = _over_seeds(curves, "steps")[0]
+    baseline, candidate = _over_seeds(gradients, "baseline"), _over_seeds(gradients, "candidate")
+    axes = canvas.plot(2.0)
+    _band(axes, steps, baseline, canvas.REFERENCE, "float32", 2.4)
+    if policy != "float32" and np.isfinite(candidate).any():
+        _band(axes, steps, candidate, canvas.CANDIDATE, policy, 1.1)
+    for name, label, marker, colour in (
+        ("skipped", "skipped", "v", canvas.SECOND),
+        ("broken", "not finite, yet applied", "X", canvas.ALARM),
+    ):
+        if len(marked := steps[_over_seeds(gradients, name).any(axis=0)]):
+            style: dict[str, Any] = {
+                "color": colour,
+                "label": label,
+                "markersize": 5.5,
+                "markeredgewidth": 0,
+                "clip_on": False,
+            }
+            axes.plot(marked, np.ones(len(marked)), marker, transform=axes.get_xaxis_transform(), **style)
+    axes.margins(y=0.1)
+    _logarithmic_if_wide(axes, baseline, candidate)
+    axes.set(xlabel="step", ylabel="global gradient norm")
     return canvas.svg(axes)
 
 

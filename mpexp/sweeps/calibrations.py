@@ -1,7 +1,7 @@
 """The answer of a sweep of calibrations: for each operator and policy, a tolerance that covers all its seeds."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from mpexp.calibration.findings import percent
@@ -29,6 +29,7 @@ class CalibrationRow:
     """Each bug's lowest caught share, under its own seed's tolerance."""
     judgement: str | None
     """The worst, of a given tolerance."""
+    outcomes: tuple[Outcome, ...] = field(repr=False)
 
     @property
     def name(self) -> str:
@@ -65,6 +66,7 @@ def _row(samples: Group) -> CalibrationRow:
         flake_rate_bound=max(result["flake_rate_bound"] for result in results) if complete else None,
         mutants=_merged(results, "mutants", min) if complete else {},
         judgement=max(judgements, key=JUDGEMENTS.index, default=None),
+        outcomes=samples.outcomes,
     )
 
 
@@ -80,7 +82,7 @@ def summary_dict(rows: list[CalibrationRow], run_id: str | None) -> dict[str, An
             "schema_version": SCHEMA_VERSION,
             "verdict": worst(policies.values()),
             "run_id": run_id,
-            "comparisons": [asdict(row) for row in rows],
+            "comparisons": [{key: value for key, value in vars(row).items() if key != "outcomes"} for row in rows],
             "policies": {name: {"verdict": verdict} for name, verdict in policies.items()},
         }
     )

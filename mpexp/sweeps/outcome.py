@@ -12,6 +12,7 @@ import numpy as np
 from mpexp.evidence import Evidence, LayerDtypes, Unexamined
 from mpexp.report import SCHEMA_VERSION, Coverage, Culprit, Finding, Repair, Report
 from mpexp.settings import Execution
+from mpexp.sweeps.gradients import GradientFigures, gradient_figures
 
 CURVE_POINTS = 100
 EXIT_STATUS = {"pass": 0, "inconclusive": 0, "fail": 3, "error": 1}
@@ -70,7 +71,10 @@ class Outcome:
     number: int = 0
     """The job's number in its sweep."""
     finished: float = field(default_factory=time.time)
+    seconds: float | None = None
+    """How long the job took."""
     curves: Curves | None = None
+    gradients: GradientFigures | None = None
     stages: tuple[StageFigures, ...] = ()
     dtypes: tuple[LayerDtypes, ...] = ()
     calibration: dict[str, Any] | None = None
@@ -78,7 +82,9 @@ class Outcome:
 
     def with_evidence(self, evidence: Evidence) -> "Outcome":
         stages = tuple(_record(StageFigures, vars(replay)) for replay in evidence.replays)
-        return replace(self, curves=_curves(evidence), stages=stages, dtypes=evidence.dtypes)
+        count = len(evidence.baseline.losses)
+        gradients = gradient_figures(evidence.baseline, evidence.candidate, _starts(count)) if count else None
+        return replace(self, curves=_curves(evidence), gradients=gradients, stages=stages, dtypes=evidence.dtypes)
 
     def to_json(self) -> str:
         content = {
@@ -86,6 +92,7 @@ class Outcome:
             "schema_version": SCHEMA_VERSION,
             "report": self.report.to_dict(),
             "curves": self.curves and _spelt(vars(self.curves)),
+            "gradients": self.gradients and _spelt(vars(self.gradients)),
             "stages": [_spelt(vars(stage)) for stage in self.stages],
             "dtypes": [asdict(layer) for layer in self.dtypes],
         }
@@ -102,16 +109,21 @@ class Outcome:
             content,
             report=_report(content["report"]),
             curves=curves and Curves(**{name: list(map(float, values)) for name, values in curves.items()}),
+            gradients=content.get("gradients") and GradientFigures.from_dict(content["gradients"]),
             stages=tuple(_stage(**stage) for stage in content["stages"]),
             dtypes=tuple(_record(LayerDtypes, layer) for layer in content["dtypes"]),
         )
+
+
+def _starts(steps: int) -> np.ndarray:
+    return np.arange(0, steps, math.ceil(steps / CURVE_POINTS))
 
 
 def _curves(evidence: Evidence) -> Curves | None:
     count, candidate = len(evidence.baseline.losses), evidence.candidate
     if not count:
         return None
-    starts = np.arange(0, count, math.ceil(count / CURVE_POINTS))
+    starts = _starts(count)
     sizes = np.diff(starts, append=count)
 
     def padded(values: Any) -> np.ndarray:

@@ -1,6 +1,7 @@
 """`task=calibrate` and its presets, from the command line."""
 
 from importlib.util import find_spec
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -49,6 +50,12 @@ def test_a_sweep_is_summarised_and_a_failed_judgement_exits_3(command, project):
     assert summary["comparisons"][0]["tolerance"]["rtol"] == max(job["tolerance"]["rtol"] for job in jobs)
     assert (result.status, summary["policies"]) == (3, {"float32": {"verdict": "fail"}})
     assert len(roles(project.runs(), "calibrate")) == 4
+    assert "1 of 2 calibrations passed" in project.files("summary.html")[0].read_text()
+    assert "summary.html" in {file.path for file in project.store().client.list_artifacts(summary["run_id"])}
+    *own, whole = (ElementTree.parse(file).getroot() for file in project.files("junit.xml"))
+    assert len({root.find("*/testcase").get("classname") for root in own}) == 4
+    assert {case.get("classname") for case in whole.iter("testcase")} == {"mpexp.sweep.tanh"}
+    assert float(whole.get("time")) == pytest.approx(sum(float(root.get("time")) for root in own), abs=0.003)
 
 
 def test_a_job_that_cannot_run_exits_1_and_replaces_an_old_pass(command, project):

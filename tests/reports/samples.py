@@ -1,12 +1,15 @@
 """Outcomes that are hard to show."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
-from mpexp.evidence import LayerDtypes
+from mpexp.evidence import Evidence, LayerDtypes
 from mpexp.report import Culprit, Finding, Repair
+from mpexp.settings import Policy
 from mpexp.sweeps.outcome import StageFigures
+from tests.checks.evidence import STEPS, run
 from tests.sweeps.samples import outcome
 
 NAMES = [
@@ -37,6 +40,19 @@ def failed_at(names, seed=0):
     }
     dtypes = tuple(LayerDtypes(name, name[:20], "float16", "float32", "float16") for name in names)
     return outcome(seed, verdict="fail", report=report, stages=tuple(stages), dtypes=dtypes)
+
+
+def with_gradients(one, names, factors, skips=(), breaks=()):
+    """Each layer's gradient is float32's times its factor, but for the steps that overflow."""
+    norms = np.random.default_rng(one.report.seed).lognormal(0, 0.2, (STEPS, len(names)))
+    own, skipped = norms * factors, np.isin(np.arange(STEPS), skips)
+    own[[*skips, *breaks], 0] = np.inf
+    weights = tuple(f"{name}/kernel" for name in names)
+    runs = (
+        run(weight_names=weights, gradient_norms=norms),
+        run(weight_names=weights, gradient_norms=own, skipped=skipped),
+    )
+    return replace(one, gradients=one.with_evidence(Evidence(Policy(), *runs)).gradients)
 
 
 def deep(seed=0):

@@ -5,11 +5,12 @@ from pathlib import Path
 import pytest
 
 from mpexp.report import Culprit
-from mpexp.reports.html import MOST_DRAWN, report_html, summary_html
+from mpexp.reports.html import MOST_DRAWN, calibrations_html, report_html, summary_html
+from mpexp.sweeps.calibrations import summarise_calibrations
 from mpexp.sweeps.outcome import StageFigures
 from mpexp.sweeps.summary import summarise
 from tests.reports.browser import chromium
-from tests.reports.samples import NAMES, deep, failed_at
+from tests.reports.samples import NAMES, deep, failed_at, with_gradients
 from tests.sweeps.samples import outcome
 
 CLIPPED_TEXT = """() => [...document.querySelectorAll("svg text")].filter(text => {
@@ -54,6 +55,46 @@ def test_an_audits_page_leads_with_the_verdict_and_draws_the_evidence(show):
         "Range of values against the format's limits",
         "Dtypes",
     ]
+
+
+def test_gradients_are_drawn_with_the_steps_that_have_none_and_the_layers_furthest_off_first(show):
+    names, factors = [f"layer_{index}" for index in range(30)], [1.0] * 27 + [3, 0.01, 0]
+    page = show(report_html(with_gradients(outcome(), names, factors, skips=[0, 1, 3], breaks=[39])))
+    norms, layers = (page.locator("section", has_text=title) for title in ("Gradient norm against", "differ most"))
+    assert "3 skipped by the loss scaler, 1 applied" in norms.inner_text()
+    legend = {"float32", "mixed_float16", "skipped", "not finite, yet applied"}
+    assert legend <= set(norms.locator("svg text").all_text_contents())
+    named = layers.locator("svg text", has_text="layer_").all_text_contents()
+    assert (named[:3], len(named)) == (["layer_29", "layer_28", "layer_27"], 12)
+    assert layers.locator("svg text", has_text="no gradient").count() == 1
+
+
+def test_a_training_with_no_finite_gradient_compares_no_layer():
+    page = report_html(with_gradients(outcome(), ["a"], [1.0], skips=range(40)))
+    assert "40 skipped by the loss scaler" in page and "differ most" not in page
+
+
+def test_a_sweep_draws_the_gradients_of_the_seeds_that_have_them(show):
+    outcomes = [outcome(0), *(with_gradients(outcome(seed), NAMES, [1.0] * 6 + [seed], [seed]) for seed in (1, 2))]
+    page = show(summary_html(summarise(outcomes, 0.05)))
+    assert "2 skipped by the loss scaler" in page.inner_text("body")
+    assert page.locator("script, img").count() == 0
+    assert {NAMES[-1], r"$\frac{1$"} <= set(page.locator("svg text").all_text_contents())
+
+
+def test_a_calibration_sweeps_page_has_its_tolerances_bugs_and_errors(show):
+    def calibrated(operator, seed, rtol):
+        figures = {"tolerance": {"rtol": rtol, "atol": 0.0}, "flake_rate_bound": 0.001, "mutants": {"sign": 1 / seed}}
+        return outcome(seed, settings={"operator": operator}, calibration=figures)
+
+    outcomes = [calibrated(name, seed, seed * 1e-3) for name in NAMES for seed in (1, 2)]
+    outcomes += [calibrated("exact", 1, 0.0), outcome(verdict="error", settings={"operator": "broken"})]
+    page = show(calibrations_html(summarise_calibrations(outcomes)))
+    assert page.inner_text("h1") == "ERROR 8 of 9 calibrations passed"
+    assert "It broke." in page.inner_text(".card")
+    assert page.locator("td", has_text="0.002").count() == page.locator("td.warn", has_text="50%").count() == 7
+    assert (page.locator("svg").count(), page.locator("script, img").count()) == (1, 0)
+    assert "<svg" not in calibrations_html(summarise_calibrations(outcomes[-2:]))
 
 
 def test_300_layers_fit_in_short_charts_that_name_the_worst(show):

@@ -1,5 +1,6 @@
 """Users' text stays text in the terminal, Markdown and XML."""
 
+from dataclasses import replace
 from html import escape
 from xml.etree import ElementTree
 
@@ -62,6 +63,20 @@ def test_junit_parses_whatever_the_names():
     suite = ElementTree.fromstring(report_junit(failed_at([*NAMES, STEERING]).report).encode())[0]
     assert [case.get("name") for case in suite][1:-1] == [f"layer_error at {name}" for name in NAMES]
     assert int(suite.get("failures")) == len(suite.findall("*/failure")) == len(NAMES) + 2
+
+
+def test_junit_cases_carry_their_model_and_time():
+    one = outcome(seconds=1.5)
+    suite = ElementTree.fromstring(report_junit(one.report, name=one.name, seconds=one.seconds).encode())[0]
+    assert {case.get("classname") for case in suite} == {"mpexp.mlp.mixed_float16.seed=0"}
+    assert [element.get("time") for element in (suite, *suite)] == ["1.500", "1.500", "0.000"]
+    # One that an earlier release stored has no time.
+    other = replace(outcome(settings={"model": "custom"}), name="my net.py:build mixed_float16 seed=0")
+    summary = summarise([one, outcome(1, seconds=2.0), other], 0.05)
+    times = {
+        case.get("classname"): case.get("time") for case in ElementTree.fromstring(summary_junit(summary, False))[0]
+    }
+    assert times == {"mpexp.sweep.mlp": "3.500", "mpexp.sweep.my net.py:build": None}
 
 
 def test_junit_shows_an_audit_that_could_not_run_as_an_error():

@@ -1,7 +1,6 @@
 import json
 import math
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,12 +9,14 @@ from mpexp.evidence import Evidence, LayerDtypes
 from mpexp.report import Culprit, Repair
 from mpexp.settings import Policy
 from mpexp.sweeps.outcome import CURVE_POINTS, Outcome, StageFigures
+from tests.checks import evidence
 from tests.sweeps.samples import outcome
 
 
 def run(losses):
     steps = np.arange(len(losses))
-    return SimpleNamespace(losses=np.asarray(losses), loss_scales=np.where(steps == 7, 2, 8), skipped=steps % 100 == 0)
+    scaling = {"loss_scales": np.where(steps == 7, 2, 8), "skipped": steps % 100 == 0}
+    return evidence.run(losses=np.asarray(losses), gradient_norms=np.ones((len(losses), 2)), **scaling)
 
 
 def curves(baseline, candidate):

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 import traceback
 from dataclasses import replace
 from pathlib import Path
@@ -43,14 +44,14 @@ def run_job(launch: Launch, composed: DictConfig) -> Outcome:
     folder = Path(hydra.runtime.output_dir)
     bar = ProgressBar(name, animate=os.getpid() == launch.process, log_stages=not launch.sweep_id)
     tracker = Tracker(launch.store, launch.tags)
-    status = "KILLED"
+    status, started = "KILLED", time.monotonic()
     with endings.interruptible():
         try:
             run = tracker.start(name, run_params(request.params), {history.ROLE: request.config.task})
             job = Job(request, launch, overrides, folder, tracker, run, bar, endings.raise_if_interrupted)
             report, number = replace(_attempt(job, task), run_id=run.id), hydra.job.num if launch.sweep_id else 0
             outcome = Outcome(request.config.task, run.name, report, request.settings, job.conditions, number)
-            outcome = task.publish(job, outcome)
+            outcome = task.publish(job, replace(outcome, seconds=time.monotonic() - started))
             status = "FAILED" if outcome.report.verdict == "error" else "FINISHED"
         except Exception:
             status = "FAILED"

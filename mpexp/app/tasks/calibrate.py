@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from mpexp.app.config.schema.root import Config
-from mpexp.app.tasks.job import Job, Task, save_summary
+from mpexp.app.tasks.job import Job, Task, save, save_summary
 from mpexp.calibration.result import Calibration
 from mpexp.numerics.formats import HALF
 from mpexp.report import Report
@@ -51,7 +51,7 @@ def _publish(job: Job, outcome: Outcome) -> Outcome:
     job.run.log_metrics(_metrics(result))
     job.save("calibration.json", content)
     job.save(history.OUTCOME_FILE, outcome.to_json())
-    job.save("junit.xml", report_junit(report))
+    job.save("junit.xml", report_junit(report, name=outcome.name, seconds=outcome.seconds))
     if picture := calibration_png(result):
         job.save("calibration.png", picture)
     if result.replayed:
@@ -74,10 +74,13 @@ def _metrics(result: Calibration) -> dict[str, float]:
 
 
 def _summarise(outcomes: Sequence[Outcome], config: Config, folder: Path, run: TrackedRun) -> int:
+    from mpexp.reports.html import calibrations_html
+
     rows = summarise_calibrations(outcomes)
     print_calibrations(rows)
     pages = {"summary.md": calibrations_markdown(rows), "junit.xml": calibrations_junit(rows)}
     save_summary(summary_dict(rows, run.id), pages, folder, run)
+    save(folder / "summary.html", calibrations_html(rows), run)
     return EXIT_STATUS[worst(outcome.report.verdict for outcome in outcomes)]
 
 
