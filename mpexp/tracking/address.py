@@ -4,6 +4,7 @@ import os
 import socket
 from contextlib import suppress
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from mpexp.errors import MpexpError
 from mpexp.tracking.redaction import is_database_server, redacted
@@ -25,6 +26,8 @@ def resolve(configured: str | None) -> str:
         )
     if is_database_server(uri):
         _require_database_url(uri)
+    elif is_http(uri):
+        _require_http_url(uri)
     file = sqlite_file(uri)
     return sqlite_uri(file) if file else uri
 
@@ -39,6 +42,17 @@ def is_databricks(uri: str) -> bool:
 
 def is_sagemaker(uri: str) -> bool:
     return uri.startswith("arn:")
+
+
+def _require_http_url(uri: str) -> None:
+    """A `/`, `?` or `#` in a password ends the host early, and errors would then quote the password as a port."""
+    with suppress(ValueError):
+        if (parts := urlsplit(uri)).hostname and parts.port != 0:
+            return
+    raise MpexpError(
+        "The tracking URI has no valid host and port. Give http://host:port or https://host, and any credentials in "
+        "MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD."
+    )
 
 
 def _require_database_url(uri: str) -> None:

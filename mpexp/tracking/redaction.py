@@ -5,15 +5,9 @@ import re
 DATABASES = ("postgresql", "postgres", "mysql", "mariadb", "mssql")
 """The database servers' schemes. Each may be followed by `+driver`."""
 
-URI = re.compile(
-    r"""
-    (?P<scheme>[a-z][\w+]{0,40})://
-    # SQLAlchemy takes a password with spaces, at which YAML may also break the line. A port is no password.
-    (?:[^\s:/@\[]*:(?!\d+(?:[/?\s'",.;)]|$))[^@]{0,200}@)?
-    \S*
-    """,
-    re.IGNORECASE | re.VERBOSE,
-)
+# SQLAlchemy takes a password with spaces, at which YAML may also break the line. A port is no password.
+DATABASE_LOGIN = rf"(?:{'|'.join(DATABASES)})[\w+]*://[^\s:/@\[]*:(?!\d+(?:[/?\s'\",.;)]|$))[^@]{{0,200}}@"
+URI = re.compile(rf"(?:{DATABASE_LOGIN}|[a-z][\w+]{{0,40}}://)\S*", re.IGNORECASE)
 SECRET_OPTION = re.compile(r"(?<=[?&;])(?:[\w-]*(?:password|passwd|pwd|secret|token)|odbc_connect)=[^&]*&?", re.I)
 
 

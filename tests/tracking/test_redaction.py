@@ -47,6 +47,7 @@ def test_whatever_sqlalchemy_takes_for_the_password_goes(password):
     [
         "https://host:8080/tiles/a@2x.png",
         "s3://bucket/a@b",
+        "tracking.uri=databricks://scope:prefix owner=a@b",
         "sqlite:////home/me@work/mlflow.db",
         "postgresql://db:5432/runs, and write to a@b",
         "Try http://[::1]:5000 or a@b",
@@ -63,11 +64,12 @@ def test_what_is_no_password_stays(text):
         "postgresql://me:hun/ter@127.0.0.1:{port}/runs",
         "postgresql://127.0.0.1:{port}/runs?password=hunter",
         "postgresql://me:hunter/runs",
+        "https://me:hun/ter@127.0.0.1:{port}/runs",
         "postgresql://me:x@hunter@127.0.0.1:{port}/runs",
     ],
 )
 def test_no_error_holds_the_password(uri):
-    with dead_port() as port, pytest.raises(MpexpError, match=f"{port}/runs is unreachable|with %40 for an @") as error:
+    with dead_port() as port, pytest.raises(MpexpError, match=f"{port}/runs is unreachable|valid") as error:
         open_store(uri.format(port=port), "mpexp")
     assert "hun" not in str(error.value)
 
