@@ -18,11 +18,18 @@ SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 VERDICT_COLOURS = {"pass": "#15803d", "inconclusive": canvas.SECOND, "fail": canvas.ALARM, "error": canvas.ALARM}
 
 
-def _over_seeds(curves: Sequence[Curves] | Sequence[GradientFigures], name: str) -> np.ndarray:
-    """(seeds, points), with NaN for what is not finite."""
-    points = min(len(curve.baseline) for curve in curves)
-    values = np.array([getattr(curve, name)[:points] for curve in curves], np.float64)
-    return np.where(np.isfinite(values), values, np.nan)
+def _steps(curves: Sequence[Curves]) -> np.ndarray:
+    """Those of the longest training. A callback may have stopped other seeds sooner."""
+    return np.array(max((curve.steps for curve in curves), key=lambda steps: steps[-1]))
+
+
+def _over_seeds(curves: Sequence[Curves], name: str, figures: Sequence[GradientFigures] = ()) -> np.ndarray:
+    """(seeds, points): each seed's value nearest to each of `_steps`. NaN past its end, and for what is not finite."""
+    steps, rows = _steps(curves), []
+    for curve, source in zip(curves, figures or curves, strict=True):
+        nearest = np.abs(np.subtract.outer(steps, curve.steps)).argmin(axis=1)
+        rows.append(np.where(steps <= curve.steps[-1], np.array(getattr(source, name))[nearest], np.nan))
+    return np.where(np.isfinite(rows), rows, np.nan)
 
 
 def _band(axes: Axes, steps: np.ndarray, values: np.ndarray, colour: str, label: str, width: float = 1.4) -> None:
@@ -36,14 +43,14 @@ def _band(axes: Axes, steps: np.ndarray, values: np.ndarray, colour: str, label:
 
 
 def loss_chart(curves: Sequence[Curves], policy: str) -> Markup:
-    steps, baseline, candidate = (_over_seeds(curves, name) for name in ("steps", "baseline", "candidate"))
+    steps, baseline, candidate = _steps(curves), _over_seeds(curves, "baseline"), _over_seeds(curves, "candidate")
     axes = canvas.plot(2.0)
     # Wider, so that float32 still shows under a candidate that matches it.
-    _band(axes, steps[0], baseline, canvas.REFERENCE, "float32", 2.4)
+    _band(axes, steps, baseline, canvas.REFERENCE, "float32", 2.4)
     if policy != "float32" and np.isfinite(candidate).any():
-        _band(axes, steps[0], candidate, canvas.CANDIDATE, policy, 1.1)
-    if np.isnan(candidate).any():
-        first = steps[0, np.isnan(candidate).any(axis=0).argmax()]
+        _band(axes, steps, candidate, canvas.CANDIDATE, policy, 1.1)
+    if gaps := [step for curve in curves for step in np.array(curve.steps)[~np.isfinite(curve.candidate)]]:
+        first = min(gaps)
         axes.axvline(first, color=canvas.ALARM, linestyle="--", label=f"no finite loss at step {first:.0f}")
     _logarithmic_if_wide(axes, baseline, candidate)
     axes.set(xlabel="step", ylabel="training loss")
@@ -60,8 +67,8 @@ def _logarithmic_if_wide(axes: Axes, *values: np.ndarray) -> None:
 
 def gradient_chart(curves: Sequence[Curves], gradients: Sequence[GradientFigures], policy: str) -> Markup:
     """A step without a finite norm has no height, so it is marked along the top. Both lists are of the same seeds."""
-    steps = _over_seeds(curves, "steps")[0]
-    baseline, candidate = _over_seeds(gradients, "baseline"), _over_seeds(gradients, "candidate")
+    steps = _steps(curves)
+    baseline, candidate = (_over_seeds(curves, name, gradients) for name in ("baseline", "candidate"))
     axes = canvas.plot(2.0)
     _band(axes, steps, baseline, canvas.REFERENCE, "float32", 2.4)
     if policy != "float32" and np.isfinite(candidate).any():
@@ -70,7 +77,8 @@ def gradient_chart(curves: Sequence[Curves], gradients: Sequence[GradientFigures
         ("skipped", "skipped", "v", canvas.SECOND),
         ("broken", "not finite, yet applied", "X", canvas.ALARM),
     ):
-        if len(marked := steps[_over_seeds(gradients, name).any(axis=0)]):
+        seeds = zip(curves, gradients, strict=True)
+        if marked := sorted({curve.steps[at] for curve, own in seeds for at in np.flatnonzero(getattr(own, name))}):
             style: dict[str, Any] = {
                 "color": colour,
                 "label": label,
@@ -87,19 +95,19 @@ def gradient_chart(curves: Sequence[Curves], gradients: Sequence[GradientFigures
 
 def scale_chart(curves: Sequence[Curves]) -> Markup | None:
     """None where no loss scaling took place."""
-    steps, scales, skipped = (_over_seeds(curves, name) for name in ("steps", "loss_scale", "skipped"))
+    steps, scales, skipped = _steps(curves), _over_seeds(curves, "loss_scale"), _over_seeds(curves, "skipped")
     if (np.nan_to_num(scales, nan=1) == 1).all():
         return None
     # Drawn as powers of two. A scale that has collapsed to zero sits at float32's smallest.
     powers = np.log2(np.maximum(scales, 2.0**-149))
     axes = canvas.plot(1.3, right=0.7)
-    _band(axes, steps[0], powers, canvas.CANDIDATE, "loss scale")
+    _band(axes, steps, powers, canvas.CANDIDATE, "loss scale")
     axes.set(xlabel="step", ylabel="loss scale", ylim=(np.nanmin(powers) - 1.2, np.nanmax(powers) + 1.2))
     axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
     axes.yaxis.set_major_formatter(FuncFormatter(lambda power, _: "2" + f"{power:.0f}".translate(SUPERSCRIPTS)))
     twin = axes.twinx()
     assert isinstance(twin, Axes)
-    _band(twin, steps[0], skipped, canvas.SECOND, "skipped steps, running total")
+    _band(twin, steps, skipped, canvas.SECOND, "skipped steps, running total")
     most = max(np.nanmax(skipped), 3)
     twin.set(ylabel="skipped", ylim=(-0.08 * most, 1.15 * most))
     twin.yaxis.set_major_locator(MaxNLocator(4, integer=True))

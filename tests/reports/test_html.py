@@ -7,7 +7,7 @@ import pytest
 from mpexp.report import Culprit
 from mpexp.reports.html import MOST_DRAWN, calibrations_html, report_html, summary_html
 from mpexp.sweeps.calibrations import summarise_calibrations
-from mpexp.sweeps.outcome import StageFigures
+from mpexp.sweeps.outcome import Curves, StageFigures
 from mpexp.sweeps.summary import summarise
 from tests.reports.browser import chromium
 from tests.reports.samples import NAMES, deep, failed_at, with_gradients
@@ -80,6 +80,13 @@ def test_a_sweep_draws_the_gradients_of_the_seeds_that_have_them(show):
     assert "2 skipped by the loss scaler" in page.inner_text("body")
     assert page.locator("script, img").count() == 0
     assert {NAMES[-1], r"$\frac{1$"} <= set(page.locator("svg text").all_text_contents())
+
+
+def test_a_seed_that_stopped_early_neither_cuts_the_others_short_nor_counts_as_broken():
+    whole = outcome(1)
+    short = outcome(curves=Curves(**{name: values[:5] for name, values in vars(whole.curves).items()}))
+    page = summary_html(summarise([short, whole], 0.05))
+    assert ">35</text>" in page and "no finite loss" not in page
 
 
 def test_a_calibration_sweeps_page_has_its_tolerances_bugs_and_errors(show):
