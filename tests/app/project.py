@@ -19,6 +19,7 @@ from mpexp.tracking.store import open_store
 SHORT = ["train.epochs=2", "train.execution=graph"]
 SMALL = ["model=mlp", "dataset.rows=128", *SHORT]
 CUSTOM = ["model=custom", "model.source=net.py:build", "dataset.source=net.py:data", *SHORT]
+BARE = ["model=custom", "model.source=net.py:bare", "model.loss=mse", "dataset.source=net.py:split", *SHORT]
 GRID = ["-m", "policy=mixed_float16,float32,mixed_bfloat16", "seed=0,1,2"]
 
 NET = '''
@@ -52,6 +53,16 @@ def faulty():
 def data():
     x = np.random.default_rng(0).normal(size=(256, 4)).astype("float32")
     return x, x[:, :1] - x[:, 1:2]
+
+
+def bare(width=8):
+    layers = [keras.layers.Dense(width, activation="tanh", name="first"), keras.layers.Dropout(0.1)]
+    return keras.Sequential([keras.Input((4,)), *layers, keras.layers.Dense(1, dtype="float32", name="head")])
+
+
+def split(rows=192):
+    x, y = data()
+    return {"train": (x[:rows], y[:rows]), "validation": (x[192:], y[192:])}
 '''
 
 
@@ -138,3 +149,8 @@ def logged_steps(database, table="metrics"):
 
 def roles(runs, *names):
     return [run for run in runs if run.data.tags["mpexp.role"] in names]
+
+
+def curve(project, run, name):
+    points = project.store().client.get_metric_history(run.info.run_id, name)
+    return sorted((point.step, point.value) for point in points)

@@ -6,9 +6,10 @@ import subprocess
 import sys
 import tempfile
 
+import keras
 import pytest
 
-from tests.app.project import CUSTOM, GRID, SMALL, Project, roles
+from tests.app.project import BARE, CUSTOM, GRID, SMALL, Project, roles
 from tests.reports.browser import chromium
 from tests.tracking.stores import Server, empty_store
 
@@ -56,15 +57,16 @@ def test_joblib_through_a_server_and_its_comparison_view(new_project, basic_loss
             page.get_by_text("mlp mixed_bfloat16 seed=2").first.wait_for(timeout=120_000)
 
 
-def test_submitit(project, basic_losses):
-    pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
-    result = project.run(*GRID, *SMALL, "hydra/launcher=submitit_local", "hydra.sweeper.max_batch_size=3")
-    assert result.status == 0, result.err
-    assert losses(project) == basic_losses
-
-
-def test_ray(project, basic_losses):
-    pytest.importorskip("hydra_plugins.hydra_ray_launcher")
+@pytest.fixture(params=["joblib", "submitit", "ray"])
+def launch(request, project):
+    pytest.importorskip(f"hydra_plugins.hydra_{request.param}_launcher")
+    if request.param != "ray":
+        launcher = {
+            "joblib": ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"],
+            "submitit": ["hydra/launcher=submitit_local", "hydra.sweeper.max_batch_size=3"],
+        }
+        yield lambda *arguments: project.run(*arguments, *launcher[request.param])
+        return
     # Without all of these, Ray probes cloud metadata addresses and listens on the outward interface.
     home = project.folder / "home"
     home.mkdir()
@@ -72,10 +74,26 @@ def test_ray(project, basic_losses):
     env = {"HOME": str(home), "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
     init = {"address": "local", "include_dashboard": "false", "num_cpus": 2}
     with tempfile.TemporaryDirectory(prefix="ray") as sockets:
-        launcher = ["hydra/launcher=ray", *(f"++hydra.launcher.ray.init.{key}={init[key]}" for key in init)]
-        result = project.run(*GRID, *SMALL, *launcher, env={**env, "RAY_TMPDIR": sockets}, before=loopback_only())
+        ray = ["hydra/launcher=ray", *(f"++hydra.launcher.ray.init.{key}={init[key]}" for key in init)]
+        options = {"env": {**env, "RAY_TMPDIR": sockets}, "before": loopback_only()}
+        yield lambda *arguments: project.run(*arguments, *ray, **options)
+
+
+@pytest.mark.parametrize("launch", ["submitit", "ray"], indirect=True)
+def test_a_sweep_of_audits_gives_the_same_losses(project, launch, basic_losses):
+    result = launch(*GRID, *SMALL)
     assert result.status == 0, result.err
     assert losses(project) == basic_losses
+
+
+def test_a_sweep_of_trainings_is_resumed_in_the_right_folders(project, launch):
+    sweep = ["-m", "task=train", *BARE, "hydra.sweep.dir=multirun", "resume=true"]
+    assert project.run(*sweep, "+model.args.width=2").status == 0
+    result = launch(*sweep, "+model.args.width=2,3,4")
+    assert result.status == 0, result
+    models = [keras.saving.load_model(file) for file in sorted(project.files("model.keras"))]
+    assert [model.layers[0].units for model in models] == [2, 3, 4]
+    assert [run.info.status for run in project.runs()] == ["FINISHED"] * 4
 
 
 def loopback_only():

@@ -1,8 +1,12 @@
 """keras-hub's tasks, unchanged. Run with the Python that `scripts/environment_for hub` prints."""
 
+import shutil
+from pathlib import Path
+
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import mpexp
 
@@ -37,3 +41,25 @@ def test_a_preset_is_scanned():
     report = mpexp.scan(build, x)
     assert report.passed, report
     assert report.coverage.work_share == 1
+
+
+def test_the_fine_tuning_example_is_audited_and_trained_and_its_model_loads(command, project):
+    shutil.copytree(Path(__file__).parents[2] / "examples/finetune", project.folder, dirs_exist_ok=True)
+    rng = np.random.default_rng(0)
+    for axis, name in enumerate(("rows", "columns")):
+        (project.folder / "photos" / name).mkdir(parents=True)
+        for index in range(20):
+            stripes = np.broadcast_to(np.expand_dims(rng.integers(256, size=(32, 3)), 1 - axis), (32, 32, 3))
+            png = tf.io.encode_png(stripes.astype("uint8")).numpy()
+            (project.folder / "photos" / name / f"{index}.png").write_bytes(png)
+    photos = ["--config-dir", "conf", "+experiment=photos", "dataset.args.folder=photos", "dataset.args.size=32"]
+    audited = command(*photos, "train.epochs=2", "checks=smoke")
+    assert audited.status == 0, audited
+    trained = command(*photos, "task=train", "train.execution=xla")
+    assert (trained.status, "Warning" in trained.err) == (0, False), trained
+    (result,) = project.read("training.json")
+    assert result["epochs"][-1]["loss"] < result["epochs"][0]["loss"]
+    assert "val_accuracy" in result["metrics"]
+    model = keras.saving.load_model(project.files("model.keras")[0])
+    assert (model.backbone.layers[1].compute_dtype, model.output_dense.compute_dtype) == ("bfloat16", "float32")
+    assert model.predict(np.zeros((1, 32, 32, 3)), verbose=0).shape == (1, 2)

@@ -217,7 +217,7 @@ def test_data_that_cannot_fill_the_run_is_refused(tmp_path, data, message):
 
 @pytest.mark.filterwarnings("ignore:Early stopping")
 def test_a_callback_that_monitors_what_is_not_logged_is_an_error(tmp_path):
-    with pytest.raises(MpexpError, match="monitors val_auc, which is not logged.*val_mae"):
+    with pytest.raises(MpexpError, match=r"monitors val_auc, which is not logged.*val_mae"):
         train(tmp_path, SOURCES["arrays"], callbacks=lambda: [keras.callbacks.EarlyStopping("val_auc", mode="max")])
 
 

@@ -26,5 +26,5 @@ def test_step_drops_at_each_milestone():
 
 
 def test_a_schedule_needs_the_length():
-    with pytest.raises(DataError, match="train.steps_per_epoch"):
+    with pytest.raises(DataError, match="steps_per_epoch"):
         learning_rates.cosine(0.1, None)

@@ -34,6 +34,10 @@ STORED_DEFAULTS = {
 """Defaults that stored sweeps spell in another way."""
 ADDED_DEFAULTS = {
     ("train.steps_per_epoch", "null"),
+    ("train.metrics", "[]"),
+    *(("callbacks", value) for value in ("none", "null")),
+    *(("schedule", value) for value in ("constant", "null")),
+    ("schedule._target_", CONSTANT),
     ("dataset.label_type", "auto"),
     *(
         (f"dataset.{split}{role}", "null")
@@ -42,10 +46,6 @@ ADDED_DEFAULTS = {
     ),
 }
 """Those of keys that stored sweeps lack."""
-AS_IF_ABSENT = {("train.metrics", "[]"), ("callbacks", "none"), ("callbacks", "null"), ("schedule", "null")} | {
-    ("schedule", "constant"),
-    ("schedule._target_", CONSTANT),
-}
 
 
 @dataclass(frozen=True)
@@ -135,8 +135,7 @@ def _as_stored(settings: dict[str, str], resolved: dict[str, Any]) -> dict[str, 
     return {
         key: STORED_DEFAULTS.get((key, value), value)
         for key, value in settings.items()
-        if not key.startswith(tuple(f"checks.{name}." for name in added))
-        and (key, value) not in ADDED_DEFAULTS | AS_IF_ABSENT
+        if not key.startswith(tuple(f"checks.{name}." for name in added)) and (key, value) not in ADDED_DEFAULTS
     }
 
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 import traceback
 from dataclasses import replace
 from pathlib import Path
@@ -20,7 +21,7 @@ from mpexp.reports import messages
 from mpexp.reports.messages import ProgressBar
 from mpexp.sweeps.outcome import Outcome
 from mpexp.tracking import history
-from mpexp.tracking.address import redacted
+from mpexp.tracking.redaction import redacted
 from mpexp.tracking.tracker import Tracker
 
 
@@ -44,18 +45,17 @@ def run_job(launch: Launch, composed: DictConfig) -> Outcome:
     folder = Path(hydra.runtime.output_dir)
     bar = ProgressBar(name, animate=os.getpid() == launch.process, log_stages=not launch.sweep_id)
     tracker = Tracker(launch.store, launch.tags)
-    status, job = "KILLED", None
+    status, job, started = "KILLED", None, time.monotonic()
     with endings.interruptible():
         try:
-            earlier = task.earlier_run(request, launch, folder) or (
-                None if launch.sweep_id else launch.store.given_run_id
-            )
-            run = tracker.start(name, {}, {history.ROLE: request.config.task}, earlier)
+            given = None if launch.sweep_id else launch.store.given_run_id
+            run_id = task.earlier_run(request, launch, folder) or given
+            run = tracker.start(name, {}, {history.ROLE: request.config.task}, run_id)
             signals = endings.raise_if_interrupted, endings.deferring
             job = Job(request, launch, overrides, folder, tracker, run, bar, *signals, request.params)
             report = replace(_attempt(job, task), run_id=run.id)
             outcome = Outcome(request.config.task, run.name, report, request.settings, job.conditions, number)
-            outcome = replace(outcome, job=job_id, params=run_params(job.params))
+            outcome = replace(outcome, job=job_id, params=run_params(job.params), seconds=time.monotonic() - started)
             outcome = task.publish(job, outcome)
             status = "FAILED" if outcome.report.verdict == "error" else "FINISHED"
         except Exception:

@@ -121,7 +121,7 @@ def _publish(job: Job, outcome: Outcome) -> Outcome:
     job.save("report.json", report.to_dict())
     job.save(history.OUTCOME_FILE, outcome.to_json())
     job.save("report.md", report_markdown(report))
-    job.save("junit.xml", report_junit(report))
+    job.save("junit.xml", report_junit(report, name=outcome.name, seconds=outcome.seconds))
     # Drawing takes longer than a small audit, and the sweep's own page covers the jobs that passed.
     if evidence and not (job.launch.sweep_id is not None and report.passed):
         from mpexp.reports.html import report_html

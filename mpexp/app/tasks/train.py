@@ -173,7 +173,7 @@ def _publish(job: Job, outcome: Outcome) -> Outcome:
     }
     job.save("training.json", {"schema_version": SCHEMA_VERSION, **content, **own})
     job.save(history.OUTCOME_FILE, outcome.to_json())
-    job.save("junit.xml", report_junit(report))
+    job.save("junit.xml", report_junit(report, name=outcome.name, seconds=outcome.seconds))
     return outcome
 
 
