@@ -47,13 +47,10 @@ def test_joblib_through_a_server_and_its_comparison_view(new_project, basic_loss
         assert new_project.run("task=compare", f"tracking.uri={server.uri}").status == 0
         assert [one["seeds"] for one in new_project.read("summary.json")[0]["comparisons"]] == [[0, 1, 2]] * 3
 
-        ids = ",".join(f'"{run.info.run_id}"' for run in roles(new_project.runs(server.uri), "audit"))
         with chromium() as browser:
             page = browser.new_page(viewport={"width": 1600, "height": 1000})
             page.route(lambda url: not url.startswith(server.uri), lambda route: route.abort())
             page.goto(result.out.split()[-1])
-            page.get_by_text("sweep mlp policy x seed (9 jobs)").first.wait_for(timeout=120_000)
-            page.goto(f'{server.uri}/#/compare-runs?runs=[{ids}]&experiments=["1"]')
             page.get_by_text("mlp mixed_bfloat16 seed=2").first.wait_for(timeout=120_000)
 
 

@@ -1,6 +1,7 @@
 """A user's arguments, optimizer, schedule, callbacks and metrics take effect, or mpexp says that they do not."""
 
 import pytest
+from mlflow import MlflowClient
 
 from mpexp.reports import messages
 from tests.app.project import BARE, CUSTOM, SMALL, curve, roles
@@ -45,7 +46,7 @@ def test_arguments_reach_the_functions(command, project):
 def test_a_mistake_is_named_before_training(command, project, arguments, words):
     result = command(*BARE, *arguments)
     assert (result.status, words in result.err, "Traceback" in result.err) == (1, True, False), result.err
-    assert "baseline," not in result.err
+    assert "\nbaseline," not in result.err
 
 
 @pytest.mark.parametrize("optimizer", ["adam", "adamw", "rmsprop", "sgd"])
@@ -136,9 +137,9 @@ def test_jobs_that_should_share_data_and_do_not_are_an_error(command, project, t
 def test_mlflows_variables_choose_the_experiment_and_the_run(command, project, monkeypatch):
     monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "nightly")
     assert command("task=train", *SMALL).status == 0
-    client = project.store().client
+    client = MlflowClient(f"sqlite:///{project.folder}/mlflow.db")
     experiment = client.get_experiment_by_name("nightly").experiment_id
     monkeypatch.setenv("MLFLOW_RUN_ID", given := client.create_run(experiment).info.run_id)
     assert command("task=train", *SMALL).status == 0
     assert project.read("training.json")[-1]["run_id"] == given
-    assert (len(client.search_runs([experiment])), project.runs()) == (2, [])
+    assert (len(client.search_runs([experiment])), client.get_experiment_by_name("mpexp")) == (2, None)

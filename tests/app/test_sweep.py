@@ -159,3 +159,9 @@ def test_memory_is_flat_over_thirty_jobs(project):
     peaks = list(map(json.loads, (project.folder / "peaks").read_text().split()))
     assert len(peaks) == 30
     assert peaks[29] < 1.1 * peaks[9], peaks
+
+
+def test_an_interpolation_on_the_command_line_follows_each_jobs_own_value(command, project):
+    assert command("-m", *SMALL, "policy=float32", "seed=3,4", "dataset.seed=${seed}").status == 0
+    assert [run.data.params["dataset.seed"] for run in roles(project.runs(), "audit")] == ["3", "4"]
+    assert [one["seeds"] for one in project.read("summary.json")[0]["comparisons"]] == [[3, 4]]

@@ -31,7 +31,7 @@ from omegaconf.errors import OmegaConfBaseException
 from mpexp.app.config import schema, yaml_files
 from mpexp.app.config.hydra_internals import Callbacks, get_args_parser, read_files_with
 from mpexp.app.config.mistakes import parsable
-from mpexp.app.config.request import Request, read_request
+from mpexp.app.config.request import Request, overrides_of, read_request
 from mpexp.errors import MpexpError
 from mpexp.parts.catalogue import CONF
 from mpexp.reports import messages
@@ -145,7 +145,7 @@ class Composer:
             require_integer("hydra.sweeper.max_batch_size", sweeper.max_batch_size, 1)
         listed = [f"{key}={values}" for key, values in (sweeper.params or {}).items()]
         columns = {}
-        for one in OverridesParser.create(self._loader).parse_overrides([*listed, *sweep.hydra.overrides.task]):
+        for one in OverridesParser.create(self._loader).parse_overrides([*listed, *overrides_of(sweep.hydra)]):
             if one.is_sweep_override() and not one.is_discrete_sweep():
                 raise MpexpError(f"{one.input_line} is no fixed grid. List the values, or use range().")
             values = one.sweep_string_iterator() if one.is_sweep_override() else [one.get_value_element_as_str()]

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from omegaconf import DictConfig, OmegaConf
 
@@ -189,6 +189,11 @@ def flatten(value: Any, prefix: str = "") -> Iterator[tuple[str, str]]:
 def variant(overrides: list[str], swept: tuple[str, ...]) -> list[str]:
     named = ("policy", "seed", "model", "operator")
     return [one.lstrip("+") for one in overrides if (key := key_of(one)) in swept and key not in named]
+
+
+def overrides_of(hydra: Any) -> list[str]:
+    """As typed. Reading the list item by item would resolve their interpolations, with another job's values."""
+    return cast(list[str], OmegaConf.to_container(hydra.overrides.task))
 
 
 def key_of(override: str) -> str:

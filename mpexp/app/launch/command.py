@@ -12,7 +12,7 @@ from omegaconf import DictConfig
 
 from mpexp.app.config.composer import Composer
 from mpexp.app.config.effects import object_to, unread_by
-from mpexp.app.config.request import key_of, run_params
+from mpexp.app.config.request import key_of, overrides_of, run_params
 from mpexp.app.config.schema.root import Config
 from mpexp.app.launch import endings, framework
 from mpexp.app.launch.jobs import clear_results, run_job, unrun
@@ -35,7 +35,7 @@ MOST_LISTED = 10
 def run_single(composer: Composer, composed: DictConfig) -> int:
     request = composer.preview(composed)
     config = request.config
-    object_to(unread_by(config.task, sweep=False), map(key_of, composed.hydra.overrides.task), (), request.written)
+    object_to(unread_by(config.task, sweep=False), map(key_of, overrides_of(composed.hydra)), (), request.written)
     if config.resume and config.task == "train":
         require_fixed_folder(composed.hydra, "run")
     folder = Path(composed.hydra.run.dir).absolute()
@@ -125,7 +125,7 @@ def _run_jobs(
 ) -> list[Outcome]:
     """An outcome for every planned job: the launcher's, else the store's, else an error. None is ever dropped."""
     numbers = {id(job): number for number, job in enumerate(earlier.jobs)}
-    places = {tuple(job.request.composed.hydra.overrides.task): (numbers[id(job)], job.id) for job in plan.jobs}
+    places = {tuple(overrides_of(job.request.composed.hydra)): (numbers[id(job)], job.id) for job in plan.jobs}
     waves = [[job for job in wave if job.id not in earlier.finished] for wave in (plan.first, plan.second)]
     left = [job for wave in waves for job in wave]
     done = f", of which {len(plan.jobs) - len(left)} finished before" * bool(earlier.sweep_id)

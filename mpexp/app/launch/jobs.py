@@ -12,7 +12,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from mpexp.app.config.fingerprint import files_digest
-from mpexp.app.config.request import Request, read_request, run_name, run_params, variant
+from mpexp.app.config.request import Request, overrides_of, read_request, run_name, run_params, variant
 from mpexp.app.launch import endings, framework
 from mpexp.app.tasks import JOB_TASKS
 from mpexp.app.tasks.job import Job, Launch, Task
@@ -39,7 +39,7 @@ def run_job(launch: Launch, composed: DictConfig) -> Outcome:
         os.chdir(hydra.runtime.cwd)
     import_from_here()
     request = read_request(composed, hydra.runtime.choices)
-    task, overrides = JOB_TASKS[request.config.task], list(hydra.overrides.task)
+    task, overrides = JOB_TASKS[request.config.task], overrides_of(hydra)
     name = run_name(request, request.config.policy.name, variant(overrides, launch.swept))
     number, job_id = launch.places.get(tuple(overrides), (0, None))
     folder = Path(hydra.runtime.output_dir)

@@ -1,0 +1,113 @@
+"""`task=train` beside a plain `fit` with the same monitor, and its memory on ten times the rows.
+
+    python scripts/benchmark_train.py time [--epochs 12] [--repeats 3]
+    python scripts/benchmark_train.py memory [--rows 20000]
+
+Each side is a whole process, started in a folder whose MLflow store exists. Choose `--epochs` for a fit of a minute.
+The plain side is this file run with `plain`. It neither logs nor saves. Exits 1 if a limit is missed.
+"""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+HERE = Path(__file__).resolve()
+POLICY, BATCH, SIDE = "mixed_bfloat16", 32, 28
+MOST_TIME, MOST_MEMORY = 1.1, 1.1
+
+
+def build():
+    import keras
+    from keras import layers
+
+    hidden = [layers.Dense(512, "relu") for _ in range(3)]
+    head = layers.Dense(10, "softmax", dtype="float32")
+    model = keras.Sequential([keras.Input((SIDE, SIDE, 3)), layers.Flatten(), *hidden, head])
+    model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
+    return model
+
+
+def data(rows=4096):
+    """Made batch by batch: 9.4 kB a row if it were held."""
+    import keras
+    import numpy as np
+
+    class Images(keras.utils.PyDataset):
+        def __init__(self, batches, seed):
+            super().__init__()
+            self.batches, self.seed = batches, seed
+
+        def __len__(self):
+            return self.batches
+
+        def __getitem__(self, index):
+            x = np.random.default_rng([self.seed, index]).random((BATCH, SIDE, SIDE, 3), np.float32)
+            return x, x[:, 0, :10, 0].argmax(axis=1)
+
+    return {"train": Images(rows // BATCH, 0), "validation": Images(16, 1)}
+
+
+def plain(epochs):
+    import keras
+
+    import mpexp
+
+    keras.utils.set_random_seed(0)
+    keras.config.set_dtype_policy(POLICY)
+    model, parts, start = build(), data(), time.perf_counter()
+    monitor = mpexp.PrecisionMonitor()
+    model.fit(parts["train"], validation_data=parts["validation"], epochs=epochs, verbose=0, callbacks=[monitor])
+    print(f"  its fit alone: {time.perf_counter() - start:.1f} s", file=sys.stderr)
+
+
+def measure(folder, *command, quiet=True):
+    """Seconds on the clock, and the peak of resident memory in MiB."""
+    environment = {**os.environ, "PYTHONPATH": str(HERE.parents[1]), "TF_CPP_MIN_LOG_LEVEL": "3"}
+    environment.pop("MLFLOW_TRACKING_URI", None)
+    start, hidden = time.perf_counter(), subprocess.DEVNULL
+    options = {"cwd": folder, "env": environment, "stdout": hidden, "stderr": hidden if quiet else None}
+    with subprocess.Popen([sys.executable, *command], **options) as process:
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"{' '.join(command)} failed. Run it alone to see why.")
+    return time.perf_counter() - start, usage.ru_maxrss / 1024
+
+
+def train(folder, *overrides):
+    sources = ["model=custom", f"model.source={HERE}:build", f"dataset.source={HERE}:data"]
+    return measure(folder, "-m", "mpexp", "task=train", f"policy={POLICY}", *sources, *overrides)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("what", choices=["time", "memory", "plain"])
+    parser.add_argument("--epochs", type=int, default=12)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--rows", type=int, default=20_000)
+    arguments = parser.parse_args()
+    if arguments.what == "plain":
+        return plain(arguments.epochs)
+    with tempfile.TemporaryDirectory() as folder:
+        train(folder, "train.epochs=1", "+dataset.args.rows=32")
+        if arguments.what == "memory":
+            sizes = arguments.rows, 10 * arguments.rows
+            peaks = [train(folder, "train.epochs=1", f"+dataset.args.rows={rows}")[1] for rows in sizes]
+            print("\n".join(f"{rows:,} rows: {peak:,.0f} MiB" for rows, peak in zip(sizes, peaks, strict=True)))
+            return peaks[1] > MOST_MEMORY * peaks[0]
+        ratios = []
+        for _ in range(arguments.repeats):
+            theirs = measure(folder, str(HERE), "plain", f"--epochs={arguments.epochs}", quiet=False)[0]
+            ours = train(folder, f"train.epochs={arguments.epochs}")[0]
+            print(f"plain {theirs:.1f} s, mpexp {ours:.1f} s", flush=True)
+            ratios.append(ours / theirs)
+    print(f"mpexp takes {statistics.median(ratios):.2f}x the plain script ({min(ratios):.2f} to {max(ratios):.2f})")
+    return statistics.median(ratios) > MOST_TIME
+
+
+if __name__ == "__main__":
+    sys.exit(int(bool(main())))
