@@ -3,7 +3,8 @@
     python scripts/benchmark_sweep.py [--seeds 10] [--repeats 3]
 
 The plain script is this file run with `plain`. It trains the same model on the same data, logs the same per-step
-values in batches, and audits nothing. Both start in an empty folder, so both create their store.
+values in batches, validates only at the end, and audits nothing. Both start in an empty folder, so both create their
+store.
 """
 
 import argparse
@@ -96,7 +97,8 @@ def measure(command: list[str]) -> tuple[float, float, int]:
         if result.returncode:
             sys.exit(f"{' '.join(command)} exited {result.returncode}:\n{result.stdout}{result.stderr}")
         with closing(sqlite3.connect(Path(folder, "mlflow.db"))) as store:
-            return seconds, used, store.execute("SELECT count(*) FROM metrics WHERE step > 0").fetchone()[0]
+            of_steps = "key IN ('loss', 'loss_scale', 'skipped_steps') OR key LIKE 'grad_norm%'"
+            return seconds, used, store.execute(f"SELECT count(*) FROM metrics WHERE {of_steps}").fetchone()[0]
 
 
 def main() -> None:

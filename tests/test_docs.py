@@ -1,5 +1,6 @@
 """The README's commands do what it says, and the manual's links lead somewhere."""
 
+import os
 import re
 import shlex
 import subprocess
@@ -36,6 +37,17 @@ def test_a_command_of_the_readme(line, tmp_path):
         # The figures depend on the CPU's kernels, and the line breaks on the terminal.
         shown, printed = (re.sub(r"[\d,.]+|\s", "", text) for text in (blocks("text")[0], done.stdout))
         assert shown in printed, done.stdout
+
+
+@pytest.mark.slow
+def test_the_way_from_an_audit_to_a_trained_model(project):
+    (project.folder / "net.py").write_text(next(block for block in blocks("python") if "def data" in block))
+    environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    script = 'mpexp() { python -m mpexp "$@"; echo "status $?"; }\n' + blocks("bash")[0]
+    done = subprocess.run(["bash", "-c", script], cwd=project.folder, env=environment, capture_output=True, text=True)
+    assert (done.returncode, re.findall(r"^status (.*)", done.stdout, re.MULTILINE)) == (0, ["3", "0", "0"]), done
+    assert "policy.keep_float32=['norm']" in done.stdout
+    assert re.search(r"^1 +mixed_float16 model.args.width=64 ", done.stdout, re.MULTILINE)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -49,8 +49,12 @@ def sublayers(layer: keras.Layer) -> list[keras.Layer]:
 
 def own_variables(layer: keras.Layer) -> list[keras.Variable]:
     """Weights and seed states, without those of sublayers."""
-    seeds = [generator.state for generator in layer._seed_generators]
-    return [*layer._trainable_variables, *layer._non_trainable_variables, *seeds]
+    return [*layer._trainable_variables, *own_state(layer)]
+
+
+def own_state(layer: keras.Layer) -> list[keras.Variable]:
+    """What a call may change: not the weights that were made trainable, even if they are frozen now."""
+    return [*layer._non_trainable_variables, *(generator.state for generator in layer._seed_generators)]
 
 
 def graph_of(model: keras.Layer) -> keras.Function | None:
@@ -134,6 +138,10 @@ def set_loss_dtype(loss: keras.Loss, dtype: str) -> None:
 
 def optimizer_weights(optimizer: keras.Optimizer) -> list[keras.Variable]:
     return optimizer._trainable_variables
+
+
+def has_schedule(optimizer: keras.Optimizer) -> bool:
+    return callable(getattr(optimizer, "_learning_rate", None))
 
 
 class DirectFeed(DataAdapter):

@@ -56,7 +56,8 @@ def read_sweeps(store: Store, ids: Sequence[str] = ()) -> list[Sweep]:
     """Those whose ids begin so, or all. Only one that did not end well comes with its roster."""
     runs = _runs(store, f"tags.`{ROLE}` = 'sweep'")
     for start in ids:
-        if not any(run.info.run_id.startswith(start) for run in runs):
+        known = any(run.info.run_id.startswith(start) for run in runs)
+        if not known and not (start.isalnum() and _runs(store, f"tags.`{PARENT}` LIKE '{start}%'")):
             raise MpexpError(f"The tracking store {store.name} holds no job of a sweep {start!r} in this experiment.")
     return [_sweep(run, store) for run in runs if not ids or run.info.run_id.startswith(tuple(ids))]
 

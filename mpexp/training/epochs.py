@@ -7,7 +7,7 @@ import keras
 import numpy as np
 
 from mpexp.backend.gradients import optimizers_of
-from mpexp.errors import ModelError, MpexpError
+from mpexp.errors import ModelError, MpexpError, tolerated
 from mpexp.training.batches import Schedule, rows_of
 from mpexp.training.progress import Observer
 from mpexp.training.recorders import logged_loss
@@ -16,8 +16,9 @@ Logs = dict[str, float]
 
 
 def numbers(logs: Mapping[str, Any]) -> Logs:
-    """Without the metrics that are arrays."""
-    return {name: float(value) for name, value in logs.items() if np.ndim(value) == 0 and not isinstance(value, str)}
+    """Without the metrics that are arrays, and whatever else a callback has added."""
+    arrays = {name: np.asarray(value) for name, value in logs.items() if np.isscalar(value) or hasattr(value, "shape")}
+    return {name: float(array) for name, array in arrays.items() if array.ndim == 0 and array.dtype.kind not in "OSU"}
 
 
 def as_validation(logs: Mapping[str, Any]) -> Logs:
@@ -30,8 +31,10 @@ def as_validation(logs: Mapping[str, Any]) -> Logs:
 
 def learning_rate(model: keras.Model) -> Logs:
     """That of the next step. Nothing for a model with several optimizers."""
-    optimizers = optimizers_of(model)
-    return {"learning_rate": float(optimizers[0].learning_rate)} if len(optimizers) == 1 else {}
+    with tolerated():  # An optimizer that is made of several has no one rate either.
+        (optimizer,) = optimizers_of(model)
+        return {"learning_rate": float(optimizer.learning_rate)}
+    return {}
 
 
 def monitored(callback: keras.callbacks.Callback) -> str | None:

@@ -23,7 +23,7 @@ from mpexp.training.batches import is_stream
 from mpexp.training.epochs import Logs, as_validation, learning_rate, numbers, require_monitored
 from mpexp.training.first_call import call_once, require_compiled
 from mpexp.training.progress import Observer
-from mpexp.training.recorders import logged_loss
+from mpexp.training.recorders import logged_loss, loss_names
 from mpexp.training.resuming import Checkpointer, Keeping
 from mpexp.training.runner import state_of
 from mpexp.training.streams import Stream, open_streams
@@ -139,7 +139,7 @@ class Watcher(keras.callbacks.Callback):
         require_monitored(self._callbacks, logs)
         held_out = {name.removeprefix("val_"): value for name, value in logs.items() if name.startswith("val_")}
         own = {name: value for name, value in logs.items() if not name.startswith("val_")}
-        logs = numbers(own) | {"loss": logged_loss(own)} | (as_validation(held_out) if held_out else {})
+        logs = numbers(logs) | {"loss": logged_loss(own)} | (as_validation(held_out) if loss_names(held_out) else {})
         skipped = logs["skipped_steps"] - (self.epochs[-1]["skipped_steps"] if self.epochs else 0)
         if skipped >= self.steps - self._steps_before and logs["loss_scale"] < 1:
             self._fail("skipped_steps", f"No gradient of epoch {epoch + 1} was finite, at any loss scale.")

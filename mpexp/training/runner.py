@@ -174,11 +174,11 @@ class Runner:
         ).final_state
 
     def validate(self, execution: Execution) -> dict[str, float]:
-        """In the middle of a training, whose random streams it leaves as they were."""
-        streams = [self._unseeded.state, *(self.variables[name] for name in self.seeds)]
-        before = [np.array(_read(variable)) for variable in streams]
+        """In the middle of a training, whose random streams and recurrent states it leaves as they were."""
+        state = [variable for layer in (self.model, *self.layers.values()) for variable in internals.own_state(layer)]
+        before = [(variable, ops.copy(variable.value)) for variable in (self._unseeded.state, *state)]
         logs = self.logs(self.feed.validation, execution)
-        for variable, value in zip(streams, before, strict=True):
+        for variable, value in before:
             variable.assign(value)
         return as_validation(logs)
 

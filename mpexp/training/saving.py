@@ -17,26 +17,32 @@ MODEL_FILE, WEIGHTS_FILE = "model.keras", "model.weights.h5"
 
 def save_model(model: keras.Model, policy: Policy, folder: Path) -> tuple[Path, str | None]:
     """The file, and what its user must be warned of. A model that Keras cannot describe still keeps its weights."""
-    rebuild = f"mpexp.build_model(build, {policy.name!r}, {list(policy.keep_float32)})"
-    partial = folder / f".partial.{MODEL_FILE}"
+    path, cautions = folder / MODEL_FILE, []
+    if failure := _save(model, path, functools.partial(_with_real_optimizer, model)):
+        cautions.append(f"Keras cannot store how the model was compiled, so {MODEL_FILE} loads uncompiled. {failure}")
+        failure = _save(model, path, lambda _: dict)
+    if failure:
+        model.save_weights(path := folder / WEIGHTS_FILE)
+        cautions = []
+    whole = f"Keras cannot save this model whole, so only {WEIGHTS_FILE} was written. {failure}"
+    if problem := whole if failure else _lost_on_loading(model, policy, path):
+        rebuilt = f"mpexp.build_model(build, {policy.name!r}, {list(policy.keep_float32)})"
+        cautions += [problem, f"To get it as it was trained, load_weights({path.name!r}) into {rebuilt}, once built."]
+    return path, "\n".join(cautions) or None
+
+
+def _save(model: keras.Model, path: Path, describe_compile: Callable[[Any], Any]) -> str | None:
+    """Returns why Keras could not. The file is whole or absent."""
+    partial = path.with_name(f".partial.{path.name}")
     try:
-        with internals.replaced(model, "get_compile_config", functools.partial(_with_real_optimizer, model)):
+        with internals.replaced(model, "get_compile_config", describe_compile):
             model.save(partial)
+        partial.replace(path)
     except (NotImplementedError, TypeError, ValueError) as error:
-        model.save_weights(folder / WEIGHTS_FILE)
-        return folder / WEIGHTS_FILE, (
-            f"Keras cannot save this model whole, so only {WEIGHTS_FILE} was written. Load it with load_weights into "
-            f"{rebuild}. {_gist(error)}"
-        )
-    else:
-        path = partial.replace(folder / MODEL_FILE)
+        return _gist(error)
     finally:
         partial.unlink(missing_ok=True)
-    problem = _lost_on_loading(model, policy, path)
-    return (
-        path,
-        problem and f"{problem} To get the model as it was trained, call load_weights({MODEL_FILE!r}) on {rebuild}.",
-    )
+    return None
 
 
 def _with_real_optimizer(model: keras.Model, get_config: Callable[[], Any]) -> Callable[[], Any]:

@@ -73,8 +73,8 @@ def test_an_audit_logs_each_epoch_and_ends_both_runs_where_float32_stopped(comma
     for run in runs:
         assert [step for step, _ in curve(project, run, "mae")] == [5, 11, 17, 23]
         # One more point, for the best weights, to which the callback went back.
-        first, *_, last = curve(project, run, "val_rmse")
-        assert last == (24, pytest.approx(first[1]))
+        points = curve(project, run, "val_rmse")
+        assert (len(points), run.data.metrics["val_rmse"]) == (5, pytest.approx(points[0][1]))
         assert len(run.inputs.dataset_inputs) == 2
 
 

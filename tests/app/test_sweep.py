@@ -38,7 +38,7 @@ def test_three_by_three_is_nine_children_and_compare_agrees(command, project):
     assert project.files("summary.json")[0].with_name("multirun.yaml").exists()
     assert [(one["seeds"], one["verdict"]) for one in summary["comparisons"]] == [([0, 1, 2], "pass")] * 3
     logged = {artifact.path for artifact in project.store().client.list_artifacts(parent.info.run_id)}
-    assert logged == {"summary.json", "summary.html", "summary.md", "junit.xml"}
+    assert logged == {"summary.json", "summary.html", "summary.md", "junit.xml", "sweep.json"}
 
     assert command("task=compare").status == 0
     assert project.read("summary.json")[1]["comparisons"] == summary["comparisons"]

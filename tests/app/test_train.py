@@ -4,12 +4,16 @@ import json
 import shutil
 import signal
 import warnings
+import zipfile
 from pathlib import Path
 
 import keras
 import numpy as np
 import pytest
 
+import mpexp
+from mpexp.keras_support.paths import layer_paths
+from mpexp.parts.sources import load_function
 from tests.app.project import BARE, CUSTOM, SMALL, curve, roles
 
 TRAIN = ["task=train", *BARE]
@@ -92,7 +96,36 @@ def test_a_model_that_will_not_load_as_it_trained_says_so_and_keeps_its_weights(
     )
     result = command("task=train", *CUSTOM, "model.source=net.py:odd")
     assert (result.status, warning in result.err, "load_weights" in result.err) == (0, True, True), result
-    assert len(project.files(file)) == 1
+    rebuilt = mpexp.build_model(load_function("net.py:odd"), "mixed_float16")
+    rebuilt.load_weights(*project.files(file))
+    loss = rebuilt.evaluate(*load_function("net.py:data")(), verbose=0)
+    assert loss < project.read("training.json")[0]["epochs"][0]["loss"] / 2
+
+
+def test_a_schedule_without_a_config_stops_neither_an_audit_nor_the_saving(command, project):
+    project.add(
+        "class Slowing(keras.optimizers.schedules.LearningRateSchedule):\n"
+        "    def __call__(self, step):\n"
+        "        return 0.02 / (1 + keras.ops.cast(step, 'float32'))\n"
+        "def slowing():\n"
+        "    model = bare()\n"
+        "    model.compile(keras.optimizers.Adam(Slowing()), 'mse')\n"
+        "    return model\n"
+    )
+    assert command(*CUSTOM, "model.source=net.py:slowing").status == 0
+    result = command("task=train", *CUSTOM, "model.source=net.py:slowing")
+    assert (result.status, "loads uncompiled" in result.err) == (0, True), result
+    assert load(*project.files("model.keras")).layers[0].compute_dtype == "float16"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["cnn", "gru", "lstm", "transformer"])
+def test_a_built_in_model_loads_with_its_dtypes(command, project, model):
+    result = command("task=train", f"model={model}", "policy=mixed_bfloat16", "train.epochs=1", "dataset.rows=64")
+    assert (result.status, "Warning" in result.err) == (0, False), result
+    (file,), (dtypes,) = project.files("model.keras"), project.read("dtypes.json")
+    assert [one.compute_dtype for one in layer_paths(load(file)).values()] == [one["compute"] for one in dtypes]
+    assert (b"mpexp" in zipfile.ZipFile(file).read("config.json")) == (model == "transformer")
 
 
 @pytest.mark.slow
@@ -119,6 +152,7 @@ def test_a_finished_run_goes_on_for_more_epochs_but_not_with_other_settings_or_d
     for change, words in [("seed=1", "with seed=0, and this one has seed=1"), ("train.epochs=1", "Raise train.epochs")]:
         result = command(*again, change)
         assert (result.status, words in result.err) == (1, True), result
+    assert json.loads((project.folder / "parts/training.json").read_text())["verdict"] == "pass"
     assert (
         command(*again, "train.epochs=4").status == command(*TRAIN, "train.epochs=4", "hydra.run.dir=whole").status == 0
     )

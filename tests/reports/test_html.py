@@ -154,6 +154,6 @@ def test_a_run_without_one_ordinary_number_still_gets_its_page(value):
 def test_a_wide_sweep_draws_its_worst_and_says_so():
     outcomes = [outcome(settings={"train.epochs": str(epochs)}) for epochs in range(MOST_DRAWN + 1)]
     page = summary_html(summarise([*outcomes, outcome(verdict="fail", settings={"train.epochs": "99"})], 0.05))
-    assert page.count("<h2") == MOST_DRAWN
+    assert page.count('<h2 class="part') == MOST_DRAWN
     assert "fail</span> mixed_float16 train.epochs=99</h2>" in page
     assert "2 more comparisons" in page

@@ -120,7 +120,8 @@ def test_history_follows_pages_selects_sweeps_and_explains_what_it_leaves_out(tm
     assert len(history.read_outcomes(store, "audit", ["ab"])[0]) == 2
     assert len(history.read_outcomes(store, "audit", ["ab", "de"])[0]) == 5
     with pytest.raises(MpexpError, match="no job of a sweep"):
-        history.read_outcomes(store, "audit", ["' OR"])
+        history.read_sweeps(store, ["ab", "' OR"])
+    assert history.read_sweeps(store, ["ab"]) == []
 
 
 def test_mlflows_tables_have_the_columns_that_database_py_writes(tmp_path):

@@ -78,6 +78,18 @@ def test_validating_each_epoch_leaves_the_training_as_it_was():
     np.testing.assert_array_equal(watched.losses, plain.losses)
 
 
+def test_it_leaves_a_recurrent_state_as_it_was_too():
+    def stateful():
+        layers = [keras.layers.Reshape((4, 1)), keras.layers.SimpleRNN(4, stateful=True), keras.layers.Dense(1)]
+        model = keras.Sequential([keras.Input((4,), batch_size=16), *layers])
+        model.compile("adam", "mse")
+        return model
+
+    data, device = Dataset((X, Y), HELD_OUT), select_device("cpu")
+    trainers = [PairedTrainer(stateful, data, Training(0, 2, 16), device, callbacks=one) for one in (list, None)]
+    np.testing.assert_array_equal(*(trainer.train_baseline(Silent()).losses for trainer in trainers))
+
+
 def test_a_callback_that_raises_in_the_second_training_is_not_blamed_on_the_precision(tmp_path):
     with pytest.raises(ModelError, match="callback's on_train_begin raised FileExistsError"):
         audit(lambda: [keras.callbacks.LambdaCallback(on_train_begin=lambda logs: (tmp_path / "logs").mkdir())])

@@ -20,7 +20,7 @@ def test_the_state_at_a_step_is_that_of_a_training_stopped_there(step, steps_tra
     run = runner.train(trainer.schedule, start, Execution.XLA, Silent(), 16.0)
     assert run.skipped.tolist() == [False, False, True, False]
 
-    state = runner.state_at(run, step, trainer.schedule)
+    state = runner.state_at(run, step, trainer.schedule, None)
     assert runner.steps_taken == steps_trained
     stopped = runner.train(trainer.schedule.first(step), start, Execution.XLA, Silent(), 16.0).final_state
     for name in run.weight_names:

@@ -21,8 +21,7 @@ from mpexp.errors import MpexpError
 from mpexp.parts import catalogue
 
 CONSTANT = "mpexp.training.learning_rates.constant"
-NOT_MEASURED = ("resume", "checkpoint", "tracking", "margin", "strict", "rank", "compare")
-NOT_SETTINGS = ("task", "seed", "repair", *NOT_MEASURED)
+NOT_SETTINGS = ("task", "seed", "repair", "resume", "checkpoint", "tracking", "margin", "strict", "rank", "compare")
 """Keys that do not change what a job measures, and the seed, which samples it."""
 BASELINE_KEYS = ("model", "dataset", "optimizer", "schedule", "callbacks", "train", "device", "backend")
 """With the seed, all that a float32 training depends on."""
@@ -64,8 +63,8 @@ class Request:
 
     @property
     def identity(self) -> dict[str, str]:
-        """The params that make it the same job when it is resumed."""
-        return {key: value for key, value in self.params.items() if not is_under(key, NOT_MEASURED)}
+        """What makes it the same job when it is resumed, also by a later release that has more keys."""
+        return self.settings | self.section("task", "seed", "repair")
 
     def section(self, *names: str) -> dict[str, str]:
         return {key: value for key, value in self.params.items() if key.partition(".")[0] in names}

@@ -36,9 +36,10 @@ def run_single(composer: Composer, composed: DictConfig) -> int:
     request = composer.preview(composed)
     config = request.config
     object_to(unread_by(config.task, sweep=False), map(key_of, overrides_of(composed.hydra)), (), request.written)
+    folder = Path(composed.hydra.run.dir).absolute()
     if config.resume and config.task == "train":
         require_fixed_folder(composed.hydra, "run")
-    folder = Path(composed.hydra.run.dir).absolute()
+        JOB_TASKS[config.task].earlier_run(request, None, folder)  # Before any of the folder's files is replaced.
     clear_results(folder, "summary" if config.task == "compare" else JOB_TASKS[config.task].result)
     store = _open_store(config)
     if config.task == "compare":

@@ -49,7 +49,7 @@ def run_job(launch: Launch, composed: DictConfig) -> Outcome:
     with endings.interruptible():
         try:
             given = None if launch.sweep_id else launch.store.given_run_id
-            run_id = task.earlier_run(request, launch, folder) or given
+            run_id = task.earlier_run(request, launch.sweep_id, folder) or given
             run = tracker.start(name, {}, {history.ROLE: request.config.task}, run_id)
             signals = endings.raise_if_interrupted, endings.deferring
             job = Job(request, launch, overrides, folder, tracker, run, bar, *signals, request.params)

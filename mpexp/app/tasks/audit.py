@@ -12,7 +12,7 @@ from mpexp.app.config.effects import is_under
 from mpexp.app.config.fingerprint import digest
 from mpexp.app.config.request import BASELINE_KEYS, key_of, run_name, run_params
 from mpexp.app.tasks.compare import summarise_sweep
-from mpexp.app.tasks.job import Job, Task, log_epoch, log_results
+from mpexp.app.tasks.job import Job, Task, log_epoch
 from mpexp.errors import DataError
 from mpexp.evidence import Run
 from mpexp.report import Report
@@ -51,8 +51,7 @@ def _audit(job: Job) -> Report:
         return baseline
 
     report = run_audit(trainer, config.policy.policy(), request.checks, config.repair, job, obtain_baseline)
-    if run := report.evidence and report.evidence.candidate:
-        log_results(job.run, run.metrics, run.epochs, len(run.losses))
+    job.run.log_metrics(report.metrics.get("candidate", {}))
     if report.evidence:
         job.save("dtypes.json", [asdict(layer) for layer in report.evidence.dtypes])
     return replace(report, baseline_run_id=baseline_id)
@@ -81,7 +80,7 @@ def _baseline(job: Job, train: Callable[[], Run], prints: dict[str, str]) -> tup
         run.attach(job.folder / history.BASELINE_FILE)
         run.set_tags({history.BASELINE_KEY: key})
     if not is_float32:
-        log_results(run, baseline.metrics, baseline.epochs, len(baseline.losses))
+        run.log_metrics(baseline.metrics)
         run.set_tags({"execution": baseline.execution, "candidate_run_id": job.run.id})
         run.end("FINISHED")
         job.tracker.flush()

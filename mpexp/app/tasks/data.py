@@ -26,7 +26,7 @@ def load_dataset(job: Job) -> Dataset:
     """Python's and NumPy's global generators start from the same state in every job."""
     job.begin("loading data", None)
     request = job.request
-    python, numpy = _state_after_import(request.composed.dataset._target_, request.resolved["dataset"].get("source"))
+    python, numpy = _state_after_import(request.params["dataset._target_"], request.params.get("dataset.source", ""))
     make = bind("dataset", request.composed.dataset)
     keras.utils.set_random_seed(request.config.seed)
     random.setstate(python)
@@ -37,7 +37,7 @@ def load_dataset(job: Job) -> Dataset:
 
 
 @cache
-def _state_after_import(target: str, source: Any) -> tuple[Any, Any]:
+def _state_after_import(target: str, source: str) -> tuple[Any, Any]:
     """A module may seed them, or draw its data, when it is imported, which happens once in a process."""
     keras.utils.set_random_seed(0)
     bind("dataset", OmegaConf.create({"_target_": target}))

@@ -8,8 +8,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from mpexp.app.config.request import Request, variant
 from mpexp.app.config.schema.root import Config
 from mpexp.calibration.result import Calibration
@@ -119,25 +117,17 @@ class Task:
     """Announces and saves the outcome, also of a job that could not run. Returns it as stored."""
     summarise: Callable[[Sequence[Outcome], Config, Path, TrackedRun], int]
     """Publishes a sweep's summary. Returns its exit status."""
-    earlier_run: Callable[[Request, Launch, Path], str | None] = lambda request, launch, folder: None
-    """The MLflow run that a job in this folder goes on with."""
+    earlier_run: Callable[[Request, str | None, Path], str | None] = lambda request, sweep_id, folder: None
+    """The MLflow run that a job in this folder goes on with. Outside a sweep, another job's folder is an error."""
 
 
 def log_epoch(run: TrackedRun, step: int, logs: dict[str, float]) -> None:
     """At the epoch's last step, which has logged its own loss and gradients."""
-    run.log_metrics({name: value for name, value in logs.items() if not is_of_step(name)}, step)
+    run.log_metrics({name: value for name, value in logs.items() if not _is_of_step(name)}, step)
 
 
-def is_of_step(name: str) -> bool:
+def _is_of_step(name: str) -> bool:
     return name in ("step", "loss", "loss_scale", "skipped_steps") or name.startswith("grad_norm")
-
-
-def log_results(run: TrackedRun, metrics: dict[str, float], epochs: list[dict[str, float]], steps: int) -> None:
-    """MLflow shows a curve's last point as the result, so a result that differs from it becomes one more point."""
-    last = epochs[-1] if epochs else {}
-    run.log_metrics({name: value for name, value in metrics.items() if name not in last})
-    changed = [name for name in metrics.keys() & last if not np.isclose(metrics[name], last[name], 1e-6, 0, True)]
-    run.log_metrics({name: metrics[name] for name in changed}, steps)
 
 
 def save(file: Path, content: bytes | str | dict | list, run: TrackedRun) -> None:

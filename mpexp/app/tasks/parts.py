@@ -1,6 +1,7 @@
 """A job's model, with the configured optimizer, schedule and metrics, and its callbacks."""
 
 import inspect
+import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,7 +15,7 @@ from mpexp.app.config.targets import bind
 from mpexp.app.tasks.job import Job
 from mpexp.backend.gradients import optimizers_of
 from mpexp.data.dataset import Dataset
-from mpexp.errors import MpexpError
+from mpexp.errors import MpexpError, tolerated
 from mpexp.keras_support import internals
 from mpexp.training.batches import is_stream
 from mpexp.training.epochs import monitored
@@ -122,7 +123,7 @@ class Parts:
         object_to(unused, [*map(key_of, job.overrides), *changed_keys(request)], job.launch.swept, request.written)
         for callback in self.callbacks() if request.config.task != "scan" else ():
             sets_rate = isinstance(callback, keras.callbacks.ReduceLROnPlateau | keras.callbacks.LearningRateScheduler)
-            if sets_rate and any(isinstance(one.get_config().get("learning_rate"), dict) for one in optimizers):
+            if sets_rate and any(map(internals.has_schedule, optimizers)):
                 raise MpexpError(
                     f"{type(callback).__name__} cannot change a learning rate that follows a schedule. Leave one out."
                 )
@@ -130,8 +131,8 @@ class Parts:
     def _is(self, optimizer: keras.Optimizer, configured: keras.Optimizer) -> bool:
         """A `_target_` is handed the optimizer, and may make its own after it."""
         handed = self._request.params.get("model._target_") != "mpexp.models.custom.custom"
-        rates = [one.get_config().get("learning_rate") for one in (optimizer, configured)]
-        return optimizer is configured or (handed and rates[0] == rates[1])
+        rates = (_config_of(one).get("learning_rate") for one in (optimizer, configured))
+        return optimizer is configured or (handed and operator.eq(*rates))
 
 
 def _make(key: str, target: Any, *arguments: Any, **changes: Any) -> Any:
@@ -145,6 +146,13 @@ def _make(key: str, target: Any, *arguments: Any, **changes: Any) -> Any:
         raise MpexpError(f"{key} is not valid: {error}") from error
 
 
+def _config_of(optimizer: keras.Optimizer) -> dict[str, Any]:
+    """Empty for one that cannot give it, as with a schedule that has no `get_config`."""
+    with tolerated():
+        return optimizer.get_config()
+    return {}
+
+
 def _described(optimizers: list[keras.Optimizer]) -> dict[str, str]:
     """As params. Of several, each goes under its number."""
     params = {"optimizer": ",".join(type(one).__name__.lower() for one in optimizers)}
@@ -152,7 +160,7 @@ def _described(optimizers: list[keras.Optimizer]) -> dict[str, str]:
         # A rate is kept in float32, and comes back as 0.05000000074505806.
         config = {
             name: float(f"{value:.7g}") if isinstance(value, float) else value
-            for name, value in optimizer.get_config().items()
+            for name, value in _config_of(optimizer).items()
             if value is not None and name != "name"
         }
         params |= flatten(config, f"optimizer.{index}" if len(optimizers) > 1 else "optimizer")

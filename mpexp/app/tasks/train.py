@@ -10,7 +10,7 @@ from typing import Any
 from mpexp.app.config.fingerprint import files_digest
 from mpexp.app.config.request import Request
 from mpexp.app.tasks.compare import summarise_sweep
-from mpexp.app.tasks.job import Job, Launch, Task, log_epoch, log_results
+from mpexp.app.tasks.job import Job, Task, log_epoch
 from mpexp.errors import DataError, MpexpError
 from mpexp.report import SCHEMA_VERSION, Report
 from mpexp.reports import messages, terminal, wording
@@ -34,12 +34,12 @@ def _train(job: Job) -> Report:
     from mpexp.training.resuming import Keeping
 
     config, policy = job.request.config, job.request.config.policy.policy()
-    earlier = _checkpoint(job.request, job.launch, job.folder, arrays=True)
+    earlier = _checkpoint(job.request, job.launch.sweep_id, job.folder, arrays=True)
     with fitting.isolated(job.device):
         dataset = data.load_dataset(job)
         fit, parts = fitting.Fitting(dataset, config.training(), config.train.shuffle), Parts(job, dataset)
         prints = data.fingerprints(dataset, [fit.train.first], [fit.validation.first] if fit.validation else [])
-        owner = {**_owner(job.request, job.launch), "run_id": job.run.id, "data": prints}
+        owner = {**_owner(job.request, job.launch.sweep_id), "run_id": job.run.id, "data": prints}
         complaint = data.unlike_others(job, prints)
         if earlier and earlier.owner["data"] != prints:
             complaint = f"The data differs from that of the checkpoint in {job.folder}. {data.SEED_IT}"
@@ -60,7 +60,7 @@ def _train(job: Job) -> Report:
         job.begin("training", fit.steps)
         with job.deferring_interrupts():
             fitted = fit.fit(model, parts.callbacks(), keeping, log)
-        log_results(job.run, fitted.metrics, fitted.epochs, int(fitted.epochs[-1]["step"]) + 1)
+        job.run.log_metrics(fitted.metrics)
         job.training = {"epochs": fitted.epochs}
         job.save("dtypes.json", saving.dtypes_of(model))
         passed = all(finding.status == "pass" for finding in fitted.findings)
@@ -109,16 +109,16 @@ class _Log:
             self._logged, self._unlogged = self._unlogged[1], None
 
 
-def _owner(request: Request, launch: Launch) -> dict[str, Any]:
-    return {"params": request.identity, "files": files_digest(request), "sweep_id": launch.sweep_id}
+def _owner(request: Request, sweep_id: str | None) -> dict[str, Any]:
+    return {"params": request.identity, "files": files_digest(request), "sweep_id": sweep_id}
 
 
-def _checkpoint(request: Request, launch: Launch, folder: Path, *, arrays: bool) -> Checkpoint | None:
+def _checkpoint(request: Request, sweep_id: str | None, folder: Path, *, arrays: bool) -> Checkpoint | None:
     """The one to go on from. In a sweep that is the job's own, also when a scheduler has queued it again."""
-    path, owner = folder / CHECKPOINT_FILE, _owner(request, launch)
-    if not path.exists() or not (request.config.resume or launch.sweep_id):
+    path, owner = folder / CHECKPOINT_FILE, _owner(request, sweep_id)
+    if not path.exists() or not (request.config.resume or sweep_id):
         return None
-    if launch.sweep_id:
+    if sweep_id:
         with suppress(MpexpError):
             if owner.items() <= Checkpoint.load(path, arrays=False).owner.items():
                 return Checkpoint.load(path, arrays=arrays)
@@ -127,19 +127,17 @@ def _checkpoint(request: Request, launch: Launch, folder: Path, *, arrays: bool)
     then, now = checkpoint.owner["params"], owner["params"]
     for key in sorted({key for key, _ in then.items() ^ now.items()} - {"train.epochs", "device"}):
         raise MpexpError(
-            f"The checkpoint in {folder} is of a training with {key}={then.get(key)}, and this one has "
-            f"{key}={now.get(key)}. Resume with the same settings, or choose another hydra.run.dir."
+            f"The checkpoint in {folder} is of a training with {key}={then.get(key, 'its default')}, and this one has "
+            f"{key}={now.get(key, 'its default')}. Resume with the same settings, or choose another hydra.run.dir."
         )
     if checkpoint.epoch >= request.config.train.epochs:
         raise MpexpError(f"The checkpoint in {folder} is of epoch {checkpoint.epoch + 1}. Raise train.epochs.")
     return checkpoint
 
 
-def _earlier_run(request: Request, launch: Launch, folder: Path) -> str | None:
-    with suppress(MpexpError):  # The job meets it again, and reports it.
-        if checkpoint := _checkpoint(request, launch, folder, arrays=False):
-            return checkpoint.owner["run_id"]
-    return None
+def _earlier_run(request: Request, sweep_id: str | None, folder: Path) -> str | None:
+    checkpoint = _checkpoint(request, sweep_id, folder, arrays=False)
+    return checkpoint.owner["run_id"] if checkpoint else None
 
 
 def _make_way(job: Job, earlier: Checkpoint | None, owner: dict[str, Any]) -> None:
@@ -147,6 +145,7 @@ def _make_way(job: Job, earlier: Checkpoint | None, owner: dict[str, Any]) -> No
     if earlier:
         place = "after" if earlier.batch is None else f"after batch {earlier.batch + 1:,} of"
         messages.say(f"{job.run.name}: resuming {place} epoch {earlier.epoch + 1}")
+        job.run.set_tags({"error": ""})  # Of the attempt before.
         if earlier.owner["files"] != owner["files"]:
             messages.warn("The files that the model or the dataset names have changed since the checkpoint.")
     elif job.request.config.resume and job.launch.sweep_id is None:
