@@ -1,4 +1,4 @@
-"""Fine-tunes a pretrained keras-hub classifier on photographs, kept in one folder for each class. From this folder:
+"""Fine-tunes a pretrained keras-hub backbone on photographs, kept in one folder for each class. From this folder:
 
 pip install keras-hub safetensors huggingface_hub
 mpexp --config-dir conf +experiment=photos dataset.args.folder=PHOTOS train.steps_per_epoch=8 train.epochs=2
@@ -12,17 +12,24 @@ import keras_hub
 
 
 def build(preset, folder, size, frozen):
-    """`frozen` is the share of the backbone's layers, from its input, that keep their weights."""
-    classes = sum(path.is_dir() for path in Path(folder).iterdir())
-    # Uncompiled, so that the configured optimizer and schedule apply.
-    model = keras_hub.models.ImageClassifier.from_preset(
-        preset, num_classes=classes, activation="softmax", head_dtype="float32", compile=False
-    )
-    model.preprocessor.image_size = (size, size)
-    layers = model.backbone.layers
-    for layer in layers[: round(frozen * len(layers))]:
+    """`frozen` is the share of the backbone's layers, from its input, that keep their weights.
+
+    It is not compiled, so the configured optimizer and schedule apply.
+    """
+    backbone = keras_hub.models.Backbone.from_preset(preset)
+    for layer in backbone.layers[: round(frozen * len(backbone.layers))]:
         layer.trainable = False
-    return model
+    converter = keras_hub.layers.ImageConverter.from_preset(preset)
+    classes = sum(path.is_dir() for path in Path(folder).iterdir())
+    return keras.Sequential(
+        [
+            keras.Input((size, size, 3)),
+            keras.layers.Rescaling(converter.scale, converter.offset, dtype="float32", name="rescale"),
+            backbone,
+            keras.layers.GlobalAveragePooling2D(name="pool"),
+            keras.layers.Dense(classes, "softmax", dtype="float32", name="head"),
+        ]
+    )
 
 
 def data(folder, size, batch_size):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import keras
@@ -82,15 +82,16 @@ class Fitting:
             "validation_data": held_out and held_out.data,
             "validation_steps": held_out and held_out.steps,
         }
-        if held_out and not is_stream(held_out.data) and is_stream(self.train.data):
+        train = self._reshuffled(model)
+        if held_out and not is_stream(held_out.data) and is_stream(train.data):
             options["validation_batch_size"] = training.batch_size
         self._call(
             model.fit,
-            self.train,
+            train,
             **{key: value for key, value in options.items() if value is not None},
             epochs=training.epochs,
             initial_epoch=keeping.first_epoch(training.epochs),
-            shuffle=self._shuffle and self.train.can_shuffle,
+            shuffle=self._shuffle and train.can_shuffle,
             callbacks=[*others, Checkpointer(keeping, others, self._unseeded, lambda: not watcher.failure)],
         )
         metrics = {
@@ -107,6 +108,15 @@ class Fitting:
         mode = Execution.EAGER if model.run_eagerly else Execution.XLA if model.jit_compile else Execution.GRAPH
         passed = Finding("finite_loss", "pass", "Every loss and every weight is finite.")
         return Fitted(metrics, watcher.epochs, (failure or passed,), mode)
+
+    def _reshuffled(self, model: keras.Model) -> Stream:
+        """A model with a `fit` of its own gets its arrays as they were given."""
+        train, training = self.train, self._training
+        if not self._shuffle or is_stream(train.data) or internals.overrides(model, "fit"):
+            return train
+        arrays = train.known[0] if train.bare else train.known
+        batches = backend.active().reshuffling(arrays, training.batch_size, training.seed)
+        return train if batches is None else replace(train, data=batches)
 
     def _call(self, method: Callable[..., Any], stream: Stream, **options: Any) -> Any:
         arguments = stream.arguments(self._training.batch_size)

@@ -43,6 +43,8 @@ class Stream:
     """The batches of an epoch, if known."""
     steps: int | None
     """What `fit` must be told of it."""
+    bare: bool = False
+    """Whether `fit` would hand its step `x` itself, and not `(x,)`."""
 
     @property
     def can_shuffle(self) -> bool:
@@ -127,7 +129,7 @@ def _of_rows(
     # Keras would copy arrays into memory, and cut short each epoch that reaches their end.
     if shuffle is not None and (on_disk or augment or steps):
         return Stream(rows, first, known, steps or rows.per_pass, steps or rows.per_pass)
-    return Stream(rows if on_disk else tuple(parts_of(data)), first, known, rows.per_pass, steps)
+    return Stream(rows if on_disk else tuple(parts_of(data)), first, known, rows.per_pass, steps, len(arrays) == 1)
 
 
 class Rows(keras.utils.PyDataset):

@@ -16,20 +16,37 @@ pytestmark = pytest.mark.slow
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "sun", "rain", "wind", "snow"]
 
 
-def test_a_task_with_its_preprocessor_and_lora_is_audited_on_text():
-    def build():
-        tokenizer = keras_hub.models.BertTokenizer(vocabulary=WORDS)
-        preprocessor = keras_hub.models.BertTextClassifierPreprocessor(tokenizer, sequence_length=8)
-        backbone = keras_hub.models.BertBackbone(len(WORDS), 1, 2, 16, 32, max_sequence_length=8)
-        backbone.enable_lora(2)
-        model = keras_hub.models.BertTextClassifier(backbone, 2, preprocessor)
-        model.compile(keras.optimizers.Adam(1e-2), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
-        return model
+def classifier():
+    tokenizer = keras_hub.models.BertTokenizer(vocabulary=WORDS)
+    preprocessor = keras_hub.models.BertTextClassifierPreprocessor(tokenizer, sequence_length=8)
+    backbone = keras_hub.models.BertBackbone(len(WORDS), 1, 2, 16, 32, max_sequence_length=8)
+    backbone.enable_lora(2)
+    model = keras_hub.models.BertTextClassifier(backbone, 2, preprocessor)
+    model.compile(keras.optimizers.Adam(1e-2), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    return model
 
+
+def sentences():
     texts = [" ".join(row) for row in np.random.default_rng(0).choice(WORDS[5:], (32, 4))]
-    report = mpexp.audit(build, (texts, np.array(["sun" in text for text in texts], "int32")), epochs=2, batch_size=8)
+    labelled = texts, np.array(["sun" in text for text in texts], "int32")
+    return {"train": labelled, "validation": labelled}
+
+
+def test_a_task_with_its_preprocessor_and_lora_is_audited_on_text():
+    report = mpexp.audit(classifier, sentences()["train"], epochs=2, batch_size=8)
     assert report.passed, report
     assert report.coverage.rows == 32
+
+
+def test_it_is_trained_and_resumed_through_its_own_fit(command, project):
+    task = ["task=train", "model=custom", f"model.source={__file__}:classifier", f"dataset.source={__file__}:sentences"]
+    task += ["train.batch_size=8", "resume=true"]
+    for folder, epochs in [("parts", 1), ("parts", 3), ("whole", 3)]:
+        result = command(*task, f"train.epochs={epochs}", f"hydra.run.dir=outputs/{folder}")
+        assert result.status == 0, result
+    parts, whole = project.read("training.json")
+    assert parts["epochs"] == whole["epochs"]
+    assert keras.saving.load_model(project.files("model.keras")[-1]).predict(["sun rain"], verbose=0).shape == (1, 2)
 
 
 def test_a_preset_is_scanned():
@@ -61,5 +78,5 @@ def test_the_fine_tuning_example_is_audited_and_trained_and_its_model_loads(comm
     assert result["epochs"][-1]["loss"] < result["epochs"][0]["loss"]
     assert "val_accuracy" in result["metrics"]
     model = keras.saving.load_model(project.files("model.keras")[0])
-    assert (model.backbone.layers[1].compute_dtype, model.output_dense.compute_dtype) == ("bfloat16", "float32")
+    assert [layer.compute_dtype for layer in model.layers] == ["float32", "bfloat16", "bfloat16", "float32"]
     assert model.predict(np.zeros((1, 32, 32, 3)), verbose=0).shape == (1, 2)

@@ -161,6 +161,25 @@ def test_it_trains_as_a_plain_fit_does(tmp_path):
         assert [logs[name] for logs in result.epochs] == pytest.approx(history[name], rel=1e-4)
 
 
+@pytest.mark.parametrize("options", [{}, {"steps_per_epoch": 6}, {"class_weight": {0: 1.0}}])
+def test_each_epoch_has_every_row_once_in_a_new_order(tmp_path, options):
+    def frozen():
+        model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, kernel_initializer="ones")])
+        model.compile(keras.optimizers.SGD(0.0), "mae")
+        return model
+
+    def note(batch, logs):
+        firsts.extend([logs["loss"]] * (batch == 0))
+
+    firsts, rows = [], (np.arange(96.0)[:, None] ** 2, np.zeros(96, int))
+    callbacks = [keras.callbacks.LambdaCallback(on_train_batch_end=note)]
+    _, result, _ = train(
+        tmp_path, lambda: Dataset(rows, **options), make=frozen, policy="float32", callbacks=callbacks.copy
+    )
+    assert len(set(firsts)) == EPOCHS
+    assert [logs["loss"] for logs in result.epochs] == pytest.approx([rows[0].mean()] * EPOCHS)
+
+
 def test_arrays_on_disk_train_as_those_in_memory(tmp_path):
     np.save(tmp_path / "x.npy", X.astype("float64"))
     on_disk = np.load(tmp_path / "x.npy", mmap_mode="r")
