@@ -1,6 +1,6 @@
 """`task=train` beside a plain `fit` with the same monitor, and its memory on ten times the rows.
 
-    python scripts/benchmark_train.py time [--epochs 12] [--repeats 3]
+    python scripts/benchmark_train.py time [--epochs 10] [--repeats 3]
     python scripts/benchmark_train.py memory [--rows 20000]
 
 Each side is a whole process, started in a folder whose MLflow store exists. Choose `--epochs` for a fit of a minute.
@@ -86,7 +86,7 @@ def train(folder, *overrides):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", choices=["time", "memory", "plain"])
-    parser.add_argument("--epochs", type=int, default=12)
+    parser.add_argument("--epochs", type=int, default=10)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--rows", type=int, default=20_000)
     arguments = parser.parse_args()

@@ -49,12 +49,20 @@ def sublayers(layer: keras.Layer) -> list[keras.Layer]:
 
 def own_variables(layer: keras.Layer) -> list[keras.Variable]:
     """Weights and seed states, without those of sublayers."""
-    return [*layer._trainable_variables, *own_state(layer)]
+    seeds = [generator.state for generator in layer._seed_generators]
+    return [*layer._trainable_variables, *layer._non_trainable_variables, *seeds]
 
 
-def own_state(layer: keras.Layer) -> list[keras.Variable]:
-    """What a call may change: not the weights that were made trainable, even if they are frozen now."""
-    return [*layer._non_trainable_variables, *(generator.state for generator in layer._seed_generators)]
+def recurrent_states(model: keras.Layer) -> list[keras.Variable]:
+    """Of its stateful recurrent layers. Keras does not count them among its variables."""
+    layers = (layer for layer in model._flatten_layers() if isinstance(layer, keras.layers.RNN) and layer.stateful)
+    return [state for layer in layers for state in keras.tree.flatten(layer.states) if state is not None]
+
+
+def changing_state(model: keras.Layer) -> list[keras.Variable]:
+    """What a call may change. No weight that was made trainable is, even if it is frozen now."""
+    weights = {id(weight) for layer in model._flatten_layers() for weight in layer._trainable_variables}
+    return [*(variable for variable in model.variables if id(variable) not in weights), *recurrent_states(model)]
 
 
 def graph_of(model: keras.Layer) -> keras.Function | None:

@@ -143,6 +143,7 @@ class Checkpointer(keras.callbacks.Callback):
         groups = {
             "optimizer": [variable for optimizer in optimizers_of(model) for variable in optimizer.variables],
             "metric": model.metrics_variables,
+            "recurrent": internals.recurrent_states(model),
             "unseeded": [self._unseeded.state],
         }
         others = {f"/{kind}/{index}": one for kind, group in groups.items() for index, one in enumerate(group)}

@@ -175,7 +175,7 @@ class Runner:
 
     def validate(self, execution: Execution) -> dict[str, float]:
         """In the middle of a training, whose random streams and recurrent states it leaves as they were."""
-        state = [variable for layer in (self.model, *self.layers.values()) for variable in internals.own_state(layer)]
+        state = internals.changing_state(self.model)
         before = [(variable, ops.copy(variable.value)) for variable in (self._unseeded.state, *state)]
         logs = self.logs(self.feed.validation, execution)
         for variable, value in before:

@@ -5,6 +5,7 @@ from mlflow import MlflowClient
 
 from mpexp.reports import messages
 from tests.app.project import BARE, CUSTOM, SMALL, curve, roles
+from tests.tracking.stores import Server
 
 FLOAT32 = "policy=float32"
 
@@ -125,6 +126,29 @@ def test_keys_that_the_task_or_the_data_leaves_unread_warn(command, project):
 
 
 @pytest.mark.parametrize("task", ["audit", "train"])
+def test_a_metric_that_the_models_own_step_drops_warns(command, project, task):
+    project.add(
+        "class Terse(keras.Sequential):\n"
+        "    def compute_metrics(self, *args, **kwargs):\n"
+        "        return {'loss': super().compute_metrics(*args, **kwargs)['loss']}\n"
+        "def terse():\n    return Terse([keras.Input((4,)), keras.layers.Dense(1)])\n"
+    )
+    metrics = [f"task={task}", *BARE, FLOAT32, "train.metrics=[mae,RootMeanSquaredError]"]
+    assert "Warning" not in command(*metrics).err
+    assert "does not log mae" in command(*metrics, "model.source=net.py:terse").err
+
+
+def test_a_fault_is_found_and_repaired_with_callbacks_acting(command, project):
+    acting = ["callbacks=[early_stopping,reduce_on_plateau]", "callbacks.reduce_on_plateau.min_delta=100"]
+    acting += ["callbacks.early_stopping.min_delta=100", "train.epochs=9", "dataset.source=net.py:split"]
+    assert command("-m", *CUSTOM, *acting, "model.source=net.py:faulty", "repair=true", "seed=0,1").status == 3
+    for report in project.read("report.json"):
+        assert (report["repair"]["keep_float32"], report["repair"]["verified"]) == (["loud"], True)
+    for run in roles(project.runs(), "baseline"):
+        assert [rate for _, rate in curve(project, run, "learning_rate")] == pytest.approx([0.02] * 3 + [0.01])
+
+
+@pytest.mark.parametrize("task", ["audit", "train"])
 @pytest.mark.parametrize(("generator", "status"), [("np.random.default_rng()", 1), ("np.random", 0)])
 def test_jobs_that_should_share_data_and_do_not_are_an_error(command, project, task, generator, status):
     project.add(f"def drawn():\n    x = {generator}.normal(size=(64, 4))\n    return x, x[:, :1]\n")
@@ -143,3 +167,13 @@ def test_mlflows_variables_choose_the_experiment_and_the_run(command, project, m
     assert command("task=train", *SMALL).status == 0
     assert project.read("training.json")[-1]["run_id"] == given
     assert (len(client.search_runs([experiment])), client.get_experiment_by_name("mpexp")) == (2, None)
+
+
+@pytest.mark.slow
+def test_a_password_in_the_stores_address_reaches_no_logged_file(command, project, tmp_path_factory):
+    with Server(folder := tmp_path_factory.mktemp("server")) as server:
+        uri = server.uri.replace("//", "//me:hunter2@")
+        assert command("-m", "task=train", *BARE, f"tracking.uri={uri}").status == 0
+    files = [file for file in folder.rglob("*") if file.is_file()]
+    assert {"outcome.json", "sweep.json"} <= {file.name for file in files}
+    assert not [file for file in files if b"hunter2" in file.read_bytes()]

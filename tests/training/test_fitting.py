@@ -131,6 +131,16 @@ def test_half_precision_weights_and_grouped_steps_resume_too(tmp_path):
     assert_resumes_alike(tmp_path, SOURCES["arrays"], 15, policy="bfloat16", make=lambda: build(steps_per_execution=2))
 
 
+def test_a_stateful_recurrent_layer_resumes_too(tmp_path):
+    def stateful():
+        layers = [keras.layers.Reshape((4, 1)), keras.layers.SimpleRNN(4, stateful=True), keras.layers.Dense(1)]
+        model = keras.Sequential([keras.Input((4,), batch_size=16), *layers])
+        model.compile("adam", "mse")
+        return model
+
+    assert_resumes_alike(tmp_path, SOURCES["arrays"], 13, policy="float32", make=stateful, shuffle=False)
+
+
 def test_a_finished_run_resumes_to_itself_without_a_step(tmp_path):
     whole, again = train(tmp_path, SOURCES["arrays"]), train(tmp_path, SOURCES["arrays"], resume=True)
     np.testing.assert_equal(again[0], whole[0])

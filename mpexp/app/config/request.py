@@ -150,7 +150,7 @@ def changed_keys(request: Request) -> list[str]:
                 "train": catalogue.options("")["config"]["train"],
                 "optimizer": catalogue.options("optimizer").get(optimizer, {}),
                 "dataset": dataset[0] if dataset else {},
-                "model": {"loss": None},
+                "model": {"loss": None, "module": None},
             }
         )
     )

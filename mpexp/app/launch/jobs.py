@@ -55,7 +55,8 @@ def run_job(launch: Launch, composed: DictConfig) -> Outcome:
             job = Job(request, launch, overrides, folder, tracker, run, bar, *signals, request.params)
             report = replace(_attempt(job, task), run_id=run.id)
             outcome = Outcome(request.config.task, run.name, report, request.settings, job.conditions, number)
-            outcome = replace(outcome, job=job_id, params=run_params(job.params), seconds=time.monotonic() - started)
+            params = {key: redacted(value) for key, value in run_params(job.params).items()}
+            outcome = replace(outcome, job=job_id, params=params, seconds=time.monotonic() - started)
             outcome = task.publish(job, outcome)
             status = "FAILED" if outcome.report.verdict == "error" else "FINISHED"
         except Exception:

@@ -11,7 +11,7 @@ from mpexp.app.config.request import BASELINE_KEYS, Request, key_of, run_name, v
 from mpexp.errors import MpexpError
 from mpexp.sweeps.roster import Entry
 
-OF_THE_WHOLE_SWEEP = ("task", "tracking", "margin", "strict", "rank", "compare", "resume")
+OF_THE_WHOLE_SWEEP = ("task", "tracking", "margin", "strict", "rank", "compare", "resume", "checkpoint")
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,7 @@ def _audit(job: Job) -> Report:
         nonlocal baseline_id
         baseline, baseline_id = _baseline(job, train, prints)
         job.run.set_tags({"baseline_run_id": baseline_id})
+        parts.warn_of_unlogged_metrics(baseline.epochs[-1])
         return baseline
 
     report = run_audit(trainer, config.policy.policy(), request.checks, config.repair, job, obtain_baseline)

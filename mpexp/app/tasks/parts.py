@@ -2,7 +2,7 @@
 
 import inspect
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,9 +17,11 @@ from mpexp.backend.gradients import optimizers_of
 from mpexp.data.dataset import Dataset
 from mpexp.errors import MpexpError, tolerated
 from mpexp.keras_support import internals
+from mpexp.reports import messages
 from mpexp.training.batches import is_stream
 from mpexp.training.epochs import monitored
 
+CUSTOM = "mpexp.models.custom.custom"
 COMPILED = "the model comes compiled with its own optimizer. Change that in the builder, or leave compile out of it"
 ACCURACY = ("accuracy", "acc", "crossentropy", "ce")
 """The names that `compile` knows beyond `keras.metrics`."""
@@ -45,6 +47,13 @@ class Parts:
     def callbacks(self) -> list[keras.callbacks.Callback]:
         configured = self._request.composed.get("callbacks") or {}
         return [self._callback(f"callbacks.{name}", node) for name, node in configured.items() if node is not None]
+
+    def warn_of_unlogged_metrics(self, logs: Iterable[str]) -> None:
+        """A step of the model's own decides which of the compiled metrics it computes."""
+        logged = " ".join(logs).replace("_", "").lower()
+        for name in (getattr(metric, "name", metric) for metric in self._metrics()):
+            if name.replace("_", "").lower() not in logged:
+                messages.warn_once(f"train.metrics has no effect: the model's own step does not log {name}.")
 
     def _callback(self, key: str, node: Any) -> keras.callbacks.Callback:
         callback = _make(key, bind(key, node))
@@ -89,7 +98,7 @@ class Parts:
 
     def _metrics(self) -> list[Any]:
         metrics = []
-        for one in self._request.composed.train.metrics:
+        for one in self._request.composed.train.get("metrics") or ():
             if isinstance(one, str) and one not in ACCURACY:
                 try:
                     keras.metrics.get(one)
@@ -109,6 +118,10 @@ class Parts:
             unused["train.batch_size"] = "the data comes in batches already"
         if is_stream(parts[0]) and not isinstance(parts[0], keras.utils.PyDataset):
             unused["train.shuffle"] = "such a stream comes in its own order"
+        if request.params.get("model._target_") == CUSTOM and not request.params["model.source"].lower().endswith(
+            ".keras"
+        ):
+            unused["model.module"] = "only a .keras file needs it"
         optimizers = [getattr(one, "inner_optimizer", one) for one in optimizers_of(model)]
         own = {}
         if (
@@ -130,7 +143,7 @@ class Parts:
 
     def _is(self, optimizer: keras.Optimizer, configured: keras.Optimizer) -> bool:
         """A `_target_` is handed the optimizer, and may make its own after it."""
-        handed = self._request.params.get("model._target_") != "mpexp.models.custom.custom"
+        handed = self._request.params.get("model._target_") != CUSTOM
         rates = (_config_of(one).get("learning_rate") for one in (optimizer, configured))
         return optimizer is configured or (handed and operator.eq(*rates))
 

@@ -61,6 +61,7 @@ def _train(job: Job) -> Report:
         with job.deferring_interrupts():
             fitted = fit.fit(model, parts.callbacks(), keeping, log)
         job.run.log_metrics(fitted.metrics)
+        parts.warn_of_unlogged_metrics(fitted.metrics)
         job.training = {"epochs": fitted.epochs}
         job.save("dtypes.json", saving.dtypes_of(model))
         passed = all(finding.status == "pass" for finding in fitted.findings)
