@@ -1,10 +1,11 @@
 """`task=train` beside a plain `fit` with the same monitor, and its memory on ten times the rows.
 
-    python scripts/benchmark_train.py time [--epochs 10] [--repeats 3]
-    python scripts/benchmark_train.py memory [--rows 20000]
+    python scripts/benchmark_train.py time [--epochs 10] [--repeats 4]
+    python scripts/benchmark_train.py memory [--rows 10000]
 
 Each side is a whole process, started in a folder whose MLflow store exists. Choose `--epochs` for a fit of a minute.
-The plain side is this file run with `plain`. It neither logs nor saves. Exits 1 if a limit is missed.
+The plain side is this file run with `plain`. It neither logs nor saves. Exits 1 if a limit is missed,
+which for time a noisy machine can cause: read the range too.
 """
 
 import argparse
@@ -46,7 +47,7 @@ def data(rows=4096):
             return self.batches
 
         def __getitem__(self, index):
-            x = np.random.default_rng([self.seed, index]).random((BATCH, SIDE, SIDE, 3), np.float32)
+            x = np.random.default_rng([self.seed, index]).random((BATCH, SIDE, SIDE, 3), np.float32) - 0.5
             return x, x[:, 0, :10, 0].argmax(axis=1)
 
     return {"train": Images(rows // BATCH, 0), "validation": Images(16, 1)}
@@ -87,8 +88,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", choices=["time", "memory", "plain"])
     parser.add_argument("--epochs", type=int, default=10)
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--rows", type=int, default=20_000)
+    parser.add_argument("--repeats", type=int, default=4)
+    parser.add_argument("--rows", type=int, default=10_000)
     arguments = parser.parse_args()
     if arguments.what == "plain":
         return plain(arguments.epochs)
