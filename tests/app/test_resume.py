@@ -102,3 +102,11 @@ def test_a_cut_short_sweep_without_a_roster_is_no_pass_either(project, command):
     assert project.read("summary.json")[-1]["missing"] == [f"2 of the sweep {parent.info.run_id}"]
     client.delete_run(parent.info.run_id)
     assert command("task=compare").status == 0
+
+
+def test_a_sweep_that_was_deleted_in_mlflow_starts_again_and_says_so(project, command):
+    sweep = ["-m", "task=train", *BARE, "hydra.sweep.dir=multirun", "resume=true"]
+    assert command(*sweep).status == 0
+    project.store().client.delete_run(roles(project.runs(), "sweep")[0].info.run_id)
+    result = command(*sweep)
+    assert (result.status, "every job runs again" in result.err, len(project.files("model.keras"))) == (0, True, 2)

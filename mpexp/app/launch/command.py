@@ -69,7 +69,8 @@ def run_sweep(composer: Composer, sweep: DictConfig) -> int:
     status, roster = "KILLED", None
     try:
         parent = _start_parent(tracker, plan, earlier.sweep_id or store.given_run_id)
-        if parent.id != earlier.sweep_id:  # The store has lost the sweep, and with it the jobs that finished.
+        if earlier.sweep_id and parent.id != earlier.sweep_id:
+            messages.warn(f"The experiment no longer holds the sweep {earlier.sweep_id}, so every job runs again.")
             earlier = Earlier(earlier.jobs)
         roster = Roster(parent.id or uuid.uuid4().hex, config.task, tuple(job.entry for job in earlier.jobs))
         save(folder / ROSTER_FILE, roster.to_dict(), parent)
