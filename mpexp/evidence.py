@@ -8,7 +8,7 @@ from mpexp.numerics.formats import Format, format_of
 from mpexp.settings import LOSS_MARGIN, Execution, Policy
 
 State = dict[str, np.ndarray]
-"""Every weight and seed of a model, by `<where>/<name>`."""
+"""Every weight and seed of a model, by `<where>/<name>`, and the states of stateful recurrent layers."""
 
 FLOOR_FACTOR = 4.0
 """An error is more than rounding once it is this many times its floor. Sound arithmetic reaches about 2."""

@@ -8,7 +8,6 @@ import numpy as np
 
 from mpexp import backend
 from mpexp.backend.protocol import StepGradients
-from mpexp.keras_support.paths import variable_paths
 
 
 class LossScaleWarning(RuntimeWarning):
@@ -31,9 +30,7 @@ class PrecisionMonitor(keras.callbacks.Callback):
         model = self.model
         # A `fit` that raised never reached `on_train_end`.
         _release(model)
-        weights = {name: weight for name, weight in variable_paths(model).items() if weight.trainable}
-        self._names = tuple(weights) if self.per_weight else ()
-        self._tap = model.__dict__["_mpexp_tap"] = backend.active().tap_gradients(model, list(weights.values()))
+        self._tap = model.__dict__["_mpexp_tap"] = backend.active().tap_gradients(model)
         model.make_train_function(force=True)
         self._tap.attach()
         self._skipped, self._warned = 0, False
@@ -42,7 +39,7 @@ class PrecisionMonitor(keras.callbacks.Callback):
     def on_train_batch_end(self, batch: int, logs: dict[str, Any] | None = None) -> None:
         step = self._tap.read()
         self._skipped += step.skipped
-        self._latest = step_metrics(step, self._names, self._skipped)
+        self._latest = step_metrics(step, tuple(self._tap.weights) if self.per_weight else (), self._skipped)
         if logs is not None:
             logs.update(self._latest)
         if step.skipped and step.loss_scale < self.collapse_below and not self._warned:

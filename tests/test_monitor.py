@@ -5,7 +5,7 @@ from keras import layers, ops
 from scipy.special import softmax
 
 import mpexp
-from tests.small import compiled, data, stack
+from tests.small import compiled, data, stack, tensorflow_only
 
 
 def fit(model, x, y, monitor, **options):
@@ -40,6 +40,42 @@ def test_it_changes_nothing_and_works_after_and_before_a_plain_fit():
     np.testing.assert_array_equal(*weights)
     assert ["grad_norm" in history for history in histories] == [False, True, False]
     assert not {"apply", "stateless_apply"} & set(vars(model.optimizer))
+
+
+def test_a_model_that_fit_builds_is_watched_from_its_first_step():
+    logged = []
+    for first in ([keras.Input((6,))], []):
+        keras.utils.set_random_seed(0)
+        model = compiled(keras.Sequential([*first, layers.Dense(8, name="hidden"), layers.Dense(3, name="head")]))
+        logged.append(fit(model, *data(), mpexp.PrecisionMonitor(per_weight=True))[0])
+    for built, unbuilt in zip(*logged, strict=True):
+        assert unbuilt == pytest.approx(built)
+        assert unbuilt["grad_norm/hidden/kernel"] > 0
+
+
+@tensorflow_only
+@pytest.mark.parametrize("mode", [{"run_eagerly": True}, {"jit_compile": False}, {"jit_compile": True}])
+def test_a_layer_that_is_built_between_two_updates_is_watched_too(mode):
+    import tensorflow as tf
+
+    class Two(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.parts = [layers.Dense(1, use_bias=False, name=name) for name in "ab"]
+            self.other = keras.optimizers.SGD()
+
+        def train_step(self, x):
+            for part, optimizer, factor in zip(self.parts, (self.optimizer, self.other), (3, 4), strict=True):
+                with tf.GradientTape() as tape:
+                    loss = factor * ops.mean(part(x))
+                optimizer.apply(tape.gradient(loss, part.trainable_weights), part.trainable_weights)
+            return {"loss": loss}
+
+    model = Two()
+    model.compile("sgd", **mode)
+    steps, _ = fit(model, np.ones((64, 1), "float32"), None, mpexp.PrecisionMonitor(per_weight=True))
+    names = ("grad_norm/a/kernel", "grad_norm/b/kernel", "grad_norm")
+    assert [[step[name] for name in names] for step in steps] == [pytest.approx([3, 4, 5])] * 2
 
 
 def test_a_collapse_is_counted_and_warned_of_once():

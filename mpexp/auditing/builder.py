@@ -4,6 +4,7 @@ import numpy as np
 
 from mpexp.errors import ModelError, MpexpError, raise_if_out_of_memory, tolerated
 from mpexp.evidence import Evidence
+from mpexp.keras_support.paths import trained_paths
 from mpexp.keras_support.tensors import flat
 from mpexp.numerics.closeness import relative_error
 from mpexp.replay.capture import Capture
@@ -11,7 +12,7 @@ from mpexp.replay.crashes import summarise
 from mpexp.replay.pair import SAME
 from mpexp.settings import FLOAT32
 from mpexp.training.paired import PairedTrainer
-from mpexp.training.runner import Runner
+from mpexp.training.runner import BUILD, Runner
 
 RULE = "An audit calls it several times, and it must make the same model each time."
 
@@ -51,10 +52,13 @@ def require_repeatable(trainer: PairedTrainer, evidence: Evidence) -> None:
 def whose_fault(trainer: PairedTrainer, failure: BaseException) -> MpexpError:
     """For a float32 model that did not run in mpexp's hands."""
     try:
-        trainer.run_plainly()
+        model = trainer.run_plainly()
     except Exception as error:
         raise_if_out_of_memory(error)
         return ModelError(f"The model does not run even in float32. {summarise(failure)}")
+    with tolerated():
+        if late := [name for name in trained_paths(model) if name not in trainer.reference.weights]:
+            return ModelError(f"The model creates {late[0]} only as it runs, so its two sides cannot share it. {BUILD}")
     return MpexpError(
         f"The model's own {'fit' if trainer.feed.trains else 'predict'} works in float32, but mpexp could not run it, "
         f"so the fault is mpexp's. Try execution=eager, and report this with its traceback. {summarise(failure)}"

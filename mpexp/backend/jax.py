@@ -17,6 +17,7 @@ from jax.extend import core
 from mpexp.backend.gradients import by_slot, measure_gradients, optimizers_of
 from mpexp.backend.protocol import Backend, Function, Gpu, GradientTap, Operation, StepGradients
 from mpexp.keras_support.internals import optimizer_weights, passes_through_layer, replaced
+from mpexp.keras_support.paths import trained_paths
 from mpexp.parts.sources import stack_lines, telling_line
 from mpexp.settings import Execution
 
@@ -152,8 +153,8 @@ class JaxBackend:
         groups = model.trainable_variables, model.non_trainable_variables
         return model.predict_step(tuple([variable.value for variable in group] for group in groups), data)[0]
 
-    def tap_gradients(self, model: keras.Model, weights: list[keras.Variable]) -> GradientTap:
-        return LogsTap(model, weights)
+    def tap_gradients(self, model: keras.Model) -> GradientTap:
+        return LogsTap(model)
 
 
 BACKEND: Backend = JaxBackend()
@@ -162,10 +163,10 @@ BACKEND: Backend = JaxBackend()
 class LogsTap:
     """Carries its record out of the step in its logs."""
 
-    def __init__(self, model: keras.Model, weights: list[keras.Variable]) -> None:
-        self._model = model
-        self._slots = {id(weight): slot for slot, weight in enumerate(weights)}
-        self._blank = np.array([0.0] * len(weights) + [1.0, 0.0], np.float32)
+    def __init__(self, model: keras.Model) -> None:
+        self._model, self.weights = model, trained_paths(model)
+        self._slots = {id(weight): slot for slot, weight in enumerate(self.weights.values())}
+        self._blank = np.array([0.0] * len(self.weights) + [1.0, 0.0], np.float32)
         self._traced: Any = self._blank
         self._latest: Any = self._blank
         self._skips_in_group: list[int] = []

@@ -41,6 +41,8 @@ class Operation:
 class GradientTap(Protocol):
     """Measures gradients where they reach the optimizer, inside the compiled step."""
 
+    weights: dict[str, keras.Variable]
+    """The trainable ones, by path, in the order of their norms. Those that a step creates join them."""
     updates: set[tuple[int, ...]]
     """The indices of the weights in each call of an optimizer."""
 
@@ -122,4 +124,4 @@ class Backend(Protocol):
     def eager_predict_step(self, model: keras.Model, data: Any) -> Any:
         """The outputs of one step."""
 
-    def tap_gradients(self, model: keras.Model, weights: list[keras.Variable]) -> GradientTap: ...
+    def tap_gradients(self, model: keras.Model) -> GradientTap: ...

@@ -23,6 +23,7 @@ from mpexp.keras_support.internals import (
     replaced,
     takes_direct_feed,
 )
+from mpexp.keras_support.paths import trained_paths
 from mpexp.parts.sources import stack_lines, telling_line
 from mpexp.settings import Execution
 
@@ -186,18 +187,21 @@ class TensorFlowBackend:
     def eager_predict_step(self, model: keras.Model, data: Any) -> Any:
         return model.predict_step(data)
 
-    def tap_gradients(self, model: keras.Model, weights: list[keras.Variable]) -> GradientTap:
-        return VariableTap(model, weights)
+    def tap_gradients(self, model: keras.Model) -> GradientTap:
+        return VariableTap(model)
 
 
 BACKEND: Backend = TensorFlowBackend()
 
 
 class VariableTap:
-    def __init__(self, model: keras.Model, weights: list[keras.Variable]) -> None:
-        self._slots = {id(weight): slot for slot, weight in enumerate(weights)}
+    def __init__(self, model: keras.Model) -> None:
+        self._model = model
+        self.weights: dict[str, keras.Variable] = {}
+        self._slots: dict[int, int] = {}
         # The norms, then the loss scale and the count of skipped updates: one variable is one transfer.
-        self._record = tf.Variable([0.0] * len(weights) + [1.0, 0.0], trainable=False)
+        self._record = tf.Variable([1.0, 0.0], trainable=False)
+        self._watch_new_weights()
         self._skipped = 0
         self.updates: set[tuple[int, ...]] = set()
         self._hooks = ExitStack()
@@ -216,12 +220,25 @@ class VariableTap:
     def close(self) -> None:
         self._hooks.close()
 
+    def _watch_new_weights(self) -> None:
+        """On TensorFlow, `fit` leaves it to the first step to build the model."""
+        if new := {
+            name: weight for name, weight in trained_paths(self._model).items() if id(weight) not in self._slots
+        }:
+            self.weights |= new
+            self._slots = {id(weight): slot for slot, weight in enumerate(self.weights.values())}
+            with tf.init_scope():
+                values = tf.concat([self._record[:-2], tf.zeros(len(new)), self._record[-2:]], axis=0)
+                self._record = tf.Variable(values, trainable=False)
+
     def _observed(self, apply: Function) -> Function:
         optimizer = apply.__self__  # type: ignore[attr-defined]
 
         @tf.autograph.experimental.do_not_convert
         def observed(grads: Any, trainable_variables: Any = None) -> Any:
             weights = optimizer_weights(optimizer) if trainable_variables is None else trainable_variables
+            if any(id(weight) not in self._slots for weight in weights):
+                self._watch_new_weights()
             if given := by_slot(grads, weights, self._slots):
                 self.updates.add(tuple(given))
                 norms, scale, skipped = measure_gradients(optimizer, [_dense(g) for g in given.values()])

@@ -4,7 +4,9 @@ from collections.abc import Container
 
 import keras
 
-from mpexp.keras_support.internals import own_variables, sublayers
+from mpexp.keras_support.internals import own_variables, recurrent_states, sublayers
+
+RECURRENT = "/recurrent/"
 
 
 def layer_paths(model: keras.Layer) -> dict[str, keras.Layer]:
@@ -34,6 +36,15 @@ def variable_paths(model: keras.Layer) -> dict[str, keras.Variable]:
                 seen.add(id(variable))
                 found[_unused(f"{where}/{variable.name}", found)] = variable
     return found
+
+
+def trained_paths(model: keras.Layer) -> dict[str, keras.Variable]:
+    return {name: weight for name, weight in variable_paths(model).items() if weight.trainable}
+
+
+def recurrent_paths(model: keras.Layer) -> dict[str, keras.Variable]:
+    """What its stateful recurrent layers carry from one batch to the next."""
+    return {f"{RECURRENT}{index}": state for index, state in enumerate(recurrent_states(model))}
 
 
 def _unused(name: str, taken: Container[str]) -> str:

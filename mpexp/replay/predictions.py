@@ -47,11 +47,15 @@ class Predictions:
         self._reference, self._candidate, self._batches = trainer.reference, candidate, trainer.batches
         self._baseline, self._state, self._mode, self._format = baseline, state, mode, format_
         self._shaker = Shaker(trainer.reference, baseline, state, format_)
+        self._carried: list[list[np.ndarray]] = []
+        """What float32's stateful recurrent layers bring to each batch."""
 
     def compare(self) -> tuple[Prediction, ...]:
         self._load()
         outputs: dict[str, RowErrors] = defaultdict(lambda: RowErrors(self._format))
+        states = internals.recurrent_states(self._reference.model)
         for index, batch in enumerate(self._batches):
+            self._carried.append([np.array(state.numpy()) for state in states])
             references, candidates = (side.predict(batch, self._mode) for side in (self._reference, self._candidate))
             for name, reference in references.items():
                 # How many boxes or tokens come out can tip like any decision, and then nothing lines up.
@@ -113,7 +117,7 @@ class Predictions:
 
         def moved(batch: int, roundoffs: float, index: int) -> np.ndarray:
             shaken = self._shaker.shaken(self._batches[batch], roundoffs, index)
-            return self._errors(exact[batch], self._rows(self._reference, name, shaken))
+            return self._errors(exact[batch], self._rows(self._reference, name, batch, shaken))
 
         suspects, certain, steep = {batch: rows for batch, rows in suspects.items() if rows.any()}, {}, {}
         self._load()
@@ -167,11 +171,13 @@ class Predictions:
         for side in self._sides:
             side.load(self._state)
 
-    def _rows(self, runner: Runner, name: str, batch: Batch) -> np.ndarray:
+    def _rows(self, runner: Runner, name: str, index: int, batch: Batch) -> np.ndarray:
+        for state, value in zip(internals.recurrent_states(runner.model), self._carried[index], strict=True):
+            state.assign(value)
         return as_rows(runner.predict(batch, self._mode)[name])
 
     def _draw(self, runner: Runner, name: str, chosen: list[int]) -> dict[int, np.ndarray]:
-        return {index: self._rows(runner, name, self._batches[index]) for index in chosen}
+        return {index: self._rows(runner, name, index, self._batches[index]) for index in chosen}
 
     def _errors(self, exact: np.ndarray, other: np.ndarray) -> np.ndarray:
         return row_errors(exact, other, self._format) if exact.shape == other.shape else np.full(len(exact), np.inf)

@@ -12,6 +12,7 @@ from mpexp.backend.gradients import is_dynamic, optimizers_of
 from mpexp.evidence import Evidence, Gap, Mechanism, Run, ScalerTrial, ShortRun, State
 from mpexp.keras_support import internals
 from mpexp.keras_support.building import pin_layer
+from mpexp.keras_support.paths import RECURRENT
 from mpexp.keras_support.tensors import as_tensors
 from mpexp.numerics.closeness import norm, relative_error, widen
 from mpexp.replay.mechanisms import mechanism_outside_layers
@@ -143,7 +144,11 @@ def _noting(method: Any, called: set[int]) -> Callable[..., Any]:
 
 def _states(reference: Run, run: Run) -> list[str]:
     """The weights that change without being trained. One that grows far more in `run` holds scaled gradients."""
-    names = [name for name, value in reference.final_state.items() if value.dtype.kind == "f"]
+    names = [
+        name
+        for name, value in reference.final_state.items()
+        if value.dtype.kind == "f" and not name.startswith(RECURRENT)
+    ]
     names = [name for name in names if reference.final_state[name] is not reference.initial_state[name]]
     changes = {name: norm(_change(reference, [name])) for name in names if name not in reference.weight_names}
     return [name for name, size in changes.items() if 0 < size < math.inf and norm(_change(run, [name])) <= 4 * size]

@@ -26,6 +26,8 @@ def call_once(model: keras.Model, batch: Batch, labelled: list[Batch] | None) ->
     if internals.has_call(model):
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(as_tensors(batch))
         outputs = model(x, training=False)
+        for state in internals.recurrent_states(model):
+            state.assign(keras.ops.zeros(state.shape, state.dtype))
         if labelled and internals.has_loss(model):
             try:
                 internals.compute_loss(model, x, y, outputs, sample_weight, False)

@@ -116,10 +116,11 @@ class PairedTrainer:
         norms, skipped = np.zeros((0, len(names))), np.zeros(0, bool)
         return Run(mode, len(self.schedule.batches), none, names, norms, none, skipped, {}, False, [], start, start)
 
-    def run_plainly(self) -> None:
+    def run_plainly(self) -> keras.Model:
         """One epoch of the float32 model's own `fit`, or in a scan its `predict`, without mpexp in between."""
         model, arguments = Construction(FLOAT32).run(self._build), self.feed.arguments()
         (model.fit if self.feed.trains else model.predict)(arguments.pop("x"), **arguments, verbose=0)
+        return model
 
     def train_baseline(self, observer: Observer) -> Run:
         reference, start, _ = self._first_build

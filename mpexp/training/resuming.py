@@ -14,7 +14,7 @@ from keras import ops
 from mpexp.backend.gradients import optimizers_of
 from mpexp.errors import DataError, ModelError
 from mpexp.keras_support import internals
-from mpexp.keras_support.paths import variable_paths
+from mpexp.keras_support.paths import recurrent_paths, variable_paths
 from mpexp.training.checkpoints import Checkpoint
 from mpexp.training.runner import state_of
 
@@ -143,11 +143,10 @@ class Checkpointer(keras.callbacks.Callback):
         groups = {
             "optimizer": [variable for optimizer in optimizers_of(model) for variable in optimizer.variables],
             "metric": model.metrics_variables,
-            "recurrent": internals.recurrent_states(model),
             "unseeded": [self._unseeded.state],
         }
         others = {f"/{kind}/{index}": one for kind, group in groups.items() for index, one in enumerate(group)}
-        return variable_paths(model) | others
+        return variable_paths(model) | recurrent_paths(model) | others
 
     def _mute(self, callbacks: list[keras.callbacks.Callback]) -> None:
         for callback in callbacks:

@@ -16,7 +16,7 @@ from mpexp.backend.protocol import Function
 from mpexp.errors import ModelError
 from mpexp.evidence import Run, State
 from mpexp.keras_support import internals
-from mpexp.keras_support.paths import layer_paths, variable_paths
+from mpexp.keras_support.paths import layer_paths, recurrent_paths, trained_paths, variable_paths
 from mpexp.numerics.formats import HALF
 from mpexp.settings import Execution
 from mpexp.training.batches import Batch, Schedule, rows_of
@@ -25,6 +25,8 @@ from mpexp.training.feed import Feed
 from mpexp.training.progress import Observer, Silent
 from mpexp.training.recorders import BetweenSteps, EvaluationRecorder, TrainingRecorder, logged_loss
 
+BUILD = "Build its layers in the builder: call each once, or start a Sequential with keras.Input."
+
 
 class Runner:
     """Trains and evaluates one model, and keeps its compiled steps for each execution mode."""
@@ -32,11 +34,12 @@ class Runner:
     def __init__(self, model: keras.Model, feed: Feed) -> None:
         self.model, self.feed = model, feed
         self.layers = layer_paths(model)
-        self.variables = variable_paths(model)
-        self.weights = {name: weight for name, weight in self.variables.items() if weight.trainable}
+        self.variables = variable_paths(model) | recurrent_paths(model)
+        self.weights = trained_paths(model)
         self._optimizers = optimizers_of(model) if feed.trains else []
         if feed.trains and not self.weights:
-            raise ModelError("The model has no trainable weights, so there is no training to audit. Unfreeze a layer.")
+            advice = "Unfreeze a layer." if all(layer.built for layer in self.layers.values()) else BUILD
+            raise ModelError(f"The model has no trainable weights, so there is no training to audit. {advice}")
         for optimizer in self._optimizers:
             if not optimizer.built:
                 optimizer.build(model.trainable_variables)
@@ -45,7 +48,7 @@ class Runner:
         self._optimizer_start = [(variable, value if value.any() else None) for variable, value in starts]
         self._unseeded = keras.random.SeedGenerator(0)
         if feed.trains:
-            self._tap = backend.active().tap_gradients(model, list(self.weights.values()))
+            self._tap = backend.active().tap_gradients(model)
         self._functions: dict[Execution, tuple[Any, Any, Any]] = {}
         self._predict_steps: dict[Execution, Function] = {}
         self._trained = False
@@ -85,7 +88,7 @@ class Runner:
     def seeds(self) -> set[str]:
         """The names of the variables that hold the state of a random stream."""
         weights = set(map(id, self.model.weights))
-        return {name for name, variable in self.variables.items() if id(variable) not in weights}
+        return {name for name, variable in variable_paths(self.model).items() if id(variable) not in weights}
 
     def load(self, state: State, seed: int = 0) -> None:
         """On a CPU, the variables use the state's own memory until a step changes them."""

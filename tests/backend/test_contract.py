@@ -176,7 +176,7 @@ def test_an_eager_step_gives_its_logs():
 @pytest.mark.parametrize("scale", [1024.0, 2.0**127])
 def test_the_tap_reads_unscaled_norms_and_skips(scale):
     model = linear(keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(), initial_scale=scale))
-    tap = ACTIVE.tap_gradients(model, model.trainable_weights)
+    tap = ACTIVE.tap_gradients(model)
     model.make_train_function(force=True)
     tap.attach()
     model.fit(X, Y, batch_size=4, verbose=0)

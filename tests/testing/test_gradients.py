@@ -75,7 +75,7 @@ def observe(gradients, optimizer):
     weights = [model.add_weight(to_numpy(gradient).shape, "zeros") for gradient in gradients]
     model.optimizer = optimizer
     optimizer.build(weights)
-    tap = backend.active().tap_gradients(model, weights)
+    tap = backend.active().tap_gradients(model)
     optimizer.apply(gradients, weights)
     tap.close()
     step = tap.read()

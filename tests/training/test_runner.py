@@ -1,14 +1,17 @@
-"""Going back to the weights that a step saw."""
+"""Going back to the weights that a step saw, and models that cannot be run from given weights."""
 
+import keras
 import numpy as np
 import pytest
 
+import mpexp
 from mpexp.backend import select_device
 from mpexp.data.dataset import Dataset
+from mpexp.errors import ModelError
 from mpexp.settings import Execution, Policy, Training
 from mpexp.training.paired import PairedTrainer
 from mpexp.training.progress import Silent
-from tests.small import data, stack
+from tests.small import data, stack, tensorflow_only
 
 
 @pytest.mark.parametrize(("step", "steps_trained"), [(2, 4), (3, 3)], ids=["the last skip", "another step"])
@@ -26,3 +29,26 @@ def test_the_state_at_a_step_is_that_of_a_training_stopped_there(step, steps_tra
     for name in run.weight_names:
         np.testing.assert_array_equal(state[name], stopped[name])
         assert not np.array_equal(state[name], run.final_state[name])
+
+
+@tensorflow_only
+@pytest.mark.parametrize("built", [0, 1])
+def test_layers_that_only_the_step_builds_are_refused_with_the_way_out(built):
+    import tensorflow as tf
+
+    class Late(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.parts = [keras.layers.Dense(6), keras.layers.Dense(1)]
+            for part in self.parts[:built]:
+                part.build((None, 6))
+            self.compile("sgd")
+
+        def train_step(self, x):
+            with tf.GradientTape() as tape:
+                loss = keras.ops.mean(self.parts[1](self.parts[0](x)) ** 2)
+            self.optimizer.apply(tape.gradient(loss, self.trainable_weights), self.trainable_weights)
+            return {"loss": loss}
+
+    with pytest.raises(ModelError, match="Build its layers in the builder"):
+        mpexp.audit(Late, data()[0], "mixed_bfloat16")
