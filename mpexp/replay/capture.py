@@ -270,6 +270,6 @@ def with_dtypes(evidence: Evidence, run: Capture) -> Evidence:
         dtypes=tuple(dtypes),
         first_loss=run.loss,
         heads={run.producer(output) or runner.model.name: dtype_of(output) for output in run.outputs},
-        weight_dtypes={name: variable.dtype for name, variable in runner.variables.items() if variable.trainable},
+        weight_dtypes={name: variable.dtype for name, variable in runner.weights.items()},
         non_finite_outputs=float(np.mean(~np.isfinite(values))) if values.size else None,
     )
