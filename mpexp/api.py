@@ -1,20 +1,25 @@
-"""`mpexp.audit` and `mpexp.scan`, without Hydra, MLflow or files."""
+"""`mpexp.audit`, `mpexp.scan` and `mpexp.diagnose`, without Hydra, MLflow or result files."""
 
+import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import keras
 
+from mpexp.auditing.incidents import diagnose_incident
 from mpexp.auditing.procedure import run_audit
 from mpexp.backend import select_device
 from mpexp.checks import Check
 from mpexp.checks.check import select
 from mpexp.data.dataset import Dataset
+from mpexp.errors import MpexpError
 from mpexp.keras_support.building import Builder, require_builder
 from mpexp.report import Report
 from mpexp.reports.messages import ProgressBar
 from mpexp.settings import Policy, Training, chosen_execution
 from mpexp.training.paired import PairedTrainer
+from mpexp.watching.incident import Incident
 
 
 def audit(
@@ -90,3 +95,23 @@ def scan(
     trainer = PairedTrainer(build, Dataset(data, steps_per_epoch=steps), training, select_device(device), trains=False)
     with ProgressBar(f"scan of {policy}", animate=progress, log_stages=False) as bar:
         return run_audit(trainer, precision, selected, repair, bar)
+
+
+def diagnose(
+    build: Builder,
+    incident: str | os.PathLike[str] | None,
+    *,
+    repair: bool = True,
+    device: str = "auto",
+    progress: bool = True,
+) -> Report:
+    """Replays the step that a `PrecisionMonitor` saved, in float32 and under the run's policy, and names the cause.
+
+    `build` is the run's builder. The verdict is `fail` with a culprit, or `error` where the precision is not the cause.
+    """
+    require_builder(build)
+    if incident is None:
+        raise MpexpError("There is no incident to diagnose: no step went wrong, or the monitor had no incident_dir.")
+    saved = Incident.load(Path(incident).expanduser())
+    with ProgressBar(f"diagnosis of step {saved.step:,}", animate=progress, log_stages=False) as bar:
+        return diagnose_incident(build, saved, select_device(device), repair, bar)

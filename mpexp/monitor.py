@@ -1,13 +1,28 @@
-"""A callback that watches gradients and loss scaling during an ordinary training run."""
+"""A callback that watches gradients, loss scaling and magnitudes during an ordinary training run."""
 
+import math
+import os
 import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
 
 from mpexp import backend
+from mpexp.backend.probes import MAGNITUDES, Probes
 from mpexp.backend.protocol import StepGradients
+from mpexp.errors import MpexpError
+from mpexp.keras_support.building import policy_of
+from mpexp.keras_support.internals import replaced
+from mpexp.keras_support.logs import logged_loss, loss_names
+from mpexp.numerics.formats import format_of
+from mpexp.watching.headroom import Headroom, Underflow
+from mpexp.watching.recorder import Recorder, require_writable
+
+HOOKS = "_mpexp_hooks"
 
 
 class LossScaleWarning(RuntimeWarning):
@@ -19,30 +34,112 @@ class PrecisionMonitor(keras.callbacks.Callback):
 
     An epoch logs its last step. With `per_weight`, `grad_norm/<where>/<weight name>` is logged too. List the monitor
     before the callbacks that read its logs. It warns once if skipped steps drive the scale under `collapse_below`.
+
+    With `headroom` it logs the least `headroom` in bits (for an epoch, the least of its steps) and the largest share
+    of a gradient's `underflow`, and gives a `HeadroomWarning` before a layer overflows. `per_layer` implies it, and
+    adds `headroom/<where>` and `underflow/<where>`.
+
+    With `incident_dir`, the first step that goes wrong is saved there for `mpexp.diagnose`, and `incident` is its
+    folder. `stop_on_incident` then ends the training.
     """
 
-    def __init__(self, per_weight: bool = False, collapse_below: float = 1.0) -> None:
+    def __init__(
+        self,
+        per_weight: bool = False,
+        collapse_below: float = 1.0,
+        *,
+        headroom: bool = False,
+        per_layer: bool = False,
+        incident_dir: str | os.PathLike[str] | None = None,
+        stop_on_incident: bool = False,
+    ) -> None:
         super().__init__()
-        self.per_weight = per_weight
-        self.collapse_below = collapse_below
+        if stop_on_incident and incident_dir is None:
+            raise MpexpError("stop_on_incident needs a place for the incident. Give incident_dir too.")
+        self.per_weight, self.collapse_below = per_weight, collapse_below
+        self.headroom, self.per_layer = headroom or per_layer, per_layer
+        self.incident_dir = None if incident_dir is None else Path(incident_dir).expanduser()
+        self.stop_on_incident = stop_on_incident
+        self._recorder: Recorder | None = None
+
+    @property
+    def incident(self) -> Path | None:
+        """Of the latest `fit`."""
+        return self._recorder.path if self._recorder else None
 
     def on_train_begin(self, logs: dict[str, Any] | None = None) -> None:
-        model = self.model
+        model = self._watched = self.model
+        framework = backend.active()
+        if self.incident_dir:
+            require_writable(self.incident_dir)
         # A `fit` that raised never reached `on_train_end`.
         _release(model)
-        self._tap = model.__dict__["_mpexp_tap"] = backend.active().tap_gradients(model)
-        model.make_train_function(force=True)
-        self._tap.attach()
-        self._skipped, self._warned = 0, False
+        hooks = vars(model)[HOOKS] = ExitStack()
+        tiny = format_of(policy_of(model).compute_dtype).smallest_normal if self.headroom else None
+        self._tap = framework.tap_gradients(model, tiny)
+        hooks.callback(self._tap.close)
+        if self.headroom:
+            self._probes = Probes(model)
+            self._headroom = Headroom(self._probes.slots, model.name, self.per_layer)
+            self._underflow = Underflow(self.per_layer)
+            hooks.enter_context(replaced(model, "train_step", lambda step: framework.probed(model, step, self._probes)))
+        self._steps, self._skipped, self._warned, self._recorder = 0, 0, False, None
         self._latest: dict[str, float] = {}
+        self._least: dict[str, float] = {}
+
+        def make() -> None:
+            model.make_train_function(force=True)
+            self._tap.attach()
+
+        self._stepwise = bool(self.headroom or self.incident_dir or model.steps_per_execution == 1)
+        if not self._stepwise:
+            make()
+            return
+        stepper = framework.step_by_step(model, make, self._step)
+        if self.incident_dir:
+            params = self.params or {}
+            planned = params.get("steps") and params["steps"] * params["epochs"]
+            self._recorder = Recorder(model, stepper, self.incident_dir, planned)
 
     def on_train_batch_end(self, batch: int, logs: dict[str, Any] | None = None) -> None:
-        step = self._tap.read()
-        self._skipped += step.skipped
-        self._latest = step_metrics(step, tuple(self._tap.weights) if self.per_weight else (), self._skipped)
+        if not self._stepwise:
+            self._count(self._tap.read())
         if logs is not None:
             logs.update(self._latest)
-        if step.skipped and step.loss_scale < self.collapse_below and not self._warned:
+
+    def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
+        least, self._least = self._least, {}
+        if logs is not None:
+            logs.update(self._latest | least)
+
+    def on_train_end(self, logs: dict[str, Any] | None = None) -> None:
+        _release(self.model)
+
+    def _step(self, batch: Any, run: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        step, recorder = self._steps, self._recorder
+        if recorder:
+            recorder.before(step, batch)
+        logs = run()
+        gradients, self._steps = self._tap.read(), step + 1
+        collapsed = self._count(gradients)
+        if self.headroom:
+            bits = self._headroom.add(step, np.asarray(logs.pop(MAGNITUDES)))
+            self._latest |= bits | self._underflow.logs(gradients, self._tap.weights, self._probes.slots)
+            self._least = {name: min(value, self._least.get(name, math.inf)) for name, value in bits.items()}
+        if recorder:
+            overall = {name: value for name, value in self._latest.items() if "/" not in name}
+            record = {"step": step, "loss": logged_loss(logs) if loss_names(logs) else 0.0, **overall}
+            overflowed = self._headroom.overflowed if self.headroom else None
+            if recorder.after(record, bool(gradients.skipped), collapsed, overflowed) and self.stop_on_incident:
+                self._watched.stop_training = True
+        return logs
+
+    def _count(self, step: StepGradients) -> bool:
+        """Returns whether the scale has collapsed."""
+        self._skipped += step.skipped
+        self._latest = step_metrics(step, tuple(self._tap.weights) if self.per_weight else (), self._skipped)
+        collapsed = bool(step.skipped and step.loss_scale < self.collapse_below)
+        if collapsed and not self._warned:
             self._warned = True
             warnings.warn(
                 f"The loss scale collapsed to {step.loss_scale:g} after {self._skipped} skipped steps: gradients are "
@@ -50,26 +147,20 @@ class PrecisionMonitor(keras.callbacks.Callback):
                 LossScaleWarning,
                 stacklevel=2,
             )
-
-    def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
-        if logs is not None:
-            logs.update(self._latest)
-
-    def on_train_end(self, logs: dict[str, Any] | None = None) -> None:
-        _release(self.model)
+        return collapsed
 
 
 def step_metrics(step: StepGradients, weight_names: tuple[str, ...], skipped_steps: int) -> dict[str, float]:
-    norms = step.norms.astype(np.float64)
+    norms = step.norms.tolist()
     return {
-        "grad_norm": float(np.sqrt(norms @ norms)),
-        **{f"grad_norm/{name}": norm for name, norm in zip(weight_names, norms.tolist(), strict=False)},
+        "grad_norm": math.hypot(*norms),
+        **{f"grad_norm/{name}": norm for name, norm in zip(weight_names, norms, strict=False)},
         "loss_scale": step.loss_scale,
         "skipped_steps": skipped_steps,
     }
 
 
 def _release(model: keras.Model) -> None:
-    if tap := vars(model).pop("_mpexp_tap", None):
-        tap.close()
+    if hooks := vars(model).pop(HOOKS, None):
+        hooks.close()
         model.make_train_function(force=True)

@@ -3,8 +3,8 @@
 from mpexp.checks import Needs
 from mpexp.evidence import Evidence
 from mpexp.keras_support import internals
+from mpexp.keras_support.logs import loss_names
 from mpexp.report import TRAINING, Coverage
-from mpexp.training.recorders import loss_names
 from mpexp.training.runner import Runner
 
 STOPPED, UNASKED = "The audit stopped at a fault before it.", "None of the chosen checks asks for it."

@@ -66,7 +66,7 @@ def run_audit(
         run = found.evidence.candidate and replace(found.evidence.candidate, final_state={}, last_update={})
         return replace(found, evidence=replace(found.evidence, candidate=run))
 
-    with _isolated(device) as stand_ins:
+    with _isolated(device, trainer.masks_in) as stand_ins:
         observer.begin("building", None)
         with _float32_errors(trainer):
             check_pins(policy, trainer.reference.model)
@@ -134,14 +134,15 @@ def _conclude(report: Report, diagnosis: Diagnosis, cautions: list[str | None]) 
 
 
 @contextmanager
-def _isolated(device: backend.Device) -> Iterator[set[str]]:
+def _isolated(device: backend.Device, masks_in: str) -> Iterator[set[str]]:
     """Everything global that an audit sets, put back afterwards. Gives the backend's cautions."""
     with (
         preserved_random_state(),
         backend.active().preserved_seed(),
         internals.audit_scope(),
         backend.active().running_on(device.kind) as cautions,
-        paired_draws(),
+        backend.active().on_one_device(),
+        paired_draws(masks_in),
         np.errstate(all="ignore"),
         _each_warning_once(),
         internals.operations_at_their_lines(),

@@ -3,7 +3,13 @@
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
+
+from mpexp.backend.protocol import StepGradients
+
+SAMPLE = 256
+"""Evenly spaced values of each gradient, in which underflow is counted."""
 
 
 def optimizers_of(model: keras.Model) -> list[keras.Optimizer]:
@@ -23,11 +29,51 @@ def by_slot(gradients: list[Any], weights: list[keras.Variable], slots: dict[int
     return {slots[id(weight)]: gradient for gradient, weight in pairs if gradient is not None and id(weight) in slots}
 
 
-def measure_gradients(optimizer: keras.Optimizer, gradients: list[Any]) -> tuple[Any, Any, Any]:
-    """Tensors for the unscaled norms, the loss scale, and 1 if the scaler will skip this update."""
+def loss_scale(optimizer: keras.Optimizer) -> Any:
     # Through the class, so that a hook on the optimizer sees only the step's own calls.
-    scale = ops.cast(type(optimizer).scale_loss(optimizer, ops.ones((), "float32")), "float32")
+    return ops.cast(type(optimizer).scale_loss(optimizer, ops.ones((), "float32")), "float32")
+
+
+def measure_gradients(gradients: list[Any], scale: Any, tiny: float | None = None) -> Any:
+    """A row for each: its unscaled norm and, with `tiny`, the two counts of `StepGradients.underflows`."""
     # The square of a scaled gradient overflows float16.
-    norms = ops.stack([ops.sqrt(ops.sum(ops.square(ops.cast(g, "float32")))) for g in gradients]) / scale
-    skipped = ops.logical_and(is_dynamic(optimizer), ops.logical_not(ops.all(ops.isfinite(norms))))
-    return norms, scale, ops.cast(skipped, "float32")
+    wide = [ops.cast(gradient, "float32") for gradient in gradients]
+    columns = [ops.sqrt(ops.stack([ops.sum(ops.square(gradient)) for gradient in wide])) / scale]
+    if tiny is not None:
+        sizes = ops.abs(ops.stack([_sample(gradient) for gradient in wide]))
+        subnormal = ops.logical_and(sizes > 0, sizes < tiny)
+        columns += [ops.sum(ops.cast(chosen, "float32"), axis=1) for chosen in (subnormal, sizes > 0)]
+    return ops.stack(columns, axis=1)
+
+
+def was_skipped(rows: Any, before: Any, after: Any) -> Any:
+    """1 or 0, from the loss scale around the update. Under `tf.distribute` a scaler may apply an infinite gradient."""
+    return ops.cast(ops.logical_and(after <= before / 2, ops.logical_not(ops.all(ops.isfinite(rows)))), "float32")
+
+
+def blank_record(weights: int, tiny: float | None) -> np.ndarray:
+    """The loss scale, the count of skips, and the rows of `measure_gradients`. One array is one transfer."""
+    return np.array([1.0, 0.0] + [0.0] * weights * row_width(tiny), np.float32)
+
+
+def row_width(tiny: float | None) -> int:
+    return 1 if tiny is None else 3
+
+
+def places_of(slots: list[int], tiny: float | None) -> np.ndarray:
+    """In the record: the scale, the skips, and then the rows of these weights."""
+    width = row_width(tiny)
+    return np.array([0, 1, *(2 + slot * width + column for slot in slots for column in range(width))], np.int32)
+
+
+def read_record(record: np.ndarray, skipped: int, tiny: float | None) -> StepGradients:
+    rows = record[2:].reshape(-1, row_width(tiny))
+    return StepGradients(rows[:, 0], float(record[0]), skipped, None if tiny is None else rows[:, 1:])
+
+
+def _sample(gradient: Any) -> Any:
+    """Filled up with zeros, which count for nothing."""
+    flat = ops.reshape(gradient, (-1,))
+    # An odd stride does not stay in one column of a kernel.
+    sample = flat[:: (flat.shape[0] or 0) // SAMPLE | 1][:SAMPLE]
+    return ops.concatenate([sample, ops.zeros(SAMPLE, "float32")])[:SAMPLE]

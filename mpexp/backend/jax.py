@@ -4,7 +4,7 @@ import math
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib.util import find_spec
 from typing import Any
 
@@ -14,14 +14,13 @@ import numpy as np
 from jax._src.lax import lax as lowerings
 from jax.extend import core
 
-from mpexp.backend.gradients import by_slot, measure_gradients, optimizers_of
-from mpexp.backend.protocol import Backend, Function, Gpu, GradientTap, Operation, StepGradients
-from mpexp.keras_support.internals import optimizer_weights, passes_through_layer, replaced
-from mpexp.keras_support.paths import trained_paths
+from mpexp.backend.jax_taps import LogsTap, StateStepper, probed, probed_eagerly
+from mpexp.backend.probes import Probes
+from mpexp.backend.protocol import Around, Backend, Function, Gpu, GradientTap, Operation, Stepper
+from mpexp.keras_support.internals import passes_through_layer, replaced, without_distribution
 from mpexp.parts.sources import stack_lines, telling_line
 from mpexp.settings import Execution
 
-LOG_KEY = "mpexp_gradients"
 PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 
 
@@ -153,77 +152,26 @@ class JaxBackend:
         groups = model.trainable_variables, model.non_trainable_variables
         return model.predict_step(tuple([variable.value for variable in group] for group in groups), data)[0]
 
-    def tap_gradients(self, model: keras.Model) -> GradientTap:
-        return LogsTap(model)
+    def tap_gradients(self, model: keras.Model, tiny: float | None = None) -> GradientTap:
+        return LogsTap(model, tiny)
+
+    def probed(self, model: keras.Model, train_step: Function, probes: Probes) -> Function:
+        return (probed if model.jit_compile and not model.run_eagerly else probed_eagerly)(train_step, probes)
+
+    def step_by_step(self, model: keras.Model, make: Callable[[], None], around: Around) -> Stepper:
+        return StateStepper(model, make, around)
+
+    @contextmanager
+    def on_every_device(self, kind: str) -> Iterator[int]:
+        devices = jax.local_devices(backend=kind)
+        with keras.distribution.DataParallel(devices=devices).scope() if len(devices) > 1 else nullcontext():
+            yield len(devices)
+
+    def on_one_device(self) -> AbstractContextManager[None]:
+        return without_distribution()
 
 
 BACKEND: Backend = JaxBackend()
-
-
-class LogsTap:
-    """Carries its record out of the step in its logs."""
-
-    def __init__(self, model: keras.Model) -> None:
-        self._model, self.weights = model, trained_paths(model)
-        self._slots = {id(weight): slot for slot, weight in enumerate(self.weights.values())}
-        self._blank = np.array([0.0] * len(self.weights) + [1.0, 0.0], np.float32)
-        self._traced: Any = self._blank
-        self._latest: Any = self._blank
-        self._skips_in_group: list[int] = []
-        self.updates: set[tuple[int, ...]] = set()
-        self._hooks = ExitStack()
-        self._hooks.enter_context(replaced(model, "train_step", self._logging))
-        for optimizer in optimizers_of(model):
-            self._hooks.enter_context(replaced(optimizer, "stateless_apply", self._observed))
-
-    def read(self) -> StepGradients:
-        values = np.asarray(self._latest)
-        skipped = int(values[-1])
-        if self._model.steps_per_execution > 1:
-            jax.effects_barrier()
-            skipped = sum(self._skips_in_group)
-            self._skips_in_group.clear()
-        return StepGradients(values[:-2], float(values[-2]), skipped)
-
-    def attach(self) -> None:
-        train_function = self._model.train_function
-
-        def without_record(state: Any, iterator: Any) -> Any:
-            logs, state = train_function(state, iterator)
-            self._latest = logs.pop(LOG_KEY)
-            return logs, state
-
-        self._model.train_function = without_record
-
-    def close(self) -> None:
-        self._hooks.close()
-
-    def _logging(self, train_step: Function) -> Function:
-        def step(state: Any, data: Any) -> Any:
-            self._traced = jax.numpy.asarray(self._blank)
-            logs, state = train_step(state, data)
-            traced, self._traced = self._traced, self._blank
-            if self._model.steps_per_execution > 1:
-                # Only the last logs of a group of steps come out.
-                jax.debug.callback(lambda count: self._skips_in_group.append(int(count)), traced[-1])
-            return {**logs, LOG_KEY: traced}, state
-
-        return step
-
-    def _observed(self, apply: Function) -> Function:
-        optimizer = apply.__self__  # type: ignore[attr-defined]
-
-        def observed(optimizer_variables: Any, grads: Any, trainable_variables: Any) -> Any:
-            weights = optimizer_weights(optimizer)
-            if given := by_slot(grads, weights, self._slots):
-                self.updates.add(tuple(given))
-                with keras.StatelessScope(list(zip(optimizer.variables, optimizer_variables, strict=True))):
-                    norms, scale, skipped = measure_gradients(optimizer, list(given.values()))
-                record = jax.numpy.asarray(self._traced)
-                self._traced = record.at[np.array(list(given))].set(norms).at[-2].set(scale).at[-1].add(skipped)
-            return apply(optimizer_variables, grads, trainable_variables)
-
-        return observed
 
 
 @contextmanager

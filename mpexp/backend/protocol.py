@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import keras
 import numpy as np
 
+from mpexp.backend.probes import Probes
 from mpexp.settings import Execution
 
 Function = Callable[..., Any]
@@ -23,6 +24,8 @@ class StepGradients:
     loss_scale: float
     skipped: int
     """The updates that the loss scaler dropped since the last reading."""
+    underflows: np.ndarray | None = None
+    """(weights, 2): in a sample of each scaled gradient, how many values are subnormal, and how many are not zero."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,20 @@ class GradientTap(Protocol):
     def read(self) -> StepGradients: ...
 
     def close(self) -> None: ...
+
+
+Around = Callable[[Any, Callable[[], dict[str, Any]]], dict[str, Any]]
+"""Gets a batch, and a function that takes one training step on it and returns the logs. Returns those logs."""
+
+
+class Stepper(Protocol):
+    """Reads a model in the middle of its `train_function`."""
+
+    def copier(self, variables: list[keras.Variable]) -> Callable[[], list[Any]]:
+        """A function that gives their values as tensors which no later step alters."""
+
+    def to_array(self, tensor: Any) -> np.ndarray:
+        """A part of a batch, dense, with the rows of every device."""
 
 
 class Backend(Protocol):
@@ -124,4 +141,17 @@ class Backend(Protocol):
     def eager_predict_step(self, model: keras.Model, data: Any) -> Any:
         """The outputs of one step."""
 
-    def tap_gradients(self, model: keras.Model) -> GradientTap: ...
+    def tap_gradients(self, model: keras.Model, tiny: float | None = None) -> GradientTap:
+        """With `tiny`, the smallest normal number, it also counts what underflows."""
+
+    def probed(self, model: keras.Model, train_step: Function, probes: Probes) -> Function:
+        """A training step that also logs the largest magnitude at each of the `probes`, under `MAGNITUDES`."""
+
+    def step_by_step(self, model: keras.Model, make: Callable[[], None], around: Around) -> Stepper:
+        """Has `make` make the `train_function`, and sends each step through `around`, also those of a group."""
+
+    def on_every_device(self, kind: str) -> AbstractContextManager[int]:
+        """Models made and trained inside share each batch between the local devices. Gives their number."""
+
+    def on_one_device(self) -> AbstractContextManager[None]:
+        """Takes the effect from a distribution that a builder asks for."""

@@ -5,25 +5,23 @@ import math
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context, record
-from tensorflow.python.framework import op_callbacks
 
-from mpexp.backend.gradients import by_slot, measure_gradients, optimizers_of
-from mpexp.backend.protocol import Backend, Function, Gpu, GradientTap, Operation, StepGradients
+from mpexp.backend.probes import Probes
+from mpexp.backend.protocol import Around, Backend, Function, Gpu, GradientTap, Operation, Stepper
+from mpexp.backend.tensorflow_taps import IteratorStepper, VariableTap, op_callback, probed
+from mpexp.errors import MpexpError
 from mpexp.keras_support.internals import (
     DirectFeed,
-    optimizer_weights,
     passes_through_layer,
     replaced,
-    takes_direct_feed,
 )
-from mpexp.keras_support.paths import trained_paths
 from mpexp.parts.sources import stack_lines, telling_line
 from mpexp.settings import Execution
 
@@ -112,7 +110,7 @@ class TensorFlowBackend:
                 name, in_layer = kind.removesuffix("V2").lower(), bool(backward) or passes_through_layer(lines, callers)
                 seen.append(Operation(name, numbers(inputs), numbers(outputs), source, in_layer))
 
-        with _op_callback(note):
+        with op_callback(note):
             function()
         return seen
 
@@ -123,7 +121,7 @@ class TensorFlowBackend:
             if graph is None and (count := _multiply_adds(kind, inputs, attrs, outputs)):
                 counts[outputs[0].dtype.name] += count
 
-        with _op_callback(note):
+        with op_callback(note):
             function()
         return counts
 
@@ -137,7 +135,7 @@ class TensorFlowBackend:
     def unfused(self, function: Function) -> Function:
         @tf.function(autograph=False, reduce_retracing=True)
         def traced(*args: Any) -> Any:
-            with _op_callback(_widen):
+            with op_callback(_widen):
                 return function(*args)
 
         return traced
@@ -159,7 +157,7 @@ class TensorFlowBackend:
         return lambda *arrays: (eager if execution == Execution.EAGER else loop)(*map(tf.constant, arrays))
 
     def feed(self, model: keras.Model, batches: keras.utils.PyDataset) -> Any:
-        return DirectFeed(batches, tf.constant) if takes_direct_feed(model) else batches
+        return DirectFeed(batches, tf.constant)
 
     def reshuffling(self, arrays: Any, batch_size: int, seed: int) -> tf.data.Dataset:
         """Once there is a global seed, `fit` gives arrays the same order in every epoch."""
@@ -187,75 +185,29 @@ class TensorFlowBackend:
     def eager_predict_step(self, model: keras.Model, data: Any) -> Any:
         return model.predict_step(data)
 
-    def tap_gradients(self, model: keras.Model) -> GradientTap:
-        return VariableTap(model)
+    def tap_gradients(self, model: keras.Model, tiny: float | None = None) -> GradientTap:
+        return VariableTap(model, tiny)
+
+    def probed(self, model: keras.Model, train_step: Function, probes: Probes) -> Function:
+        return probed(train_step, probes)
+
+    def step_by_step(self, model: keras.Model, make: Callable[[], None], around: Around) -> Stepper:
+        return IteratorStepper(model, make, around)
+
+    @contextmanager
+    def on_every_device(self, kind: str) -> Iterator[int]:
+        devices = tf.config.list_logical_devices(kind.upper())
+        with tf.distribute.MirroredStrategy(devices).scope() if len(devices) > 1 else nullcontext():
+            yield len(devices)
+
+    def on_one_device(self) -> AbstractContextManager[None]:
+        if tf.distribute.has_strategy():
+            raise MpexpError("An audit runs on one device. Call it outside the strategy's scope.")
+        owner = next(kind for kind in tf.distribute.Strategy.__mro__ if "scope" in vars(kind))
+        return replaced(owner, "scope", lambda _: lambda strategy: nullcontext(strategy))
 
 
 BACKEND: Backend = TensorFlowBackend()
-
-
-class VariableTap:
-    def __init__(self, model: keras.Model) -> None:
-        self._model = model
-        self.weights: dict[str, keras.Variable] = {}
-        self._slots: dict[int, int] = {}
-        # The norms, then the loss scale and the count of skipped updates: one variable is one transfer.
-        self._record = tf.Variable([1.0, 0.0], trainable=False)
-        self._watch_new_weights()
-        self._skipped = 0
-        self.updates: set[tuple[int, ...]] = set()
-        self._hooks = ExitStack()
-        for optimizer in optimizers_of(model):
-            self._hooks.enter_context(replaced(optimizer, "apply", self._observed))
-
-    def read(self) -> StepGradients:
-        # `Variable.numpy` takes several times as long, which shows at every step of a small model.
-        values = tf.raw_ops.ReadVariableOp(resource=self._record.handle, dtype=tf.float32).numpy()
-        before, self._skipped = self._skipped, int(values[-1])
-        return StepGradients(values[:-2], float(values[-2]), self._skipped - before)
-
-    def attach(self) -> None:
-        """The record is a variable, so it needs no way out of the step."""
-
-    def close(self) -> None:
-        self._hooks.close()
-
-    def _watch_new_weights(self) -> None:
-        """On TensorFlow, `fit` leaves it to the first step to build the model."""
-        if new := {
-            name: weight for name, weight in trained_paths(self._model).items() if id(weight) not in self._slots
-        }:
-            self.weights |= new
-            self._slots = {id(weight): slot for slot, weight in enumerate(self.weights.values())}
-            with tf.init_scope():
-                values = tf.concat([self._record[:-2], tf.zeros(len(new)), self._record[-2:]], axis=0)
-                self._record = tf.Variable(values, trainable=False)
-
-    def _observed(self, apply: Function) -> Function:
-        optimizer = apply.__self__  # type: ignore[attr-defined]
-
-        @tf.autograph.experimental.do_not_convert
-        def observed(grads: Any, trainable_variables: Any = None) -> Any:
-            weights = optimizer_weights(optimizer) if trainable_variables is None else trainable_variables
-            if any(id(weight) not in self._slots for weight in weights):
-                self._watch_new_weights()
-            if given := by_slot(grads, weights, self._slots):
-                self.updates.add(tuple(given))
-                norms, scale, skipped = measure_gradients(optimizer, [_dense(g) for g in given.values()])
-                slots = [[slot] for slot in (*given, len(self._slots), len(self._slots) + 1)]
-                values = tf.concat([norms, [scale, self._record[-1] + skipped]], axis=0)
-                self._record.assign(tf.tensor_scatter_nd_update(self._record, slots, values))
-            return apply(grads, trainable_variables)
-
-        return observed
-
-
-def _dense(gradient: Any) -> Any:
-    """Adds up repeated rows of a sparse gradient, without allocating the rows it leaves out."""
-    if not isinstance(gradient, tf.IndexedSlices):
-        return gradient
-    _, rows = tf.unique(gradient.indices)
-    return tf.math.unsorted_segment_sum(tf.cast(gradient.values, tf.float32), rows, tf.size(rows))
 
 
 def _forward_line(forward: list[tuple[str, tuple, str]]) -> str | None:
@@ -297,15 +249,3 @@ def _widen(kind: str, inputs: tuple, attrs: tuple, outputs: tuple, op_name: Any 
         wide = [tf.cast(tensor, tf.float32) if tensor.dtype == half else tensor for tensor in op.inputs]
         result = tf.cast(graph.create_op(kind, wide, [tf.float32], attrs=attributes).outputs[0], half)
     return [result]
-
-
-@contextmanager
-def _op_callback(callback: Function) -> Iterator[None]:
-    def named(kind: str | bytes, *details: Any, **options: Any) -> Any:
-        return callback(tf.compat.as_str(kind), *details, **options)  # Some operations give their name as bytes.
-
-    op_callbacks.add_op_callback(named)
-    try:
-        yield
-    finally:
-        op_callbacks.remove_op_callback(named)

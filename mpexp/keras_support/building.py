@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import keras
 import numpy as np
@@ -24,6 +25,9 @@ from mpexp.settings import FLOAT32, Policy
 Builder = Callable[[], keras.Model]
 Identity = tuple[str, str, int]
 """Class, name and how many such came before: what tells a layer's twin in another build."""
+
+
+_POLICIES: WeakKeyDictionary[keras.Model, Policy] = WeakKeyDictionary()
 
 
 class Origin(NamedTuple):
@@ -83,6 +87,7 @@ class Construction:
         if all(layer.built for layer in layer_paths(model).values()) and model.built:
             check_pins(self.policy, model)
         _set_loss_scale(model, self.policy.loss_scale)
+        _POLICIES[model] = self.policy
         return model
 
     def _pinned_layers(self, model: keras.Model) -> list[keras.Layer]:
@@ -135,6 +140,13 @@ class Construction:
         for layer in layers:
             pin_layer(layer)
         return layers
+
+
+def policy_of(model: keras.Model) -> Policy:
+    """What it was built under: by mpexp, or else the half-precision policy of most of its layers."""
+    names = Counter(layer.dtype_policy.name for layer in (model, *layer_paths(model).values()))
+    halves = [name for name, _ in names.most_common() if name.removeprefix("mixed_") in HALF]
+    return _POLICIES.get(model) or Policy(next(iter(halves), "float32"))
 
 
 def require_builder(build: Builder) -> None:

@@ -170,9 +170,20 @@ class DirectFeed(DataAdapter):
             yield keras.tree.map_structure(self._convert, self._batches[index], none_is_leaf=False)
 
 
-def takes_direct_feed(model: keras.Model) -> bool:
-    """A distribution strategy needs a real dataset."""
-    return model._distribute_strategy is None
+def has_strategy(model: keras.Model) -> bool:
+    """Whether it was made in the scope of a `tf.distribute` strategy."""
+    return getattr(model, "_distribute_strategy", None) is not None
+
+
+@contextmanager
+def without_distribution() -> Iterator[None]:
+    """Keras sees no `keras.distribution`, whether it was set before or is set inside."""
+
+    def wrap(read: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda name, *args, **kwargs: None if name == "distribution" else read(name, *args, **kwargs)
+
+    with _global_attributes(distribution=None), replaced(global_state, "get_global_attribute", wrap):
+        yield
 
 
 @contextmanager
@@ -313,6 +324,10 @@ def audit_scope() -> Iterator[None]:
     seeds = {GLOBAL_SEED_GENERATOR: None, GLOBAL_RANDOM_SEED: None}
     with _global_attributes(traceback_filtering=False, object_name_uids=names, **seeds):
         yield
+
+
+def unseeded_generator() -> keras.random.SeedGenerator | None:
+    return global_state.get_global_attribute(GLOBAL_SEED_GENERATOR)
 
 
 def use_for_unseeded_draws(generator: keras.random.SeedGenerator) -> None:

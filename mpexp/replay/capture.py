@@ -15,6 +15,7 @@ from keras import ops, tree
 from mpexp import backend
 from mpexp.evidence import Evidence, LayerDtypes
 from mpexp.keras_support import internals
+from mpexp.keras_support.logs import logged_loss
 from mpexp.keras_support.tensors import (
     as_tensors,
     dtype_of,
@@ -27,7 +28,6 @@ from mpexp.keras_support.tensors import (
 )
 from mpexp.numerics.formats import format_of
 from mpexp.training.batches import Batch, rows_of
-from mpexp.training.recorders import logged_loss
 from mpexp.training.runner import Runner
 
 MODEL, LOSS = "", "/loss"

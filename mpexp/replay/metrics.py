@@ -12,6 +12,7 @@ from mpexp import backend
 from mpexp.errors import tolerated
 from mpexp.evidence import Gap, Mechanism, MetricGap, Run, State
 from mpexp.keras_support import internals
+from mpexp.keras_support.logs import loss_names
 from mpexp.keras_support.tensors import as_tensors, is_float
 from mpexp.numerics.closeness import relative_error, widen
 from mpexp.numerics.formats import Format
@@ -21,7 +22,6 @@ from mpexp.replay.shaking import SHAKE, Shaker
 from mpexp.settings import Execution
 from mpexp.training.batches import Batch
 from mpexp.training.paired import PairedTrainer
-from mpexp.training.recorders import loss_names
 from mpexp.training.runner import Runner
 
 CLOSER_LOOK = 0.01

@@ -7,7 +7,7 @@ from zipfile import BadZipFile
 
 from mpexp.errors import MpexpError
 from mpexp.evidence import State
-from mpexp.training.archives import load_archive, save_archive
+from mpexp.parts.archives import load_archive, save_archive
 
 CHECKPOINT_FILE = "checkpoint.npz"
 VERSION = 1

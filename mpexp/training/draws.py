@@ -12,9 +12,10 @@ from mpexp.numerics.formats import HALF, format_of
 
 
 @contextmanager
-def paired_draws() -> Iterator[None]:
+def paired_draws(masks_in: str = "float32") -> Iterator[None]:
+    """With `masks_in` a half dtype, both sides get the dropout masks that a run in that precision drew."""
     with (
-        replaced(random_functions, "dropout", _dropout),
+        replaced(random_functions, "dropout", lambda draw: _dropout(draw, masks_in)),
         replaced(random_functions, "uniform", _uniform),
         replaced(random_functions, "normal", _normal),
         replaced(random_functions, "truncated_normal", _normal),
@@ -27,11 +28,11 @@ def _half(dtype: Any) -> str | None:
     return name if name in HALF else None
 
 
-def _dropout(draw: Callable[..., Any]) -> Callable[..., Any]:
+def _dropout(draw: Callable[..., Any], masks_in: str) -> Callable[..., Any]:
     def dropout(inputs: Any, rate: float, noise_shape: Any = None, seed: Any = None) -> Any:
-        if not _half(inputs.dtype) or (isinstance(rate, int | float) and rate in (0, 1)):
+        if (_half(inputs.dtype) or "float32") == masks_in or (isinstance(rate, int | float) and rate in (0, 1)):
             return draw(inputs, rate, noise_shape, seed)
-        kept = draw(ops.ones_like(inputs, "float32"), rate, noise_shape, seed) > 0
+        kept = draw(ops.ones_like(inputs, masks_in), rate, noise_shape, seed) > 0
         return ops.where(kept, inputs / ops.cast(1 - rate, inputs.dtype), ops.zeros_like(inputs))
 
     return dropout

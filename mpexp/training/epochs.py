@@ -8,9 +8,9 @@ import numpy as np
 
 from mpexp.backend.gradients import optimizers_of
 from mpexp.errors import ModelError, MpexpError, tolerated
+from mpexp.keras_support.logs import logged_loss
 from mpexp.training.batches import Schedule, rows_of
 from mpexp.training.progress import Observer
-from mpexp.training.recorders import logged_loss
 
 Logs = dict[str, float]
 

@@ -15,6 +15,7 @@ from mpexp.data.dataset import Dataset
 from mpexp.errors import DataError, MpexpError, raise_if_out_of_memory
 from mpexp.keras_support import internals
 from mpexp.keras_support.building import Builder, Construction, check_pins, preserved_random_state
+from mpexp.keras_support.logs import logged_loss, loss_names
 from mpexp.keras_support.paths import layer_paths
 from mpexp.monitor import PrecisionMonitor
 from mpexp.report import Finding
@@ -23,7 +24,6 @@ from mpexp.training.batches import is_stream
 from mpexp.training.epochs import Logs, as_validation, learning_rate, numbers, require_monitored
 from mpexp.training.first_call import call_once, require_compiled
 from mpexp.training.progress import Observer
-from mpexp.training.recorders import logged_loss, loss_names
 from mpexp.training.resuming import Checkpointer, Keeping
 from mpexp.training.runner import state_of
 from mpexp.training.streams import Stream, open_streams

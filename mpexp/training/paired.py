@@ -17,6 +17,7 @@ from mpexp.errors import ModelError, raise_if_out_of_memory
 from mpexp.evidence import Run, State
 from mpexp.keras_support import internals
 from mpexp.keras_support.building import Builder, Construction, Origin
+from mpexp.keras_support.logs import logged_loss
 from mpexp.keras_support.paths import layer_paths
 from mpexp.monitor import PrecisionMonitor
 from mpexp.settings import FLOAT32, Execution, Policy, Training
@@ -26,7 +27,6 @@ from mpexp.training.epochs import Epochs, Logs, as_validation
 from mpexp.training.feed import Feed
 from mpexp.training.first_call import call_once, require_compiled
 from mpexp.training.progress import Observer, Silent
-from mpexp.training.recorders import logged_loss
 from mpexp.training.reuse import Reuse
 from mpexp.training.runner import Runner
 
@@ -43,6 +43,7 @@ class PairedTrainer:
         reuse: Reuse | None = None,
         trains: bool = True,
         callbacks: Callable[[], list[keras.callbacks.Callback]] | None = None,
+        feed: Feed | None = None,
     ) -> None:
         """Without `trains`, the models need no loss or optimizer, and only predict.
 
@@ -51,7 +52,9 @@ class PairedTrainer:
         self._callbacks = callbacks
         self._leader: list[Logs] | None = None
         self._build, self._dataset, self._reuse = build, dataset, reuse
-        self.training, self.device, self.feed = training, device, Feed(dataset, training, trains)
+        self.training, self.device, self.feed = training, device, feed or Feed(dataset, training, trains)
+        self.masks_in = "float32"
+        """The dtype in which both sides draw their dropout masks."""
         self._runners: dict[Policy, Runner] = {}
         self._rehearsal = Construction(FLOAT32)
         self._repeats: dict[tuple[float, int, frozenset[int]], dict[str, float]] = {}
@@ -63,8 +66,8 @@ class PairedTrainer:
         model = self._construct(construction)
         paths = {construction.identities[id(layer)]: path for path, layer in layer_paths(model).items()}
         paths[construction.identities[id(model)]] = model.name
-        fresh = Runner(model, self.feed)
-        start = fresh.state()
+        fresh = self._runner(model)
+        start = self._first_state(fresh)
         if self._reuse and (description := description_of(model)):
             self._runners = self._reuse(description)
             for runner in self._runners.values():
@@ -94,7 +97,7 @@ class PairedTrainer:
 
     def build_again(self, policy: Policy) -> Runner:
         """A model that shares nothing with the others."""
-        return Runner(self._construct(self.construction(policy)), self.feed)
+        return self._runner(self._construct(self.construction(policy)))
 
     def path_finder(self, construction: Construction) -> Callable[[keras.Layer], str | None]:
         """Names a candidate's layer after its float32 twin, which works even if the build never finished."""
@@ -104,7 +107,7 @@ class PairedTrainer:
         policy = construction.policy
         if policy in self._runners:
             return self._runners[policy]
-        runner = Runner(self._construct(construction), self.feed)
+        runner = self._runner(self._construct(construction))
         if self._reuse and not policy.keep_float32:
             self._runners[policy] = runner
         return runner
@@ -215,6 +218,12 @@ class PairedTrainer:
         modes = [mode for mode in available if mode != Execution.XLA or self.reference.supports_xla]
         compiled: list[Execution] = [mode for mode in modes if mode != Execution.EAGER]
         return modes if self.reference.prefers_eager or not compiled else compiled
+
+    def _runner(self, model: keras.Model) -> Runner:
+        return Runner(model, self.feed)
+
+    def _first_state(self, fresh: Runner) -> State:
+        return fresh.state()
 
     def _construct(self, construction: Construction) -> keras.Model:
         keras.utils.set_random_seed(int(self.training.seed))

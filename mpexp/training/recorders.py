@@ -1,20 +1,16 @@
 """The callbacks through which a `Runner` watches and steers Keras's loops, and what they read from the logs."""
 
-import re
 import time
-from collections.abc import Callable, Collection, Container
+from collections.abc import Callable, Container
 from typing import Any
 
 import keras
 import numpy as np
 
 from mpexp.backend.protocol import GradientTap, StepGradients
-from mpexp.errors import ModelError
+from mpexp.keras_support.logs import logged_loss
 from mpexp.monitor import step_metrics
 from mpexp.training.progress import Observer
-
-NOT_A_LOSS = re.compile(r"loss.?(scal|weight|factor)|(?<![a-z])scaled")
-"""Logs such as `loss_scale` and `scaled_loss`."""
 
 
 class BetweenSteps(keras.callbacks.Callback):
@@ -76,15 +72,3 @@ class EvaluationRecorder(keras.callbacks.Callback):
         """Undoes Keras's running mean. Every loss after a non-finite one is non-finite too."""
         with np.errstate(invalid="ignore"):
             return np.diff(np.array(self._means) * np.cumsum(rows), prepend=0) / rows
-
-
-def loss_names(logs: Collection[str]) -> list[str]:
-    """A custom step may name its loss otherwise, or log several that make up the whole."""
-    whole: list[str] = [name for name in ("loss", "total_loss") if name in logs]
-    return whole[:1] or [name for name in logs if "loss" in name and not NOT_A_LOSS.search(name)]
-
-
-def logged_loss(logs: dict[str, Any]) -> float:
-    if not (names := loss_names(logs)):
-        raise ModelError(f"The model's step logs {sorted(logs)}, but no loss. Return it under the key 'loss'.")
-    return sum(float(np.mean(np.asarray(logs[name], np.float64))) for name in names)

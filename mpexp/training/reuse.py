@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mpexp.evidence import Run
+from mpexp.parts.archives import load_archive, save_archive
 from mpexp.settings import Execution, Policy
-from mpexp.training.archives import load_archive, save_archive
 
 if TYPE_CHECKING:
     from mpexp.training.runner import Runner

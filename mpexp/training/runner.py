@@ -16,6 +16,7 @@ from mpexp.backend.protocol import Function
 from mpexp.errors import ModelError
 from mpexp.evidence import Run, State
 from mpexp.keras_support import internals
+from mpexp.keras_support.logs import logged_loss
 from mpexp.keras_support.paths import layer_paths, recurrent_paths, trained_paths, variable_paths
 from mpexp.numerics.formats import HALF
 from mpexp.settings import Execution
@@ -23,9 +24,11 @@ from mpexp.training.batches import Batch, Schedule, rows_of
 from mpexp.training.epochs import Epochs, as_validation
 from mpexp.training.feed import Feed
 from mpexp.training.progress import Observer, Silent
-from mpexp.training.recorders import BetweenSteps, EvaluationRecorder, TrainingRecorder, logged_loss
+from mpexp.training.recorders import BetweenSteps, EvaluationRecorder, TrainingRecorder
 
 BUILD = "Build its layers in the builder: call each once, or start a Sequential with keras.Input."
+UNSEEDED = "/unseeded"
+"""In a state, that of Keras's global random stream."""
 
 
 class Runner:
@@ -43,9 +46,7 @@ class Runner:
         for optimizer in self._optimizers:
             if not optimizer.built:
                 optimizer.build(model.trainable_variables)
-        # Most of an optimizer's state starts at zero, and needs no copy.
-        starts = ((variable, _read(variable)) for optimizer in self._optimizers for variable in optimizer.variables)
-        self._optimizer_start = [(variable, value if value.any() else None) for variable, value in starts]
+        self._note_start()
         self._unseeded = keras.random.SeedGenerator(0)
         if feed.trains:
             self._tap = backend.active().tap_gradients(model)
@@ -73,6 +74,19 @@ class Runner:
         """Whether there is one to differentiate outside the model's step. A scan makes one up."""
         return internals.has_loss(self.model) if self.feed.trains else internals.has_call(self.model)
 
+    @property
+    def slots(self) -> list[list[keras.Variable]]:
+        """The variables of each optimizer, without those of a loss scaler around it."""
+        return [list(getattr(optimizer, "inner_optimizer", optimizer).variables) for optimizer in self._optimizers]
+
+    def start_from(self, slots: list[tuple[keras.Variable, np.ndarray | None]], loss_scale: float) -> None:
+        """Every training then begins with these values in its optimizers."""
+        for variable, value in slots:
+            if value is not None:
+                variable.assign(ops.cast(value, variable.dtype))
+        self.set_loss_scale(loss_scale)
+        self._note_start()
+
     def state(self, earlier: State | None = None) -> State:
         """What has not changed since `earlier`, such as a frozen weight, shares its array."""
         return state_of(self.variables, earlier)
@@ -95,7 +109,7 @@ class Runner:
         for name, variable in self.variables.items():
             if name in state:
                 variable.assign(ops.cast(backend.active().shared(np.asarray(state[name])), variable.dtype))
-        self._unseeded.state.assign(np.array([seed % 2**31, 0]))
+        self._unseeded.state.assign(state.get(UNSEEDED, np.array([seed % 2**31, 0])))
         internals.use_for_unseeded_draws(self._unseeded)
 
     def train(
@@ -235,6 +249,11 @@ class Runner:
                 saved[:] = [np.array(variable.numpy()) for variable in variables]
 
         return between
+
+    def _note_start(self) -> None:
+        # Most of an optimizer's state starts at zero, and needs no copy.
+        starts = ((variable, _read(variable)) for optimizer in self._optimizers for variable in optimizer.variables)
+        self._optimizer_start = [(variable, value if value.any() else None) for variable, value in starts]
 
     def _reset_optimizers(self, loss_scale: float | None) -> None:
         if self._trained:

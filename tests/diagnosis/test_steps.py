@@ -6,7 +6,7 @@ import pytest
 from keras import layers, ops
 
 import mpexp
-from mpexp.training.recorders import logged_loss
+from mpexp.keras_support.logs import logged_loss
 from tests.small import blamed, data, line_of, statuses, tensorflow_only
 
 X = data()[0]

@@ -1,0 +1,129 @@
+"""Diagnoses an incident: an audit that starts where the run stood, and trains on the batch that it failed on."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import keras
+import numpy as np
+
+from mpexp.auditing.procedure import run_audit
+from mpexp.backend import Device
+from mpexp.checks.check import select
+from mpexp.data.dataset import Dataset, check_finite
+from mpexp.errors import DataError, ModelError
+from mpexp.evidence import State
+from mpexp.keras_support.building import Builder
+from mpexp.report import Culprit, Finding, Report
+from mpexp.settings import Execution, Training
+from mpexp.training.batches import Batch, Epoch, by_name, to_arrays
+from mpexp.training.feed import Feed
+from mpexp.training.paired import PairedTrainer
+from mpexp.training.progress import Observer
+from mpexp.training.runner import UNSEEDED, Runner
+from mpexp.watching.incident import Incident
+
+STEPS = 16
+"""On the one batch: enough for a loss scale of 2**15 to come down to 1, should a pin need that."""
+CHECKS = ("dtypes", "layer_error", "finite_loss", "skipped_steps", "gradient_scale", "step_scaling", "step_error")
+"""Those that mean something without a fresh start or a whole epoch."""
+NOT_THE_CAUSE = "so the precision is not the cause"
+SAME_MODEL = "Give the builder that the run used, with the same arguments and optimizer."
+
+
+def diagnose_incident(build: Builder, incident: Incident, device: Device, repair: bool, observer: Observer) -> Report:
+    """Never a pass: the run did fail."""
+    policy, event = incident.policy, f"The run had a {incident.reason} at step {incident.step:,}"
+    unexplained = Report("error", policy.name, 0, device.name, keras.backend.backend())
+    if policy.name == "float32":
+        return replace(unexplained, error=f"{event}. It was in float32, {NOT_THE_CAUSE}.")
+    batch = to_arrays((incident.batch,) if incident.bare else incident.batch)
+    try:
+        for name, array in by_name(batch).items():
+            check_finite(name, array)
+        trainer = IncidentTrainer(build, incident, batch, device)
+        report = run_audit(trainer, policy, select(CHECKS), repair, observer)
+    except DataError as error:
+        return replace(unexplained, error=f"{event}. Its batch fails in float32 too, {NOT_THE_CAUSE}. {error}")
+    if report.evidence is None:
+        advice = "Lower the learning rate, or check the data and the loss."
+        return replace(report, error=f"{event}. From there float32 fails too, {NOT_THE_CAUSE}. {advice}")
+    replayed = f"The steps here count from it, and all {STEPS} train on its batch."
+    if report.verdict == "fail":
+        return replace(report, findings=(Finding("incident", "fail", f"{event}. {replayed}"), *report.findings))
+    unseen = f"{event}, but the replay does not: it may depend on the device, the backend or a random draw."
+    if incident.overflowed is None:
+        advice = f"Diagnose it with {' and '.join(map(' '.join, incident.versions.items()))}, on the run's device."
+        return replace(report, verdict="error", error=f"{unseen} {advice}")
+    where = trainer.path_of(incident.overflowed["where"])
+    message = f"In the run, {incident.overflowed['what']} was the first value not to be finite."
+    findings = Finding("incident", "fail", unseen, where=where), *report.findings
+    return replace(
+        report, verdict="fail", error=None, findings=findings, culprits=(Culprit(where, "overflow", message),)
+    )
+
+
+class RecordedFeed(Feed):
+    """A batch as the step got it, so it must not pass through the model's own `fit` again."""
+
+    def __init__(self, batch: Batch, bare: bool, training: Training) -> None:
+        self._epoch = Epoch([batch], bare)
+        super().__init__(Dataset(batch), training)
+        self.prepared = True
+
+    def prepare(self, model: keras.Model) -> None:
+        pass
+
+    def fit(self, model: keras.Model, data: Any, **options: Any) -> None:
+        keras.Model.fit(model, data, **options)
+
+    def _read(self, data: Any, steps: int | None, key: str) -> Epoch:
+        return self._epoch
+
+
+class IncidentTrainer(PairedTrainer):
+    """Variables and layers are matched by their order, since Keras numbers unnamed layers anew in each process."""
+
+    def __init__(self, build: Builder, incident: Incident, batch: Batch, device: Device) -> None:
+        training = Training(epochs=STEPS, execution=Execution(incident.execution))
+        feed = RecordedFeed(batch, incident.bare, training)
+        super().__init__(build, Dataset(batch), training, device, feed=feed)
+        self._incident, self.masks_in = incident, incident.policy.compute_dtype
+
+    def path_of(self, where: str) -> str:
+        return dict(zip(self._incident.layers, self.reference.layers, strict=False)).get(where, where)
+
+    def _runner(self, model: keras.Model) -> Runner:
+        runner, incident = super()._runner(model), self._incident
+        _matched(incident.variables, runner.variables)
+        own, saved = _numbered(runner.slots), _numbered(incident.optimizers)
+        runner.start_from(list(zip(own.values(), _matched(saved, own), strict=True)), incident.loss_scale)
+        return runner
+
+    def _first_state(self, fresh: Runner) -> State:
+        saved = zip(fresh.variables, self._incident.variables.values(), strict=True)
+        state = fresh.state() | {name: _widened(value) for name, value in saved if value is not None}
+        return state if self._incident.unseeded is None else state | {UNSEEDED: self._incident.unseeded}
+
+
+def _widened(value: np.ndarray) -> np.ndarray:
+    return np.asarray(value, np.float32 if value.dtype == np.float16 else None)
+
+
+def _numbered(optimizers: list[list[Any]]) -> dict[str, Any]:
+    return {
+        f"variable {index} of optimizer {number}": slot
+        for number, slots in enumerate(optimizers)
+        for index, slot in enumerate(slots)
+    }
+
+
+def _matched(saved: Mapping[str, np.ndarray | None], own: Mapping[str, keras.Variable]) -> list[np.ndarray | None]:
+    for (name, value), variable in zip(saved.items(), own.values(), strict=False):
+        if value is not None and np.shape(value) != tuple(variable.shape):
+            sizes = f"has the shape {np.shape(value)} in the incident, and {tuple(variable.shape)} here"
+            raise ModelError(f"The model is not the incident's: {name} {sizes}. {SAME_MODEL}")
+    if len(saved) != len(own):
+        extra = list(max(saved, own, key=len))[min(len(saved), len(own))]
+        raise ModelError(f"The model is not the incident's: only one of the two has {extra}. {SAME_MODEL}")
+    return list(saved.values())

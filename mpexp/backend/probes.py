@@ -1,0 +1,107 @@
+"""Chooses the half-precision tensors of a training step whose largest magnitudes are followed."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import keras
+
+from mpexp.keras_support.internals import intercepting_calls
+from mpexp.keras_support.paths import layer_paths
+from mpexp.keras_support.tensors import dtype_of, floats_in
+from mpexp.numerics.formats import HALF
+
+MAGNITUDES = "mpexp_magnitudes"
+OUTPUT, CAST = "output", "cast"
+KINDS = {
+    "square": ("square", "squareddifference", "var", "norm"),
+    "power": ("pow", "integerpow"),
+    "exponential": ("exp", "exp2", "expm1"),
+    "product": ("mul", "prod", "reduceprod", "matmul", "batchmatmul", "batchmatmulv3", "einsum", "dotgeneral"),
+    "convolution": ("conv2d", "conv3d", "convgeneraldilated"),
+    "sum": ("sum", "reducesum", "cumsum"),
+    "quotient": ("div", "realdiv", "divnonan", "reciprocal"),
+    CAST: ("cast", "convertelementtype"),
+}
+"""The primitives whose result can be far larger than what a layer is given or returns, by what a message calls them."""
+GROWING = {primitive: kind for kind, primitives in KINDS.items() for primitive in primitives}
+
+
+class Probe(NamedTuple):
+    where: str
+    kind: str
+    """`output`, or one of `KINDS` for a value inside the layer."""
+    dtype: str
+    index_in_layer: int
+
+
+class Sighting(NamedTuple):
+    layer: keras.Layer
+    kind: str
+    tensor: Any
+
+
+class Probes:
+    def __init__(self, model: keras.Model) -> None:
+        self._model = model
+        self.slots: dict[Probe, int] = {}
+        """Each one's place among the magnitudes. Tracing a step adds to them."""
+        self._thread = threading.local()
+        self._hooks, self._users = ExitStack(), 0
+
+    @contextmanager
+    def following(self, call: Callable[[keras.Layer, Callable[[], Any]], Any]) -> Iterator[None]:
+        """Sends this thread's layer calls through `call`. The replicas of a strategy enter and leave in any order."""
+
+        def intercept(layer: keras.Layer, run: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
+            own = getattr(self._thread, "call", None)
+            return own(layer, lambda: run(*args, **kwargs)) if own else run(*args, **kwargs)
+
+        if not self._users:
+            self._hooks.enter_context(intercepting_calls(intercept))
+        self._users, self._thread.call = self._users + 1, call
+        try:
+            yield
+        finally:
+            self._users, self._thread.call = self._users - 1, None
+            if not self._users:
+                self._hooks.close()
+
+    def arrange(self, sightings: Sequence[Sighting], dtype: Callable[[Any], str] = dtype_of) -> list[Any | None]:
+        """The tensor for each slot, if this step has one. A tensor belongs to the first layer that returns it."""
+        paths = {id(layer): path for path, layer in {self._model.name: self._model, **layer_paths(self._model)}.items()}
+        chosen: dict[int, Sighting] = {}
+        for seen in sightings:
+            earlier = chosen.get(id(seen.tensor))
+            if id(seen.layer) in paths and (earlier is None or earlier.kind != OUTPUT):
+                chosen[id(seen.tensor)] = seen
+        counts: Counter[tuple[int, str]] = Counter()
+        tensors = {}
+        for layer, kind, tensor in chosen.values():
+            probe = Probe(paths[id(layer)], kind, dtype(tensor), counts[id(layer), kind])
+            counts[id(layer), kind] += 1
+            tensors[self.slots.setdefault(probe, len(self.slots))] = tensor
+        return [tensors.get(slot) for slot in range(len(self.slots))]
+
+
+def half_tensors(outputs: Any) -> list[Any]:
+    return [tensor for tensor in floats_in(outputs) if dtype_of(tensor) in HALF]
+
+
+def growing_kind(layer: keras.Layer, primitive: str, shapes: Sequence[Sequence[int | None]]) -> str | None:
+    """What to call a primitive of the layer whose result needs a probe of its own. `shapes` are its operands'."""
+    kind = GROWING.get(primitive)
+    constant = [all(size == 1 for size in shape) for shape in shapes]
+    # A constant factor is a rescaling, or the huge number of a mask.
+    if (primitive == "mul" and any(constant)) or (kind == "quotient" and constant[1:] == [True]) or all(constant):
+        return None
+    return None if kind != CAST and _shows_its_product(layer) else kind
+
+
+def _shows_its_product(layer: keras.Layer) -> bool:
+    """Keras's dense layers and convolutions return their product, or squash it so that an infinity does no harm."""
+    activation = getattr(layer, "activation", None)
+    is_linear = type(layer).__module__.startswith("keras.") and hasattr(layer, "use_bias") and activation is not None
+    return is_linear and activation not in (keras.activations.softmax, keras.activations.log_softmax)

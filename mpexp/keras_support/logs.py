@@ -1,0 +1,24 @@
+"""Finding the loss in the logs of a step."""
+
+import re
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from mpexp.errors import ModelError
+
+NOT_A_LOSS = re.compile(r"loss.?(scal|weight|factor)|(?<![a-z])scaled")
+"""Logs such as `loss_scale` and `scaled_loss`."""
+
+
+def loss_names(logs: Collection[str]) -> list[str]:
+    """A custom step may name its loss otherwise, or log several that make up the whole."""
+    whole: list[str] = [name for name in ("loss", "total_loss") if name in logs]
+    return whole[:1] or [name for name in logs if "loss" in name and not NOT_A_LOSS.search(name)]
+
+
+def logged_loss(logs: dict[str, Any]) -> float:
+    if not (names := loss_names(logs)):
+        raise ModelError(f"The model's step logs {sorted(logs)}, but no loss. Return it under the key 'loss'.")
+    return sum(float(np.mean(np.asarray(logs[name], np.float64))) for name in names)

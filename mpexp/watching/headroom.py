@@ -1,0 +1,105 @@
+"""How far each half-precision layer is from overflowing, and the warning before it does."""
+
+import math
+import warnings
+from collections.abc import Collection
+
+import numpy as np
+
+from mpexp.backend.probes import OUTPUT, Probe
+from mpexp.backend.protocol import StepGradients
+from mpexp.numerics.formats import format_of
+from mpexp.watching.trend import Trend
+
+
+class HeadroomWarning(RuntimeWarning):
+    """A layer's values are growing towards an overflow. Steps count from 0, at the start of `fit`."""
+
+    def __init__(self, message: str, where: str = "", step: int = 0, expected_step: int = 0) -> None:
+        super().__init__(message)
+        self.where, self.step, self.expected_step = where, step, expected_step
+
+
+class Headroom:
+    def __init__(self, probes: Collection[Probe], model_name: str, per_layer: bool) -> None:
+        """`probes` grows as steps are traced."""
+        self._live, self._model_name, self._per_layer = probes, model_name, per_layer
+        self._warned: set[str] = set()
+        self._start([])
+        self.overflowed: Probe | None = None
+        """The first that is not finite in the latest step, although it has been."""
+
+    def add(self, step: int, magnitudes: np.ndarray) -> dict[str, float]:
+        """Warns if need be, and gives the logs."""
+        if len(self._live) != len(self._probes):
+            self._start(list(self._live))
+        if not self._probes:
+            return {}
+        if missing := len(self._probes) - len(magnitudes):
+            magnitudes = np.pad(magnitudes, (0, missing))
+        finite = magnitudes < np.inf
+        self._was_finite |= finite
+        levels = np.log2(np.where(finite & (magnitudes > 0), magnitudes, np.nan)) - self._limits
+        if (steps := self._trend.add(levels)) is not None:
+            for slot in np.flatnonzero(steps < np.inf):
+                self._warn(self._probes[slot], step, step + math.ceil(steps[slot]), float(levels[slot]))
+        # What has never been finite is a mask.
+        broken = self._was_finite & ~finite
+        self.overflowed = self._probes[broken.argmax()] if broken.any() else None
+        bits = np.where(broken, 0.0, np.fmin(-levels, self._ranges))
+        logs = {"headroom": float(bits.min())}
+        if self._per_layer:
+            logs |= {f"headroom/{where}": float(bits[slots].min()) for where, slots in self._layers.items()}
+        return logs
+
+    def _start(self, probes: list[Probe]) -> None:
+        formats = [format_of(probe.dtype) for probe in probes]
+        self._probes, self._trend, self._was_finite = probes, Trend(), np.zeros(len(probes), bool)
+        self._limits = np.log2([one.largest for one in formats])
+        self._ranges = self._limits - np.log2([one.smallest_subnormal for one in formats])
+        self._layers: dict[str, list[int]] = {}
+        for slot, probe in enumerate(probes):
+            self._layers.setdefault(probe.where, []).append(slot)
+
+    def _warn(self, probe: Probe, step: int, expected: int, level: float) -> None:
+        if (where := probe.where) in self._warned:
+            return
+        self._warned.add(where)
+        largest = format_of(probe.dtype).largest
+        pin = f'Build it with dtype="float32", or pin it with keep_float32={[where]!r}.'
+        if where == self._model_name:
+            pin = "Cast it to float32 in the model's call."
+        message = (
+            f"{where}: {subject_of(probe)} has grown to {largest * 2**level:,.5g} by step {step:,}, and at this pace "
+            f"overflows {probe.dtype} (largest {largest:,.5g}) near step {expected:,}. {pin}"
+        )
+        warnings.warn(HeadroomWarning(message, where, step, expected), stacklevel=2)
+
+
+def subject_of(probe: Probe) -> str:
+    return "its output" if probe.kind == OUTPUT else f"a {probe.kind} inside it".replace("a e", "an e")
+
+
+class Underflow:
+    """The share of each half-precision layer's gradient that is subnormal, and so is losing its digits."""
+
+    def __init__(self, per_layer: bool) -> None:
+        self._per_layer, self._sizes = per_layer, (0, 0)
+        self._layers: list[str] = []
+
+    def logs(self, step: StepGradients, weights: Collection[str], probes: Collection[Probe]) -> dict[str, float]:
+        if self._sizes != (len(weights), len(probes)):
+            self._sizes, half = (len(weights), len(probes)), {probe.where for probe in probes}
+            owners = [name.rpartition("/")[0] for name in weights]
+            self._layers = [where for where in dict.fromkeys(owners) if where in half]
+            places = {where: index for index, where in enumerate(self._layers)}
+            self._owners = np.array([places.get(where, len(places)) for where in owners], int)
+        if not self._layers or step.underflows is None:
+            return {}
+        count = len(self._layers)
+        columns = (*step.underflows.T, step.norms != 0)
+        subnormal, nonzero, alive = (np.bincount(self._owners, column)[:count] for column in columns)
+        # A gradient that is zero throughout has underflowed as far as can be told.
+        shares = np.where(alive > 0, subnormal / np.maximum(nonzero, 1), 1.0).tolist()
+        by_layer = zip(self._layers, shares, strict=True) if self._per_layer else ()
+        return {"underflow": max(shares), **{f"underflow/{where}": share for where, share in by_layer}}

@@ -1,0 +1,152 @@
+"""Holds on to what a step starts from, and saves it if the step goes wrong."""
+
+import math
+import os
+import shutil
+import warnings
+from collections import deque
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+
+from mpexp import backend
+from mpexp.backend.gradients import is_dynamic, optimizers_of
+from mpexp.backend.probes import Probe
+from mpexp.backend.protocol import Stepper
+from mpexp.errors import MpexpError
+from mpexp.keras_support import internals
+from mpexp.keras_support.building import policy_of
+from mpexp.keras_support.paths import layer_paths, recurrent_paths, variable_paths
+from mpexp.numerics.formats import HALF
+from mpexp.settings import Execution
+from mpexp.watching.headroom import subject_of
+from mpexp.watching.incident import COLLAPSE, NON_FINITE_GRADIENT, NON_FINITE_LOSS, Incident
+
+HISTORY = 500
+"""The steps whose logs are kept."""
+SETTLING = 2
+"""Steps, of which the first may create weights and an optimizer's variables."""
+
+
+class IncidentWarning(RuntimeWarning):
+    """A step went wrong."""
+
+
+class Start(NamedTuple):
+    step: int
+    batch: Any
+    variables: list[keras.Variable]
+    values: list[Any]
+
+
+class Recorder:
+    def __init__(self, model: keras.Model, stepper: Stepper, folder: Path, planned_steps: int | None) -> None:
+        self._model, self._stepper, self._folder, self._planned = model, stepper, folder, planned_steps
+        self._history: deque[dict[str, float]] = deque(maxlen=HISTORY)
+        self._starts: deque[Start] = deque()
+        self._reason: str | None = None
+        self._recovered = False
+        self.path: Path | None = None
+
+    def before(self, step: int, batch: Any) -> None:
+        if self._reason not in (None, COLLAPSE):
+            return
+        if len(self._history) < SETTLING:
+            self._kept = _at_risk(self._model)
+            self._copy = self._stepper.copier(self._kept)
+            # An update in half precision can spoil the weights, which only the next step shows.
+            self._depth = 2 if any(weight.dtype in HALF for weight in self._model.trainable_weights) else 1
+        while len(self._starts) >= self._depth:
+            self._starts.popleft()
+        self._starts.append(Start(step, batch, self._kept, self._copy()))
+
+    def after(self, logs: dict[str, float], skipped: bool, collapsed: bool, overflowed: Probe | None) -> bool:
+        """Returns whether the step is an incident. A worse one replaces a collapse from which the run recovered."""
+        self._history.append(logs)
+        reason = COLLAPSE if collapsed else None
+        if not math.isfinite(logs["loss"]):
+            reason = NON_FINITE_LOSS
+        elif not skipped and not math.isfinite(logs["grad_norm"]):
+            reason = NON_FINITE_GRADIENT
+        self._recovered |= self._reason == COLLAPSE and not skipped
+        if reason is None or (self._reason and not (self._recovered and self._reason == COLLAPSE != reason)):
+            return False
+        self._reason, incident, earlier = reason, self._incident(reason, overflowed), self.path
+        self._starts.clear()
+        try:
+            self.path = incident.save(self._folder)
+            outcome = f"It is saved in {self.path}, and mpexp.diagnose or task=diagnose names the cause."
+            if earlier:
+                shutil.rmtree(earlier, ignore_errors=True)
+        except OSError as error:  # A full disk must not end the run.
+            outcome = f"It could not be saved in {self._folder}: {error}."
+        warnings.warn(f"Step {logs['step']:,} has a {reason}. {outcome}", IncidentWarning, stacklevel=2)
+        return True
+
+    def _incident(self, reason: str, overflowed: Probe | None) -> Incident:
+        model, stepper = self._model, self._stepper
+        variables, slots, unseeded = _variables(model)
+        every = [*variables.values(), *(slot for group in slots for slot in group), *unseeded]
+        for start in reversed(self._starts):
+            values = {id(one): np.asarray(value) for one, value in zip(start.variables, start.values, strict=True)}
+            if all(np.isfinite(values.get(id(weight), 0)).all() for weight in model.trainable_weights):
+                break
+        for one in (one for one in every if id(one) not in values):
+            value = np.asarray(stepper.copier([one])()[0])
+            values[id(one)] = None if np.isnan(value).any() else value  # type: ignore[assignment]
+        batch = keras.tree.map_structure(
+            lambda part: _storable(stepper.to_array(part)), start.batch, none_is_leaf=False
+        )
+        mode = Execution.EAGER if model.run_eagerly else Execution.XLA if model.jit_compile else Execution.GRAPH
+        return Incident(
+            step=start.step,
+            reason=reason,
+            policy=policy_of(model),
+            execution=mode,
+            loss_scale=next(logs["loss_scale"] for logs in reversed(self._history) if logs["step"] <= start.step),
+            planned_steps=self._planned,
+            versions=backend.versions(),
+            layers=list(layer_paths(model)),
+            overflowed=overflowed and {"where": overflowed.where, "what": subject_of(overflowed)},  # type: ignore[arg-type]
+            history=list(self._history),
+            batch=batch,
+            bare=not isinstance(batch, tuple | list),
+            variables={name: values[id(variable)] for name, variable in variables.items()},
+            optimizers=[[values[id(slot)] for slot in group] for group in slots],
+            unseeded=values[id(unseeded[0])] if unseeded else None,
+        )
+
+
+def require_writable(folder: Path) -> None:
+    existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise MpexpError(f"incident_dir={folder} cannot be written, since {existing} is no writable folder. Change it.")
+
+
+def _variables(
+    model: keras.Model,
+) -> tuple[dict[str, keras.Variable], list[list[keras.Variable]], list[keras.Variable]]:
+    """The model's, those of each optimizer, and that of the global random stream."""
+    slots = [list(getattr(optimizer, "inner_optimizer", optimizer).variables) for optimizer in optimizers_of(model)]
+    unseeded = internals.unseeded_generator()
+    return variable_paths(model) | recurrent_paths(model), slots, [unseeded.state] if unseeded else []
+
+
+def _at_risk(model: keras.Model) -> list[keras.Variable]:
+    """What a bad step may alter. With Keras's own step, a loss scaler shields the weights and the optimizer."""
+    _, slots, unseeded = _variables(model)
+    state = [*internals.changing_state(model), *unseeded]
+    # Under a strategy the scaler may look at the first replica alone.
+    shielded = is_dynamic(model.optimizer) and not (
+        internals.overrides(model, "train_step") or internals.has_strategy(model)
+    )
+    if shielded and not any(weight.dtype in HALF for weight in model.trainable_weights):
+        return state
+    return [*state, *model.trainable_weights, *(slot for group in slots for slot in group)]
+
+
+def _storable(array: np.ndarray) -> np.ndarray:
+    """Text comes as objects, which only a pickle could store."""
+    return np.array(array.tolist()) if array.dtype == object else array

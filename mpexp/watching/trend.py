@@ -1,0 +1,76 @@
+"""Foresees when growing magnitudes will reach their limit. docs/long-runs.md gives the reason for each number."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+import numpy as np
+
+NEAR = 8.0
+"""Bits of headroom beyond which nothing is foreseen."""
+HORIZON = 40
+"""The steps to look ahead, or one window if that is longer."""
+WINDOWS, BLOCKS = 4, 4
+"""A trend is read from so many windows of so many blocks, for blocks of 1, 2, 4... steps."""
+STANDARD_ERRORS = 2.0
+"""By which each window must lie above the one before."""
+
+
+@dataclass
+class _Scale:
+    means: deque[np.ndarray] = field(default_factory=lambda: deque(maxlen=WINDOWS * BLOCKS))
+    peaks: deque[np.ndarray] = field(default_factory=lambda: deque(maxlen=BLOCKS))
+    highest: np.ndarray | float = -np.inf
+    """Of the means of the blocks that are older than these."""
+    count: int = 0
+
+
+class Trend:
+    """Of several series at once. Its memory grows with the logarithm of the steps."""
+
+    def __init__(self) -> None:
+        self._scales: list[_Scale] = []
+
+    def add(self, levels: np.ndarray) -> np.ndarray | None:
+        """`levels` is log2 of each magnitude over its limit, or NaN. Gives the steps until each is expected to reach 0.
+
+        That is infinite where no overflow is in sight. None stands for all of them.
+        """
+        mean = peak = levels
+        soonest = None
+        for index in range(len(self._scales) + 1):
+            if index == len(self._scales):
+                self._scales.append(_Scale())
+            scale = self._scales[index]
+            if len(scale.means) == scale.means.maxlen:
+                scale.highest = np.fmax(scale.highest, scale.means[0])
+            scale.means.append(mean)
+            scale.peaks.append(peak)
+            scale.count += 1
+            if scale.count >= WINDOWS * BLOCKS and (steps := _steps_left(scale, 2**index)) is not None:
+                soonest = steps if soonest is None else np.minimum(soonest, steps)
+            if scale.count % 2:
+                break
+            mean, peak = (scale.means[-2] + mean) / 2, np.fmax(scale.peaks[-2], peak)
+        return soonest
+
+
+def _steps_left(scale: _Scale, block: int) -> np.ndarray | None:
+    # What climbs back to where it has been before, as in each epoch of sorted data, is not growing.
+    rising = (scale.peaks[-1] > -NEAR) & (scale.means[-1] > scale.highest) & (scale.means[-1] > scale.means[0])
+    if not rising.any():
+        return None
+    means, window = np.array(scale.means)[:, rising], BLOCKS * block
+    gains = np.diff(means.reshape(WINDOWS, BLOCKS, -1).mean(axis=1), axis=0)
+    # Successive differences measure the scatter without the slope.
+    error = np.diff(means, axis=0).std(axis=0) / np.sqrt(BLOCKS)
+    if not (steady := (gains > STANDARD_ERRORS * error).all(axis=0)).any():
+        return None
+    columns, gains = np.flatnonzero(rising)[steady], gains[:, steady]
+    # Growth that is slowing is taken to go on slowing at that rate, so that it may never arrive.
+    pace = np.minimum(gains[-1] / gains[0], 1) ** (1 / (WINDOWS - 2))
+    ahead = np.linspace(0, max(HORIZON, window), HORIZON + 1)[1:, None]
+    rise = np.cumsum(gains[-1] * pace ** (ahead / window + 1), axis=0) * ahead[0] / window
+    arrived = np.fmax.reduce(scale.peaks)[columns] + rise >= 0
+    steps = np.full(len(rising), np.inf)
+    steps[columns] = np.where(arrived[-1], ahead[arrived.argmax(axis=0), 0], np.inf)
+    return steps
