@@ -74,7 +74,7 @@ class PrecisionMonitor(keras.callbacks.Callback):
             require_writable(self.incident_dir)
         # A `fit` that raised never reached `on_train_end`.
         _release(model)
-        hooks = vars(model)[HOOKS] = ExitStack()
+        hooks = model.__dict__[HOOKS] = ExitStack()
         tiny = format_of(policy_of(model).compute_dtype).smallest_normal if self.headroom else None
         self._tap = framework.tap_gradients(model, tiny)
         hooks.callback(self._tap.close)

@@ -1,6 +1,5 @@
 """What mpexp costs, beside the same training without it.
 
-    python scripts/benchmark_audit.py monitor [cnn spconv]
     python scripts/benchmark_audit.py audit [transformer ResNet50] [--mnist MNIST.npz] [--float32-head] [--profile]
     python scripts/benchmark_audit.py help
 
@@ -16,9 +15,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from threading import Semaphore
 from typing import Any
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -30,7 +27,6 @@ from built_in import MODELS, built_in
 import mpexp
 
 EPOCHS, BATCH_SIZE, RESNET_ROWS = 8, 32, 512
-TIMED_EPOCHS = 24
 
 
 def subject(name: str, mnist: str | None, float32_head: bool = False) -> tuple[Callable[[], keras.Model], Any]:
@@ -65,35 +61,6 @@ def seconds(work: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
-class TakingTurns(keras.callbacks.Callback):
-    """Times each epoch of a fit that alternates with another, so that drift in the machine's speed touches both."""
-
-    def __init__(self, mine: Semaphore, theirs: Semaphore) -> None:
-        super().__init__()
-        self.mine, self.theirs = mine, theirs
-        self.step_seconds: list[float] = []
-
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        if not self.mine.acquire(timeout=600):
-            raise TimeoutError("The other fit has stopped.")
-        self.start = time.perf_counter()
-
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self.step_seconds.append((time.perf_counter() - self.start) / self.params["steps"])
-        self.theirs.release()
-
-
-def monitor(build: Callable[[], keras.Model], data: Any, args: argparse.Namespace) -> tuple[float, float]:
-    """A step of the median epoch. The plain fit has no callback that runs between steps."""
-    first, second = Semaphore(1), Semaphore(0)
-    watched, plain = TakingTurns(first, second), TakingTurns(second, first)
-    sides = [(plain_model(build, args.policy), own) for own in ([mpexp.PrecisionMonitor(), watched], [plain])]
-    with ThreadPoolExecutor(2) as pool:
-        for running in [pool.submit(fit, model, data, 1 + TIMED_EPOCHS, own) for model, own in sides]:
-            running.result()
-    return statistics.median(watched.step_seconds[1:]), statistics.median(plain.step_seconds[1:])
-
-
 def audit(build: Callable[[], keras.Model], data: Any, args: argparse.Namespace) -> tuple[float, float]:
     def run() -> None:
         start = time.perf_counter()
@@ -113,7 +80,7 @@ def audit(build: Callable[[], keras.Model], data: Any, args: argparse.Namespace)
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("work", choices=["monitor", "audit", "help"])
+    parser.add_argument("work", choices=["audit", "help"])
     parser.add_argument("names", nargs="*")
     parser.add_argument("--policy", default="mixed_float16")
     parser.add_argument("--repeats", type=int, default=3)
@@ -125,11 +92,10 @@ def main() -> None:
         command = partial(subprocess.run, [sys.executable, "-m", "mpexp", "--help"], check=True, capture_output=True)
         print(f"--help: {statistics.median(seconds(command) for _ in range(args.repeats)):.2f} s")
         return
-    measure, names = (monitor, ["cnn", "spconv"]) if args.work == "monitor" else (audit, ["transformer", "ResNet50"])
     # The process's first fit also pays for lazy imports, which belong to neither side.
     plain_fit(*subject("cnn", None), args.policy, 1)
-    for name in args.names or names:
-        pairs = [measure(*subject(name, args.mnist, args.float32_head), args) for _ in range(args.repeats)]
+    for name in args.names or ["transformer", "ResNet50"]:
+        pairs = [audit(*subject(name, args.mnist, args.float32_head), args) for _ in range(args.repeats)]
         ratios = sorted(ours / plain for ours, plain in pairs)
         ours, plain = map(statistics.median, zip(*pairs, strict=True))
         spread = f"{ratios[0]:.2f} to {ratios[-1]:.2f}"

@@ -9,6 +9,7 @@ import numpy as np
 
 from mpexp.auditing.procedure import run_audit
 from mpexp.backend import Device
+from mpexp.backend.gradients import optimizers_of, slots_of
 from mpexp.checks.check import select
 from mpexp.data.dataset import Dataset, check_finite
 from mpexp.errors import DataError, ModelError
@@ -96,7 +97,7 @@ class IncidentTrainer(PairedTrainer):
     def _runner(self, model: keras.Model) -> Runner:
         runner, incident = super()._runner(model), self._incident
         _matched(incident.variables, runner.variables)
-        own, saved = _numbered(runner.slots), _numbered(incident.optimizers)
+        own, saved = _numbered([*map(slots_of, optimizers_of(model))]), _numbered(incident.optimizers)
         runner.start_from(list(zip(own.values(), _matched(saved, own), strict=True)), incident.loss_scale)
         return runner
 
@@ -124,6 +125,6 @@ def _matched(saved: Mapping[str, np.ndarray | None], own: Mapping[str, keras.Var
             sizes = f"has the shape {np.shape(value)} in the incident, and {tuple(variable.shape)} here"
             raise ModelError(f"The model is not the incident's: {name} {sizes}. {SAME_MODEL}")
     if len(saved) != len(own):
-        extra = list(max(saved, own, key=len))[min(len(saved), len(own))]
+        extra, *_ = *list(saved)[len(own) :], *list(own)[len(saved) :]
         raise ModelError(f"The model is not the incident's: only one of the two has {extra}. {SAME_MODEL}")
     return list(saved.values())

@@ -23,6 +23,11 @@ def is_dynamic(optimizer: keras.Optimizer) -> bool:
     return isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
 
 
+def slots_of(optimizer: keras.Optimizer) -> list[keras.Variable]:
+    """Its variables, without those of a loss scaler around it."""
+    return list(getattr(optimizer, "inner_optimizer", optimizer).variables)
+
+
 def by_slot(gradients: list[Any], weights: list[keras.Variable], slots: dict[int, int]) -> dict[int, Any]:
     """The gradients of the watched weights, under the slot that `slots` gives each weight's `id`."""
     pairs = zip(gradients, weights, strict=True)

@@ -186,6 +186,7 @@ class StateStepper:
         finally:
             model.steps_per_execution = size
         single = model.train_function
+        self._state: Any = None
 
         def run(batch: Any) -> Any:
             logs, self._state = single(self._state, iter([batch]))

@@ -67,8 +67,8 @@ class Stepper(Protocol):
     def copier(self, variables: list[keras.Variable]) -> Callable[[], list[Any]]:
         """A function that gives their values as tensors which no later step alters."""
 
-    def to_array(self, tensor: Any) -> np.ndarray:
-        """A part of a batch, dense, with the rows of every device."""
+    def to_array(self, tensor: Any) -> np.ndarray | None:
+        """A part of a batch, dense, with the rows of every device. None for a part that the batch leaves out."""
 
 
 class Backend(Protocol):

@@ -176,13 +176,16 @@ class IteratorStepper:
         read = tf.function(lambda: [variable.value.read_value() for variable in variables], autograph=False)
         return read.get_concrete_function()
 
-    def to_array(self, tensor: Any) -> np.ndarray:
+    def to_array(self, tensor: Any) -> np.ndarray | None:
         def dense(part: Any) -> np.ndarray:
             if isinstance(part, tf.SparseTensor | tf.RaggedTensor):
                 part = part.to_tensor() if isinstance(part, tf.RaggedTensor) else tf.sparse.to_dense(part)
             return np.asarray(part)
 
-        parts = list(map(dense, self._strategy.experimental_local_results(tensor)))
+        parts = self._strategy.experimental_local_results(tensor)
+        if parts[0] is None or isinstance(parts[0], tf.experimental.Optional):
+            return None
+        parts = list(map(dense, parts))
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 

@@ -20,7 +20,7 @@ from mpexp.keras_support.paths import layer_paths
 from mpexp.numerics.formats import HALF
 from mpexp.parts.sources import is_users, user_line
 from mpexp.pins import OUTSIDE_LAYERS, named_by
-from mpexp.settings import FLOAT32, Policy
+from mpexp.settings import FLOAT32, Execution, Policy
 
 Builder = Callable[[], keras.Model]
 Identity = tuple[str, str, int]
@@ -147,6 +147,10 @@ def policy_of(model: keras.Model) -> Policy:
     names = Counter(layer.dtype_policy.name for layer in (model, *layer_paths(model).values()))
     halves = [name for name, _ in names.most_common() if name.removeprefix("mixed_") in HALF]
     return _POLICIES.get(model) or Policy(next(iter(halves), "float32"))
+
+
+def execution_of(model: keras.Model) -> Execution:
+    return Execution.EAGER if model.run_eagerly else Execution.XLA if model.jit_compile else Execution.GRAPH
 
 
 def require_builder(build: Builder) -> None:

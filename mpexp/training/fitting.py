@@ -14,7 +14,7 @@ from mpexp.backend.gradients import optimizers_of
 from mpexp.data.dataset import Dataset
 from mpexp.errors import DataError, MpexpError, raise_if_out_of_memory
 from mpexp.keras_support import internals
-from mpexp.keras_support.building import Builder, Construction, check_pins, preserved_random_state
+from mpexp.keras_support.building import Builder, Construction, check_pins, execution_of, preserved_random_state
 from mpexp.keras_support.logs import logged_loss, loss_names
 from mpexp.keras_support.paths import layer_paths
 from mpexp.monitor import PrecisionMonitor
@@ -105,9 +105,8 @@ class Fitting:
             if held_out and self._dataset.score:
                 metrics |= self._dataset.score(model)
         failure = watcher.failure or _final_failure(model, metrics, watcher.steps)
-        mode = Execution.EAGER if model.run_eagerly else Execution.XLA if model.jit_compile else Execution.GRAPH
         passed = Finding("finite_loss", "pass", "Every loss and every weight is finite.")
-        return Fitted(metrics, watcher.epochs, (failure or passed,), mode)
+        return Fitted(metrics, watcher.epochs, (failure or passed,), execution_of(model))
 
     def _reshuffled(self, model: keras.Model) -> Stream:
         """A model with a `fit` of its own gets its arrays as they were given."""

@@ -74,11 +74,6 @@ class Runner:
         """Whether there is one to differentiate outside the model's step. A scan makes one up."""
         return internals.has_loss(self.model) if self.feed.trains else internals.has_call(self.model)
 
-    @property
-    def slots(self) -> list[list[keras.Variable]]:
-        """The variables of each optimizer, without those of a loss scaler around it."""
-        return [list(getattr(optimizer, "inner_optimizer", optimizer).variables) for optimizer in self._optimizers]
-
     def start_from(self, slots: list[tuple[keras.Variable, np.ndarray | None]], loss_scale: float) -> None:
         """Every training then begins with these values in its optimizers."""
         for variable, value in slots:

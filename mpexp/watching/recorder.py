@@ -12,15 +12,14 @@ import keras
 import numpy as np
 
 from mpexp import backend
-from mpexp.backend.gradients import is_dynamic, optimizers_of
+from mpexp.backend.gradients import is_dynamic, optimizers_of, slots_of
 from mpexp.backend.probes import Probe
 from mpexp.backend.protocol import Stepper
 from mpexp.errors import MpexpError
 from mpexp.keras_support import internals
-from mpexp.keras_support.building import policy_of
+from mpexp.keras_support.building import execution_of, policy_of
 from mpexp.keras_support.paths import layer_paths, recurrent_paths, variable_paths
 from mpexp.numerics.formats import HALF
-from mpexp.settings import Execution
 from mpexp.watching.headroom import subject_of
 from mpexp.watching.incident import COLLAPSE, NON_FINITE_GRADIENT, NON_FINITE_LOSS, Incident
 
@@ -96,20 +95,17 @@ class Recorder:
         for one in (one for one in every if id(one) not in values):
             value = np.asarray(stepper.copier([one])()[0])
             values[id(one)] = None if np.isnan(value).any() else value  # type: ignore[assignment]
-        batch = keras.tree.map_structure(
-            lambda part: _storable(stepper.to_array(part)), start.batch, none_is_leaf=False
-        )
-        mode = Execution.EAGER if model.run_eagerly else Execution.XLA if model.jit_compile else Execution.GRAPH
+        batch = keras.tree.map_structure(self._storable, start.batch, none_is_leaf=False)
         return Incident(
             step=start.step,
             reason=reason,
             policy=policy_of(model),
-            execution=mode,
+            execution=execution_of(model),
             loss_scale=next(logs["loss_scale"] for logs in reversed(self._history) if logs["step"] <= start.step),
             planned_steps=self._planned,
             versions=backend.versions(),
             layers=list(layer_paths(model)),
-            overflowed=overflowed and {"where": overflowed.where, "what": subject_of(overflowed)},  # type: ignore[arg-type]
+            overflowed=overflowed and {"where": overflowed.where, "what": subject_of(overflowed)},
             history=list(self._history),
             batch=batch,
             bare=not isinstance(batch, tuple | list),
@@ -117,6 +113,11 @@ class Recorder:
             optimizers=[[values[id(slot)] for slot in group] for group in slots],
             unseeded=values[id(unseeded[0])] if unseeded else None,
         )
+
+    def _storable(self, part: Any) -> np.ndarray | None:
+        """Text comes as objects, which only a pickle could store."""
+        array = self._stepper.to_array(part)
+        return np.array(array.tolist()) if array is not None and array.dtype == object else array
 
 
 def require_writable(folder: Path) -> None:
@@ -129,7 +130,7 @@ def _variables(
     model: keras.Model,
 ) -> tuple[dict[str, keras.Variable], list[list[keras.Variable]], list[keras.Variable]]:
     """The model's, those of each optimizer, and that of the global random stream."""
-    slots = [list(getattr(optimizer, "inner_optimizer", optimizer).variables) for optimizer in optimizers_of(model)]
+    slots = list(map(slots_of, optimizers_of(model)))
     unseeded = internals.unseeded_generator()
     return variable_paths(model) | recurrent_paths(model), slots, [unseeded.state] if unseeded else []
 
@@ -145,8 +146,3 @@ def _at_risk(model: keras.Model) -> list[keras.Variable]:
     if shielded and not any(weight.dtype in HALF for weight in model.trainable_weights):
         return state
     return [*state, *model.trainable_weights, *(slot for group in slots for slot in group)]
-
-
-def _storable(array: np.ndarray) -> np.ndarray:
-    """Text comes as objects, which only a pickle could store."""
-    return np.array(array.tolist()) if array.dtype == object else array

@@ -7,8 +7,8 @@ import numpy as np
 
 NEAR = 8.0
 """Bits of headroom beyond which nothing is foreseen."""
-HORIZON = 40
-"""The steps to look ahead, or one window if that is longer."""
+STEPS_AHEAD, WINDOWS_AHEAD = 36, 1.5
+"""It looks ahead by whichever is longer."""
 WINDOWS, BLOCKS = 4, 4
 """A trend is read from so many windows of so many blocks, for blocks of 1, 2, 4... steps."""
 STANDARD_ERRORS = 2.0
@@ -65,11 +65,11 @@ def _steps_left(scale: _Scale, block: int) -> np.ndarray | None:
     error = np.diff(means, axis=0).std(axis=0) / np.sqrt(BLOCKS)
     if not (steady := (gains > STANDARD_ERRORS * error).all(axis=0)).any():
         return None
-    columns, gains = np.flatnonzero(rising)[steady], gains[:, steady]
-    # Growth that is slowing is taken to go on slowing at that rate, so that it may never arrive.
-    pace = np.minimum(gains[-1] / gains[0], 1) ** (1 / (WINDOWS - 2))
-    ahead = np.linspace(0, max(HORIZON, window), HORIZON + 1)[1:, None]
-    rise = np.cumsum(gains[-1] * pace ** (ahead / window + 1), axis=0) * ahead[0] / window
+    columns, (first, second, last), error = np.flatnonzero(rising)[steady], gains[:, steady], error[steady]
+    # Growth that may be slowing is taken to go on slowing at that rate, so that it may never arrive.
+    pace = np.minimum(np.sqrt((last - STANDARD_ERRORS * error) / first), (last + error) / second).clip(max=1)
+    ahead = np.linspace(0, max(STEPS_AHEAD, WINDOWS_AHEAD * window), STEPS_AHEAD + 1)[1:, None]
+    rise = np.cumsum(last * pace ** (ahead / window + 1), axis=0) * ahead[0] / window
     arrived = np.fmax.reduce(scale.peaks)[columns] + rise >= 0
     steps = np.full(len(rising), np.inf)
     steps[columns] = np.where(arrived[-1], ahead[arrived.argmax(axis=0), 0], np.inf)

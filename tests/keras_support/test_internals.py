@@ -55,7 +55,7 @@ def test_a_direct_feed_trains_as_arrays_do():
     feed = Feed(Dataset(arrays), Training(epochs=2))
     Runner(ours, feed).train(feed.schedule, {}, Execution.XLA, Silent())
     plain.fit(arrays[0], arrays[1], sample_weight=arrays[2], epochs=2, shuffle=False, verbose=0)
-    assert keras.backend.backend() == "jax" or internals.takes_direct_feed(ours)
+    assert not internals.has_strategy(ours)
     for got, expected in zip(ours.get_weights(), plain.get_weights(), strict=True):
         np.testing.assert_allclose(got, expected, atol=1e-5)
 

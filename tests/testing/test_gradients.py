@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from mpexp import MpexpError, backend
-from mpexp.backend.gradients import measure_gradients
+from mpexp.backend.gradients import loss_scale, measure_gradients, was_skipped
 from mpexp.monitor import step_metrics
 from mpexp.numerics.closeness import widen
 from mpexp.numerics.formats import format_of
@@ -108,9 +108,11 @@ def test_repeated_rows_that_cancel_have_no_norm():
 def test_scaled_half_precision_gradients_neither_overflow_the_norm_nor_count_as_skipped(kind, expected):
     optimizer = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD())
     gradients = [from_numpy(array * 2**15, ACTIVE) for array in mock_gradients("numpy", kind, dtype="float16")]
-    norms, scale, skipped = measure_gradients(optimizer, gradients)
-    assert (to_numpy(norms).tolist(), float(scale), float(skipped)) == (expected, 2**15, 0)
-    assert float(measure_gradients(optimizer, [gradients[0] / 0, *gradients[1:]])[2]) == 1
+    scale = loss_scale(optimizer)
+    rows = measure_gradients(gradients, scale)
+    assert (to_numpy(rows)[:, 0].tolist(), float(scale)) == (expected, 2**15)
+    assert float(was_skipped(rows, scale, scale)) == 0
+    assert float(was_skipped(measure_gradients([gradients[0] / 0, *gradients[1:]], scale), scale, scale / 2)) == 1
 
 
 def test_the_replays_figures():

@@ -1,0 +1,92 @@
+"""What a training step costs under `PrecisionMonitor`, and under TensorFlow's `enable_check_numerics`.
+
+    python scripts/benchmark_monitor.py [cnn transformer spconv] [--policy mixed_bfloat16] [--epochs 60]
+
+The fits take turns, an epoch each, so that drift in the machine's speed touches them alike. A figure is the median
+ratio to the plain fit's epoch of the same turn. All are compiled with XLA, but for the checks, which do not compile.
+"""
+
+import argparse
+import os
+import statistics
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from threading import Semaphore
+from typing import Any
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+import keras
+from benchmark_audit import fit, plain_model
+from built_in import built_in
+
+import mpexp
+
+GRAPH, CHECKS = "graph mode", "graph mode with enable_check_numerics"
+
+
+class TakingTurns(keras.callbacks.Callback):
+    def __init__(self, mine: Semaphore, next_one: Semaphore) -> None:
+        super().__init__()
+        self.mine, self.next_one = mine, next_one
+        self.step_seconds: list[float] = []
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        if not self.mine.acquire(timeout=300):
+            raise TimeoutError("Another fit has stopped.")
+        self.start = time.perf_counter()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self.step_seconds.append((time.perf_counter() - self.start) / self.params["steps"])
+        self.next_one.release()
+
+
+def step_seconds(name: str, policy: str, epochs: int, folder: str) -> dict[str, list[float]]:
+    build, data = built_in(name)
+    sides: dict[str, list] = {
+        "plain": [],
+        "plain again": [],
+        "monitor": [mpexp.PrecisionMonitor()],
+        "everything on": [mpexp.PrecisionMonitor(headroom=True, incident_dir=folder)],
+    }
+    if keras.backend.backend() == "tensorflow":
+        sides |= {GRAPH: [], CHECKS: []}
+    turns = [Semaphore(index == 0) for index in range(len(sides))]
+    timers = {side: TakingTurns(*pair) for side, *pair in zip(sides, turns, turns[1:] + turns[:1], strict=True)}
+    models = {side: plain_model(build, policy) for side in sides}
+
+    def run(side: str) -> None:
+        with ExitStack() as stack:
+            models[side].jit_compile = side not in (GRAPH, CHECKS)
+            if side == CHECKS:
+                import tensorflow as tf
+
+                tf.debugging.enable_check_numerics()  # For this thread alone.
+                stack.callback(tf.debugging.disable_check_numerics)
+            fit(models[side], data, 1 + epochs, [*sides[side], timers[side]])
+
+    with ThreadPoolExecutor(len(sides)) as pool:
+        list(pool.map(run, sides))
+    return {side: timer.step_seconds[1:] for side, timer in timers.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", default=["cnn", "transformer", "spconv"])
+    parser.add_argument("--policy", default="mixed_float16")
+    parser.add_argument("--epochs", type=int, default=60)
+    args = parser.parse_args()
+    for name in args.names:
+        with tempfile.TemporaryDirectory() as folder:
+            sides = step_seconds(name, args.policy, args.epochs, folder)
+        print(f"{name}: a plain step takes {1000 * statistics.median(sides['plain']):.3g} ms")
+        for side, seconds in list(sides.items())[1:]:
+            base = GRAPH if side == CHECKS else "plain"
+            low, middle, high = statistics.quantiles(a / b for a, b in zip(seconds, sides[base], strict=True))
+            print(f"  {side}: {middle:.2f}x of {base} (quartiles {low:.2f} and {high:.2f})", flush=True)
+
+
+if __name__ == "__main__":
+    main()
