@@ -1,6 +1,6 @@
 """What a training step costs under `PrecisionMonitor`, and under TensorFlow's `enable_check_numerics`.
 
-    python scripts/benchmark_monitor.py [cnn transformer spconv] [--policy mixed_bfloat16] [--epochs 60]
+    python scripts/benchmark_monitor.py [cnn transformer spconv] [--policy mixed_bfloat16] [--epochs 60] [--checks]
 
 The fits take turns, an epoch each, so that drift in the machine's speed touches them alike. A figure is the median
 ratio to the plain fit's epoch of the same turn. All are compiled with XLA, but for the checks, which do not compile.
@@ -25,6 +25,7 @@ from built_in import built_in
 import mpexp
 
 GRAPH, CHECKS = "graph mode", "graph mode with enable_check_numerics"
+CHECKED_EPOCHS = 3
 
 
 class TakingTurns(keras.callbacks.Callback):
@@ -34,8 +35,7 @@ class TakingTurns(keras.callbacks.Callback):
         self.step_seconds: list[float] = []
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        if not self.mine.acquire(timeout=300):
-            raise TimeoutError("Another fit has stopped.")
+        self.mine.acquire()
         self.start = time.perf_counter()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
@@ -43,22 +43,16 @@ class TakingTurns(keras.callbacks.Callback):
         self.next_one.release()
 
 
-def step_seconds(name: str, policy: str, epochs: int, folder: str) -> dict[str, list[float]]:
+def step_seconds(name: str, policy: str, epochs: int, sides: dict[str, list]) -> dict[str, list[float]]:
+    """`sides` holds the callbacks of each fit."""
     build, data = built_in(name)
-    sides: dict[str, list] = {
-        "plain": [],
-        "plain again": [],
-        "monitor": [mpexp.PrecisionMonitor()],
-        "everything on": [mpexp.PrecisionMonitor(headroom=True, incident_dir=folder)],
-    }
-    if keras.backend.backend() == "tensorflow":
-        sides |= {GRAPH: [], CHECKS: []}
     turns = [Semaphore(index == 0) for index in range(len(sides))]
     timers = {side: TakingTurns(*pair) for side, *pair in zip(sides, turns, turns[1:] + turns[:1], strict=True)}
     models = {side: plain_model(build, policy) for side in sides}
 
     def run(side: str) -> None:
         with ExitStack() as stack:
+            stack.callback(timers[side].next_one.release, 1 + epochs)  # If it raises, the others go on.
             models[side].jit_compile = side not in (GRAPH, CHECKS)
             if side == CHECKS:
                 import tensorflow as tf
@@ -72,20 +66,32 @@ def step_seconds(name: str, policy: str, epochs: int, folder: str) -> dict[str, 
     return {side: timer.step_seconds[1:] for side, timer in timers.items()}
 
 
+def show(name: str, sides: dict[str, list[float]]) -> None:
+    (base, plain), *others = sides.items()
+    print(f"{name}, {base}: {1000 * statistics.median(plain):.3g} ms a step")
+    for side, seconds in others:
+        low, middle, high = statistics.quantiles(a / b for a, b in zip(seconds, plain, strict=True))
+        print(f"  {side}: {middle:.2f}x (quartiles {low:.2f} and {high:.2f})", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", default=["cnn", "transformer", "spconv"])
     parser.add_argument("--policy", default="mixed_float16")
     parser.add_argument("--epochs", type=int, default=60)
+    parser.add_argument("--checks", action="store_true", help="also time enable_check_numerics, on TensorFlow")
     args = parser.parse_args()
     for name in args.names:
         with tempfile.TemporaryDirectory() as folder:
-            sides = step_seconds(name, args.policy, args.epochs, folder)
-        print(f"{name}: a plain step takes {1000 * statistics.median(sides['plain']):.3g} ms")
-        for side, seconds in list(sides.items())[1:]:
-            base = GRAPH if side == CHECKS else "plain"
-            low, middle, high = statistics.quantiles(a / b for a, b in zip(seconds, sides[base], strict=True))
-            print(f"  {side}: {middle:.2f}x of {base} (quartiles {low:.2f} and {high:.2f})", flush=True)
+            monitors = {"monitor": {}, "everything on": {"headroom": True, "incident_dir": folder}}
+            watched = {side: [mpexp.PrecisionMonitor(**options)] for side, options in monitors.items()}
+            show(name, step_seconds(name, args.policy, args.epochs, {"plain": [], "plain again": [], **watched}))
+        if args.checks:
+            try:
+                show(name, step_seconds(name, args.policy, CHECKED_EPOCHS, {GRAPH: [], CHECKS: []}))
+            except Exception as error:
+                found = next((line for line in str(error).splitlines() if "Detected" in line), None)
+                print(f"  {CHECKS} ends the run: {found or error}")
 
 
 if __name__ == "__main__":

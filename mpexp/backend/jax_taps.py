@@ -171,7 +171,7 @@ def _sightings(program: core.Jaxpr, layers: list[keras.Layer], weights: set[core
 
 
 def _magnitudes(tensors: list[Any | None]) -> Any:
-    sizes = [0.0 if one is None else jnp.max(jnp.abs(one.astype("float32")), initial=0.0) for one in tensors]
+    sizes = [0.0 if one is None else jnp.max(jnp.abs(one), initial=0).astype("float32") for one in tensors]
     return jnp.array(sizes, "float32")
 
 

@@ -8,24 +8,25 @@ from typing import Any, NamedTuple
 
 import keras
 
-from mpexp.keras_support.internals import intercepting_calls
+from mpexp.keras_support.internals import intercepting_calls, sublayers
 from mpexp.keras_support.paths import layer_paths
 from mpexp.keras_support.tensors import dtype_of, floats_in
 from mpexp.numerics.formats import HALF
 
 MAGNITUDES = "mpexp_magnitudes"
-OUTPUT, CAST = "output", "cast"
+OUTPUT, CAST, MATRIX = "output", "cast", "matrix product"
 KINDS = {
     "square": ("square", "squareddifference", "var", "norm"),
     "power": ("pow", "integerpow"),
     "exponential": ("exp", "exp2", "expm1"),
-    "product": ("mul", "prod", "reduceprod", "matmul", "batchmatmul", "batchmatmulv3", "einsum", "dotgeneral"),
-    "convolution": ("conv2d", "conv3d", "convgeneraldilated"),
+    "product": ("mul", "prod", "reduceprod"),
+    MATRIX: ("matmul", "batchmatmul", "batchmatmulv3", "einsum", "dotgeneral", "conv2d", "convgeneraldilated"),
+    "softmax": ("softmax", "logsoftmax"),
     "sum": ("sum", "reducesum", "cumsum"),
     "quotient": ("div", "realdiv", "divnonan", "reciprocal"),
     CAST: ("cast", "convertelementtype"),
 }
-"""The primitives whose result can be far larger than what a layer is given or returns, by what a message calls them."""
+"""The primitives whose result can be far larger than what a layer returns, or that hide such a one, by their kind."""
 GROWING = {primitive: kind for kind, primitives in KINDS.items() for primitive in primitives}
 
 
@@ -73,7 +74,7 @@ class Probes:
         """The tensor for each slot, if this step has one. A tensor belongs to the first layer that returns it."""
         paths = {id(layer): path for path, layer in {self._model.name: self._model, **layer_paths(self._model)}.items()}
         chosen: dict[int, Sighting] = {}
-        for seen in sightings:
+        for seen in _without_plain_products(sightings):
             earlier = chosen.get(id(seen.tensor))
             if id(seen.layer) in paths and (earlier is None or earlier.kind != OUTPUT):
                 chosen[id(seen.tensor)] = seen
@@ -84,6 +85,16 @@ class Probes:
             counts[id(layer), kind] += 1
             tensors[self.slots.setdefault(probe, len(self.slots))] = tensor
         return [tensors.get(slot) for slot in range(len(self.slots))]
+
+
+def _without_plain_products(sightings: Sequence[Sighting]) -> Iterator[Sighting]:
+    """A layer that is one matrix product and nothing more shows that product in its output."""
+    kinds: dict[int, list[str]] = {}
+    for seen in sightings:
+        kinds.setdefault(id(seen.layer), []).extend([seen.kind] * (seen.kind != CAST))
+    for seen in sightings:
+        if seen.kind != MATRIX or kinds[id(seen.layer)] != [MATRIX, OUTPUT] or sublayers(seen.layer):
+            yield seen
 
 
 def half_tensors(outputs: Any) -> list[Any]:
@@ -97,11 +108,10 @@ def growing_kind(layer: keras.Layer, primitive: str, shapes: Sequence[Sequence[i
     # A constant factor is a rescaling, or the huge number of a mask.
     if (primitive == "mul" and any(constant)) or (kind == "quotient" and constant[1:] == [True]) or all(constant):
         return None
-    return None if kind != CAST and _shows_its_product(layer) else kind
+    return None if kind != CAST and _only_activates(layer) else kind
 
 
-def _shows_its_product(layer: keras.Layer) -> bool:
-    """Keras's dense layers and convolutions return their product, or squash it so that an infinity does no harm."""
-    activation = getattr(layer, "activation", None)
-    is_linear = type(layer).__module__.startswith("keras.") and hasattr(layer, "use_bias") and activation is not None
-    return is_linear and activation not in (keras.activations.softmax, keras.activations.log_softmax)
+def _only_activates(layer: keras.Layer) -> bool:
+    """Keras's activations pass a large value on, or squash it so that an infinity does no harm. A softmax does not."""
+    activation = getattr(layer, "activation", None) if type(layer).__module__.startswith("keras.") else None
+    return activation not in (None, keras.activations.softmax, keras.activations.log_softmax)
