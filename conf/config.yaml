@@ -14,7 +14,7 @@ defaults:
   - override hydra/hydra_logging: none
   - override hydra/job_logging: none
 
-task: audit # or scan (no training), train (keeps the model), compare (stored runs) or calibrate (a tolerance)
+task: audit # or scan (no training), train (keeps the model), diagnose (an incident), compare or calibrate
 seed: 0
 device: auto # auto, gpu or cpu
 backend: ${oc.env:KERAS_BACKEND,tensorflow} # tensorflow or jax
@@ -28,11 +28,19 @@ train:
   execution: auto # auto (XLA wherever the model compiles, else graph), xla, graph or eager
   metrics: [] # added to the model's own: Keras names, or objects with a _target_
   shuffle: true # task=train: a new order of the rows in each epoch
+  distribute: false # task=train: share each batch between all the local devices
 
 # task=train
 checkpoint:
   seconds: 60 # the most time between two checkpoints
   exact: true # on resuming, read past all earlier batches, so that the data comes as if the run had not stopped
+monitor:
+  headroom: true # follow each layer's largest magnitude, and warn before it overflows
+  per_layer: false # log each layer's headroom and underflow, and not only the worst
+  incidents: true # save the step that goes wrong, and end a failed run with its diagnosis
+
+# task=diagnose
+incident: null # the folder that a monitor saved
 
 tracking:
   uri: null # null is MLFLOW_TRACKING_URI, or else ./mlflow.db

@@ -43,6 +43,9 @@ class PrecisionMonitor(keras.callbacks.Callback):
     folder. `stop_on_incident` then ends the training.
     """
 
+    COUNTS = ("_steps", "_skipped", "_warned", "_latest", "_least")
+    """What a checkpoint keeps of it."""
+
     def __init__(
         self,
         per_weight: bool = False,
@@ -129,8 +132,8 @@ class PrecisionMonitor(keras.callbacks.Callback):
         if recorder:
             overall = {name: value for name, value in self._latest.items() if "/" not in name}
             record = {"step": step, "loss": logged_loss(logs) if loss_names(logs) else 0.0, **overall}
-            overflowed = self._headroom.overflowed if self.headroom else None
-            if recorder.after(record, bool(gradients.skipped), collapsed, overflowed) and self.stop_on_incident:
+            headroom = self._headroom if self.headroom else None
+            if recorder.after(record, bool(gradients.skipped), collapsed, headroom) and self.stop_on_incident:
                 self._watched.stop_training = True
         return logs
 

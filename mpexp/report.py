@@ -16,6 +16,8 @@ SCHEMA_VERSION = 1
 PYTEST_REPR_LIMIT = 240
 TRAINING = "training"
 """Among the unexamined places of a scan."""
+INCIDENT = "incident"
+"""The finding that tells which step of a run was diagnosed."""
 
 Status = Literal["pass", "warn", "fail", "skip"]
 
@@ -107,9 +109,13 @@ class Report:
         return self.coverage is not None and any(one.where == TRAINING for one in self.coverage.unexamined)
 
     @property
+    def is_diagnosis(self) -> bool:
+        return any(finding.check == INCIDENT for finding in self.findings)
+
+    @property
     def confirmation(self) -> str:
         """Of the repair."""
-        how = "a scan" if self.is_scan else "training"
+        how = "a scan" if self.is_scan else "replaying the incident" if self.is_diagnosis else "training"
         return f"confirmed by {how}" if self.repair and self.repair.verified else "not confirmed"
 
     def _repr_html_(self) -> str:

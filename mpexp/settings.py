@@ -8,9 +8,11 @@ from numbers import Integral, Real
 from mpexp.errors import MpexpError
 
 POLICIES = ("float32", "mixed_float16", "mixed_bfloat16", "float16", "bfloat16")
-TASKS = ("audit", "scan", "train", "calibrate", "compare")
+TASKS = ("audit", "scan", "train", "diagnose", "calibrate", "compare")
 DEVICES = ("auto", "gpu", "cpu")
 BACKENDS = ("tensorflow", "jax")
+MONITORED = ("grad_norm", "loss_scale", "skipped_steps", "headroom", "underflow")
+"""What a `PrecisionMonitor` logs, alone or before a slash."""
 LOSS_MARGIN = 0.25
 """How far above float32's a loss may end, as a share of it. conf/checks/loss_curve.yaml gives the reason."""
 SCAN_OF_FLOAT32 = "A scan compares a policy with float32, so float32 has nothing to show. Choose another policy."

@@ -15,7 +15,7 @@ from mpexp.data.dataset import Dataset, check_finite
 from mpexp.errors import DataError, ModelError
 from mpexp.evidence import State
 from mpexp.keras_support.building import Builder
-from mpexp.report import Culprit, Finding, Report
+from mpexp.report import INCIDENT, Culprit, Finding, Report
 from mpexp.settings import Execution, Training
 from mpexp.training.batches import Batch, Epoch, by_name, to_arrays
 from mpexp.training.feed import Feed
@@ -49,16 +49,17 @@ def diagnose_incident(build: Builder, incident: Incident, device: Device, repair
     if report.evidence is None:
         advice = "Lower the learning rate, or check the data and the loss."
         return replace(report, error=f"{event}. From there float32 fails too, {NOT_THE_CAUSE}. {advice}")
+    report = replace(report, coverage=None)  # Of one batch, it would say nothing.
     replayed = f"The steps here count from it, and all {STEPS} train on its batch."
     if report.verdict == "fail":
-        return replace(report, findings=(Finding("incident", "fail", f"{event}. {replayed}"), *report.findings))
+        return replace(report, findings=(Finding(INCIDENT, "fail", f"{event}. {replayed}"), *report.findings))
     unseen = f"{event}, but the replay does not: it may depend on the device, the backend or a random draw."
     if incident.overflowed is None:
         advice = f"Diagnose it with {' and '.join(map(' '.join, incident.versions.items()))}, on the run's device."
         return replace(report, verdict="error", error=f"{unseen} {advice}")
     where = trainer.path_of(incident.overflowed["where"])
     message = f"In the run, {incident.overflowed['what']} was the first value not to be finite."
-    findings = Finding("incident", "fail", unseen, where=where), *report.findings
+    findings = Finding(INCIDENT, "fail", unseen, where=where), *report.findings
     return replace(
         report, verdict="fail", error=None, findings=findings, culprits=(Culprit(where, "overflow", message),)
     )

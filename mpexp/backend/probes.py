@@ -1,5 +1,6 @@
 """Chooses the half-precision tensors of a training step whose largest magnitudes are followed."""
 
+import re
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -14,20 +15,22 @@ from mpexp.keras_support.tensors import dtype_of, floats_in
 from mpexp.numerics.formats import HALF
 
 MAGNITUDES = "mpexp_magnitudes"
-OUTPUT, CAST, MATRIX = "output", "cast", "matrix product"
+OUTPUT, CAST, MATRIX, SOFTMAX = "output", "cast", "matrix product", "softmax"
 KINDS = {
     "square": ("square", "squareddifference", "var", "norm"),
     "power": ("pow", "integerpow"),
     "exponential": ("exp", "exp2", "expm1"),
     "product": ("mul", "prod", "reduceprod"),
     MATRIX: ("matmul", "batchmatmul", "batchmatmulv3", "einsum", "dotgeneral", "conv2d", "convgeneraldilated"),
-    "softmax": ("softmax", "logsoftmax"),
+    SOFTMAX: ("softmax", "logsoftmax"),
     "sum": ("sum", "reducesum", "cumsum"),
     "quotient": ("div", "realdiv", "divnonan", "reciprocal"),
     CAST: ("cast", "convertelementtype"),
 }
 """The primitives whose result can be far larger than what a layer returns, or that hide such a one, by their kind."""
 GROWING = {primitive: kind for kind, primitives in KINDS.items() for primitive in primitives}
+NOT_GROWING = re.compile(r"keras\..*\.(pooling\.|reshaping\.|activations\.(relu|softmax)$)")
+"""The modules of the layers that return nothing larger than what they are given, or than 1."""
 
 
 class Probe(NamedTuple):
@@ -74,7 +77,7 @@ class Probes:
         """The tensor for each slot, if this step has one. A tensor belongs to the first layer that returns it."""
         paths = {id(layer): path for path, layer in {self._model.name: self._model, **layer_paths(self._model)}.items()}
         chosen: dict[int, Sighting] = {}
-        for seen in _without_plain_products(sightings):
+        for seen in _telling(sightings):
             earlier = chosen.get(id(seen.tensor))
             if id(seen.layer) in paths and (earlier is None or earlier.kind != OUTPUT):
                 chosen[id(seen.tensor)] = seen
@@ -87,14 +90,20 @@ class Probes:
         return [tensors.get(slot) for slot in range(len(self.slots))]
 
 
-def _without_plain_products(sightings: Sequence[Sighting]) -> Iterator[Sighting]:
-    """A layer that is one matrix product and nothing more shows that product in its output."""
+def _telling(sightings: Sequence[Sighting]) -> Iterator[Sighting]:
+    """Without those whose magnitude another one shows, since each costs a pass over its tensor."""
     kinds: dict[int, list[str]] = {}
     for seen in sightings:
         kinds.setdefault(id(seen.layer), []).extend([seen.kind] * (seen.kind != CAST))
+    previous = None
     for seen in sightings:
-        if seen.kind != MATRIX or kinds[id(seen.layer)] != [MATRIX, OUTPUT] or sublayers(seen.layer):
+        layer = seen.layer
+        is_plain_product = seen.kind == MATRIX and kinds[id(layer)] == [MATRIX, OUTPUT] and not sublayers(layer)
+        drops_shares = isinstance(layer, keras.layers.Dropout) and isinstance(previous, keras.layers.Softmax)
+        cannot_grow = bool(NOT_GROWING.match(type(layer).__module__)) or drops_shares
+        if seen.kind != SOFTMAX and not is_plain_product and not (seen.kind == OUTPUT and cannot_grow):
             yield seen
+        previous = layer if seen.kind == OUTPUT else previous
 
 
 def half_tensors(outputs: Any) -> list[Any]:

@@ -16,6 +16,9 @@ from mpexp.backend.protocol import Around, Function, StepGradients
 from mpexp.keras_support.internals import optimizer_weights, replaced
 from mpexp.keras_support.paths import trained_paths
 
+FEW_READS = 32
+"""So many take about as long as one call of a `tf.function`."""
+
 
 class VariableTap:
     """Keeps its record in a variable, which an update inside a `tf.cond` can write too."""
@@ -34,8 +37,7 @@ class VariableTap:
             self._hooks.enter_context(replaced(optimizer, "apply", self._observed))
 
     def read(self) -> StepGradients:
-        # `Variable.numpy` takes several times as long, which shows at every step of a small model.
-        values = tf.raw_ops.ReadVariableOp(resource=self._first.handle, dtype=tf.float32).numpy()
+        values = _read(self._first).numpy()
         before, self._skipped = self._skipped, int(values[1])
         return gradients.read_record(values, self._skipped - before, self._tiny)
 
@@ -83,6 +85,11 @@ class VariableTap:
             return result
 
         return observed
+
+
+def _read(variable: Any) -> Any:
+    """The variable's own methods take several times as long, which shows at every step of a small model."""
+    return tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)
 
 
 def _replicas() -> Any | None:
@@ -150,7 +157,7 @@ def _is_wide(tensor: Any) -> bool:
 
 def _largest(tensor: Any) -> Any:
     """A CPU reduces half precision in half the time of its float32 copy."""
-    return tf.cast(tf.reduce_max(tf.abs(tensor)), tf.float32)
+    return tf.cast(tf.reduce_max(tf.abs(tf.reshape(tensor, [-1]))), tf.float32)
 
 
 class IteratorStepper:
@@ -171,11 +178,13 @@ class IteratorStepper:
         model.train_function = train_function
 
     def copier(self, variables: list[keras.Variable]) -> Callable[[], list[Any]]:
-        if not variables:
-            return list
         # A read shares the variable's memory, and a step then writes its update elsewhere.
-        read = tf.function(lambda: [variable.value.read_value() for variable in variables], autograph=False)
-        return read.get_concrete_function()
+        firsts = [self._strategy.experimental_local_results(variable.value)[0] for variable in variables]
+
+        def read() -> list[Any]:
+            return list(map(_read, firsts))
+
+        return tf.function(read, autograph=False).get_concrete_function() if len(firsts) > FEW_READS else read
 
     def to_array(self, tensor: Any) -> np.ndarray | None:
         def dense(part: Any) -> np.ndarray:

@@ -67,7 +67,7 @@ def _of_stages(chosen: list[Grade], grades: list[Grade], evidence: Evidence, lim
     culprits: dict[str, Culprit] = {}
     overflowed = False
     for grade in chosen:
-        grade = _innermost(grade, grades)
+        grade = _maker(_innermost(grade, grades), grades, evidence)
         given_too_much = grade.replay.largest_input > evidence.format.largest
         # A value that overflowed is too large for the next layers too. That is the same fault.
         if not (overflowed and (given_too_much or grade.replay.largest > evidence.format.largest)):
@@ -94,6 +94,18 @@ def _innermost(grade: Grade, grades: list[Grade]) -> Grade:
         )
     ]
     return _innermost(inside[0], [other for other in grades if other is not grade]) if inside else grade
+
+
+def _maker(grade: Grade, grades: list[Grade], evidence: Evidence) -> Grade:
+    """A layer is innocent of a value that overflowed in its block's own operations, as attention's scores do."""
+    replay, limit = grade.replay, evidence.format.largest
+    for other in grades if replay.largest_input > limit else ():
+        block = other.replay
+        hands_down = block.probe == replay.probe and block.where in replay.sources and block.role == "block"
+        made = block.largest_input <= limit and block.mechanism and block.mechanism.cause == "overflow"
+        if hands_down and made and replay.where.startswith(f"{block.where}/"):
+            return other
+    return grade
 
 
 def _origin(grade: Grade, evidence: Evidence, limits: LayerLimits) -> str:

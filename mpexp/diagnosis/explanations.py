@@ -24,7 +24,9 @@ def _from_ranges(grade: Grade, format_: Format) -> tuple[str, str] | None:
     replay, limit = grade.replay, f"{format_.name} ends at {format_.largest:.5g}"
     if replay.largest_input > format_.largest:
         return "overflow", f"Its input reaches {replay.largest_input:.5g}, and {limit}."
-    if replay.largest > format_.largest and grade.aspect == "output":
+    # A block's largest value may be one that it hands to a layer inside it, and then its mechanism says more.
+    told = replay.role == "block" and replay.mechanism and replay.mechanism.cause == "overflow"
+    if replay.largest > format_.largest and grade.aspect == "output" and not told:
         subject = "The data reaches" if replay.role == "input" else "In float32 its output reaches"
         return "overflow", f"{subject} {replay.largest:.5g}, and {limit}."
     if replay.underflow_share > 0.25 and grade.aspect == "output":

@@ -21,4 +21,4 @@ def loss_names(logs: Collection[str]) -> list[str]:
 def logged_loss(logs: dict[str, Any]) -> float:
     if not (names := loss_names(logs)):
         raise ModelError(f"The model's step logs {sorted(logs)}, but no loss. Return it under the key 'loss'.")
-    return sum(float(np.mean(np.asarray(logs[name], np.float64))) for name in names)
+    return sum(float(np.asarray(logs[name], np.float64).mean()) for name in names)

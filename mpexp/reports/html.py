@@ -1,4 +1,4 @@
-"""One self-contained page for an audit, a sweep or a sweep of calibrations: no script, no sibling file, no network."""
+"""One self-contained page for an audit, a training or a sweep: no script, no sibling file, no network."""
 
 import math
 import re
@@ -47,6 +47,13 @@ class Drawings:
 
 def report_html(outcome: Outcome) -> str:
     return _render("report.html", outcome=outcome, report=outcome.report, drawings=_draw([outcome]))
+
+
+def training_html(name: str, report: Report, logs: dict[int, dict[str, float]]) -> str:
+    """`logs` are by step."""
+    with canvas.styled():
+        charts = {key: training_charts.logged_chart(logs, key) for key in ("loss", "headroom")}
+    return _render("training.html", name=name, report=report, **charts)
 
 
 def framed_html(report: Report) -> str:

@@ -91,9 +91,7 @@ def print_report(report: Report) -> None:
 
 def print_training(report: Report, epochs: int) -> None:
     console = open_console()
-    for finding in report.findings:
-        if finding.status != "pass":
-            _print_finding(console, finding, "at")
+    _explain(console, report)
     heading = f"  {report.policy}, {wording.setting(report)}, {epochs} epoch{'s' * (epochs != 1)}: "
     summary = literal(heading + wording.logs_line(report.metrics["candidate"]), "bold")
     console.print(Text.assemble(_badge(report.verdict), summary), soft_wrap=True)

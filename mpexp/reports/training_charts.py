@@ -57,6 +57,20 @@ def loss_chart(curves: Sequence[Curves], policy: str) -> Markup:
     return canvas.svg(axes)
 
 
+def logged_chart(logs: dict[int, dict[str, float]], name: str) -> Markup | None:
+    """One training's `loss` or `headroom`. None if it was not logged."""
+    if not (steps := sorted(step for step in logs if name in logs[step])):
+        return None
+    values, axes = np.array([[logs[step][name] for step in steps]]), canvas.plot(2.0)
+    _band(axes, np.array(steps), np.where(np.isfinite(values), values, np.nan), canvas.CANDIDATE, name)
+    if name == "headroom":
+        axes.axhline(0, color=canvas.ALARM, linestyle="--", label="overflow")
+    else:
+        _logarithmic_if_wide(axes, values)
+    axes.set(xlabel="step", ylabel="bits" if name == "headroom" else "training loss")
+    return canvas.svg(axes)
+
+
 def _logarithmic_if_wide(axes: Axes, *values: np.ndarray) -> None:
     finite = np.concatenate(values)
     finite = finite[np.isfinite(finite)]

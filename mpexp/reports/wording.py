@@ -19,7 +19,7 @@ METRICS = {
     "step_seconds": "step time",
     "peak_memory_bytes": "peak memory",
 }
-NOT_SHOWN = ("epoch", "step", "grad_norm", "loss_scale", "skipped_steps", "learning_rate")
+NOT_SHOWN = ("epoch", "step", "grad_norm", "loss_scale", "skipped_steps", "learning_rate", "headroom/", "underflow")
 SUMMARY_COLUMNS = ("loss ratio", "90% interval", "validation", "step time", "peak memory")
 
 
@@ -83,6 +83,8 @@ def next_step(report: Report) -> str:
             if warned
             else "To show that training is as good, sweep several: -m seed=0,1,2,3,4"
         )
+    if report.repair and report.repair.verified and report.is_diagnosis:
+        return "Apply the repair. The step that failed passes with it; audit it before the next long run."
     if report.repair and report.repair.verified:
         return f"Apply the repair. A whole {'scan' if report.is_scan else 'audit'} passed with it."
     if report.repair:

@@ -19,8 +19,8 @@ from mpexp.keras_support.logs import logged_loss, loss_names
 from mpexp.keras_support.paths import layer_paths
 from mpexp.monitor import PrecisionMonitor
 from mpexp.report import Finding
-from mpexp.settings import Execution, Policy, Training
-from mpexp.training.batches import is_stream
+from mpexp.settings import MONITORED, Execution, Policy, Training
+from mpexp.training.batches import by_name, is_stream
 from mpexp.training.epochs import Logs, as_validation, learning_rate, numbers, require_monitored
 from mpexp.training.first_call import call_once, require_compiled
 from mpexp.training.progress import Observer
@@ -49,6 +49,19 @@ class Fitting:
         self.train, self.validation = open_streams(dataset, training, shuffle)
         self.steps = self.train.length and self.train.length * training.epochs
 
+    @contextmanager
+    def on_every_device(self, device: backend.Device) -> Iterator[int]:
+        """Build and fit inside it. Gives the number of devices."""
+        with backend.active().on_every_device(device.kind) as count:
+            for stream in filter(None, (self.train, self.validation) if count > 1 else ()):
+                sizes = {len(array) for array in by_name(stream.first).values()}
+                if len(sizes) > 1:
+                    raise DataError(
+                        f"train.distribute splits a batch by rows, but its arrays have {sorted(sizes)} rows, as the "
+                        "tables of a point cloud do. Leave it out."
+                    )
+            yield count
+
     def build(self, build: Builder, policy: Policy) -> keras.Model:
         keras.utils.set_random_seed(self._training.seed)
         model = Construction(policy).run(build)
@@ -70,12 +83,15 @@ class Fitting:
         return model
 
     def fit(
-        self, model: keras.Model, callbacks: list[keras.callbacks.Callback], keeping: Keeping, observer: Observer
+        self,
+        model: keras.Model,
+        monitor: PrecisionMonitor,
+        callbacks: list[keras.callbacks.Callback],
+        keeping: Keeping,
+        observer: Observer,
     ) -> Fitted:
-        monitors = [one for one in callbacks if isinstance(one, PrecisionMonitor)]
-        callbacks = [one for one in callbacks if one not in monitors]
         watcher, training, held_out = Watcher(callbacks, observer), self._training, self.validation
-        others = [monitors[0] if monitors else PrecisionMonitor(), *callbacks, watcher]
+        others = [monitor, *callbacks, watcher]
         options = {
             "steps_per_epoch": self.train.steps,
             "class_weight": self._dataset.class_weight,
@@ -137,7 +153,7 @@ class Watcher(keras.callbacks.Callback):
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         self.steps, loss = self._steps_before + batch + 1, logged_loss(logs)
-        watched = {name: value for name, value in logs.items() if name.startswith(("grad_norm", "loss_s", "skipped_"))}
+        watched = {name: value for name, value in logs.items() if name.partition("/")[0] in MONITORED}
         self._observer.step(self.steps - 1, {"loss": loss, **watched})
         if not math.isfinite(loss):
             self._fail("finite_loss", f"The loss is not finite at step {self.steps - 1:,}.")

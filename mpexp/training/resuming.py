@@ -15,6 +15,7 @@ from mpexp.backend.gradients import optimizers_of
 from mpexp.errors import DataError, ModelError
 from mpexp.keras_support import internals
 from mpexp.keras_support.paths import recurrent_paths, variable_paths
+from mpexp.monitor import PrecisionMonitor
 from mpexp.training.checkpoints import Checkpoint
 from mpexp.training.runner import state_of
 
@@ -168,6 +169,8 @@ def _idle_step(*args: Any) -> Any:
 
 
 def _state_of_callback(callback: keras.callbacks.Callback) -> dict[str, Any]:
+    if isinstance(callback, PrecisionMonitor):  # Its options are those of the run that resumes.
+        return {name: vars(callback)[name] for name in callback.COUNTS}
     state = {name: value for name, value in vars(callback).items() if name != "params" and _is_numeric(value)}
     for name, value in vars(callback).items():
         # Keras's callbacks choose their comparison, and the sign of `min_delta` with it, after the first epoch.

@@ -9,7 +9,9 @@ import numpy as np
 from mpexp.backend.probes import OUTPUT, Probe
 from mpexp.backend.protocol import StepGradients
 from mpexp.numerics.formats import format_of
-from mpexp.watching.trend import Trend
+from mpexp.watching.trend import NEAR, Trend
+
+MOST_WAITING = 64
 
 
 class HeadroomWarning(RuntimeWarning):
@@ -24,7 +26,8 @@ class Headroom:
     def __init__(self, probes: Collection[Probe], model_name: str, per_layer: bool) -> None:
         """`probes` grows as steps are traced."""
         self._live, self._model_name, self._per_layer = probes, model_name, per_layer
-        self._warned: set[str] = set()
+        self.warned: set[str] = set()
+        self._waiting: list[np.ndarray] = []
         self._start([])
         self.overflowed: Probe | None = None
         """The first that is not finite in the latest step, although it has been."""
@@ -37,14 +40,22 @@ class Headroom:
             return {}
         if missing := len(self._probes) - len(magnitudes):
             magnitudes = np.pad(magnitudes, (0, missing))
-        finite = magnitudes < np.inf
-        self._was_finite |= finite
-        levels = np.log2(np.where(finite & (magnitudes > 0), magnitudes, np.nan)) - self._limits
-        if (steps := self._trend.add(levels)) is not None:
+        self._waiting.append(magnitudes)
+        # Far from every limit nothing can be foreseen, and the trend takes a row of steps faster than single ones.
+        share = float((magnitudes / self._largest).max())
+        if 0 < share < 2**-NEAR and len(self._waiting) < MOST_WAITING and not self._per_layer:
+            self.overflowed = None
+            return {"headroom": -math.log2(share)}
+        rows, self._waiting = np.array(self._waiting), []
+        known = rows < np.inf
+        self._was_finite |= known.any(axis=0)
+        for levels in np.log2(np.where(known & (rows > 0), rows, np.nan) / self._largest):
+            steps = self._trend.add(levels)
+        if steps is not None:
             for slot in np.flatnonzero(steps < np.inf):
                 self._warn(self._probes[slot], step, step + math.ceil(steps[slot]), float(levels[slot]))
         # What has never been finite is a mask.
-        broken = self._was_finite & ~finite
+        broken = self._was_finite & ~known[-1]
         self.overflowed = self._probes[broken.argmax()] if broken.any() else None
         bits = np.where(broken, 0.0, np.fmin(-levels, self._ranges))
         logs = {"headroom": float(bits.min())}
@@ -55,16 +66,17 @@ class Headroom:
     def _start(self, probes: list[Probe]) -> None:
         formats = [format_of(probe.dtype) for probe in probes]
         self._probes, self._trend, self._was_finite = probes, Trend(), np.zeros(len(probes), bool)
-        self._limits = np.log2([one.largest for one in formats])
-        self._ranges = self._limits - np.log2([one.smallest_subnormal for one in formats])
+        self._largest = np.array([one.largest for one in formats])
+        self._ranges = np.log2(self._largest / [one.smallest_subnormal for one in formats])
+        self._waiting = []
         self._layers: dict[str, list[int]] = {}
         for slot, probe in enumerate(probes):
             self._layers.setdefault(probe.where, []).append(slot)
 
     def _warn(self, probe: Probe, step: int, expected: int, level: float) -> None:
-        if (where := probe.where) in self._warned:
+        if (where := probe.where) in self.warned:
             return
-        self._warned.add(where)
+        self.warned.add(where)
         largest = format_of(probe.dtype).largest
         pin = f'Build it with dtype="float32", or pin it with keep_float32={[where]!r}.'
         if where == self._model_name:

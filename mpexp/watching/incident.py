@@ -19,6 +19,8 @@ SCHEMA_VERSION = 1
 SUMMARY, ARRAYS = "incident.json", "arrays.npz"
 IN_ARRAYS = ("batch", "variables", "optimizers", "unseeded")
 NON_FINITE_LOSS, NON_FINITE_GRADIENT, COLLAPSE = "non-finite loss", "non-finite gradient", "collapsed loss scale"
+OVERFLOW = "silent overflow"
+"""In a layer that was warned of, with the loss still finite."""
 
 
 @dataclass(frozen=True)

@@ -20,11 +20,14 @@ from mpexp.keras_support import internals
 from mpexp.keras_support.building import execution_of, policy_of
 from mpexp.keras_support.paths import layer_paths, recurrent_paths, variable_paths
 from mpexp.numerics.formats import HALF
-from mpexp.watching.headroom import subject_of
-from mpexp.watching.incident import COLLAPSE, NON_FINITE_GRADIENT, NON_FINITE_LOSS, Incident
+from mpexp.watching.headroom import Headroom, subject_of
+from mpexp.watching.incident import COLLAPSE, NON_FINITE_GRADIENT, NON_FINITE_LOSS, OVERFLOW, Incident
 
 HISTORY = 500
 """The steps whose logs are kept."""
+FINAL = (NON_FINITE_LOSS, NON_FINITE_GRADIENT)
+"""A run may live with the other reasons, so one of these takes their place later."""
+SEVERITY = ("", OVERFLOW, COLLAPSE, *FINAL)
 SETTLING = 2
 """Steps, of which the first may create weights and an optimizer's variables."""
 
@@ -45,12 +48,11 @@ class Recorder:
         self._model, self._stepper, self._folder, self._planned = model, stepper, folder, planned_steps
         self._history: deque[dict[str, float]] = deque(maxlen=HISTORY)
         self._starts: deque[Start] = deque()
-        self._reason: str | None = None
-        self._recovered = False
+        self._reason = ""
         self.path: Path | None = None
 
     def before(self, step: int, batch: Any) -> None:
-        if self._reason not in (None, COLLAPSE):
+        if self._reason in FINAL:
             return
         if len(self._history) < SETTLING:
             self._kept = _at_risk(self._model)
@@ -61,16 +63,19 @@ class Recorder:
             self._starts.popleft()
         self._starts.append(Start(step, batch, self._kept, self._copy()))
 
-    def after(self, logs: dict[str, float], skipped: bool, collapsed: bool, overflowed: Probe | None) -> bool:
-        """Returns whether the step is an incident. A worse one replaces a collapse from which the run recovered."""
+    def after(self, logs: dict[str, float], skipped: bool, collapsed: bool, headroom: Headroom | None) -> bool:
+        """Returns whether the step is an incident that harms the training."""
         self._history.append(logs)
-        reason = COLLAPSE if collapsed else None
+        overflowed = headroom.overflowed if headroom else None
         if not math.isfinite(logs["loss"]):
             reason = NON_FINITE_LOSS
         elif not skipped and not math.isfinite(logs["grad_norm"]):
             reason = NON_FINITE_GRADIENT
-        self._recovered |= self._reason == COLLAPSE and not skipped
-        if reason is None or (self._reason and not (self._recovered and self._reason == COLLAPSE != reason)):
+        elif collapsed:
+            reason = COLLAPSE
+        else:
+            reason = OVERFLOW if headroom and overflowed and overflowed.where in headroom.warned else ""
+        if self._reason in FINAL or SEVERITY.index(reason) <= SEVERITY.index(self._reason):
             return False
         self._reason, incident, earlier = reason, self._incident(reason, overflowed), self.path
         self._starts.clear()
@@ -82,7 +87,7 @@ class Recorder:
         except OSError as error:  # A full disk must not end the run.
             outcome = f"It could not be saved in {self._folder}: {error}."
         warnings.warn(f"Step {logs['step']:,} has a {reason}. {outcome}", IncidentWarning, stacklevel=2)
-        return True
+        return reason != OVERFLOW
 
     def _incident(self, reason: str, overflowed: Probe | None) -> Incident:
         model, stepper = self._model, self._stepper

@@ -7,7 +7,7 @@ import numpy as np
 
 NEAR = 8.0
 """Bits of headroom beyond which nothing is foreseen."""
-STEPS_AHEAD, WINDOWS_AHEAD = 36, 1.5
+STEPS_AHEAD, WINDOWS_AHEAD = 32, 1.5
 """It looks ahead by whichever is longer."""
 WINDOWS, BLOCKS = 4, 4
 """A trend is read from so many windows of so many blocks, for blocks of 1, 2, 4... steps."""
@@ -68,8 +68,10 @@ def _steps_left(scale: _Scale, block: int) -> np.ndarray | None:
     columns, (first, second, last), error = np.flatnonzero(rising)[steady], gains[:, steady], error[steady]
     # Growth that may be slowing is taken to go on slowing at that rate, so that it may never arrive.
     pace = np.minimum(np.sqrt((last - STANDARD_ERRORS * error) / first), (last + error) / second).clip(max=1)
+    # The last gain alone is believed only as far as it stands out from the noise.
+    gain = np.clip(last - STANDARD_ERRORS * error, np.minimum((first + second + last) / 3, last), last)
     ahead = np.linspace(0, max(STEPS_AHEAD, WINDOWS_AHEAD * window), STEPS_AHEAD + 1)[1:, None]
-    rise = np.cumsum(last * pace ** (ahead / window + 1), axis=0) * ahead[0] / window
+    rise = np.cumsum(gain * pace ** (ahead / window + 1), axis=0) * ahead[0] / window
     arrived = np.fmax.reduce(scale.peaks)[columns] + rise >= 0
     steps = np.full(len(rising), np.inf)
     steps[columns] = np.where(arrived[-1], ahead[arrived.argmax(axis=0), 0], np.inf)

@@ -8,6 +8,7 @@ import tensorflow as tf
 from mpexp.backend import select_device
 from mpexp.data.dataset import Dataset
 from mpexp.errors import DataError, ModelError, MpexpError
+from mpexp.monitor import PrecisionMonitor
 from mpexp.settings import Policy, Training
 from mpexp.training import fitting
 from mpexp.training.checkpoints import Checkpoint
@@ -93,7 +94,13 @@ def train(folder, data, *, make=build, policy="mixed_float16", callbacks=list, s
         model = fit.build(make, Policy(policy))
         earlier = Checkpoint.load(path) if resume else None
         try:
-            result = fit.fit(model, callbacks(), Keeping(path, {}, 60, stop, earlier, **keeping), counter)
+            result = fit.fit(
+                model,
+                PrecisionMonitor(headroom=True),
+                callbacks(),
+                Keeping(path, {}, 60, stop, earlier, **keeping),
+                counter,
+            )
         except KeyboardInterrupt:
             return None
         return model.get_weights(), result, counter.steps

@@ -10,6 +10,7 @@ template: |
     mpexp model=custom model.source=net.py:build dataset=custom dataset.source=net.py:data repair=true
     mpexp -m policy=float32,mixed_float16,mixed_bfloat16 seed=0,1,2
     mpexp task=train policy=mixed_bfloat16 optimizer=adamw schedule=cosine
+    mpexp task=diagnose model=custom model.source=net.py:build incident=incidents/step-307
     mpexp task=compare
     mpexp task=calibrate operator=gru policy=float32 trials=3000
 

@@ -7,15 +7,29 @@ from mpexp.reports import messages
 
 _CALIBRATION = ("operator", "trials", "rtol", "atol", "etol", "replay")
 _UPDATES = ("optimizer", "schedule", "callbacks", "train.epochs")
-_TRAINING = (*_UPDATES, "train.shuffle", "checkpoint")
+_FITTING = ("train.shuffle", "train.distribute", "checkpoint", "monitor")
+_TRAINING = (*_UPDATES, *_FITTING)
 _SUBJECT = ("model", "dataset", "train.batch_size", "train.steps_per_epoch", "train.metrics")
 _PINS = ("policy.loss_scale", "policy.keep_float32")
+_JUDGING = ("checks", "margin", "strict", "compare")
 NOT_READ = {
-    "audit": (*_CALIBRATION, "train.shuffle", "checkpoint", "compare"),
-    "scan": (*_CALIBRATION, *_TRAINING, "rank", "compare"),
-    "train": (*_CALIBRATION, "checks", "repair", "margin", "strict", "compare"),
-    "calibrate": (*_SUBJECT, *_TRAINING, *_PINS, "checks", "repair", "margin", "strict", "rank", "compare"),
-    "compare": (*_CALIBRATION, *_SUBJECT, *_TRAINING, "train", "policy", "checks", "repair", "seed", "resume"),
+    "audit": (*_CALIBRATION, *_FITTING, "compare", "incident"),
+    "scan": (*_CALIBRATION, *_TRAINING, "rank", "compare", "incident"),
+    "train": (*_CALIBRATION, *_JUDGING, "repair", "incident"),
+    "diagnose": (*_CALIBRATION, *_FITTING, *_JUDGING, "rank", "policy", "callbacks", "train.epochs", "train.execution"),
+    "calibrate": (*_SUBJECT, *_TRAINING, *_PINS, *_JUDGING, "repair", "rank", "incident"),
+    "compare": (
+        *_CALIBRATION,
+        *_SUBJECT,
+        *_TRAINING,
+        "train",
+        "policy",
+        "checks",
+        "repair",
+        "seed",
+        "resume",
+        "incident",
+    ),
 }
 """By task."""
 

@@ -21,7 +21,19 @@ from mpexp.errors import MpexpError
 from mpexp.parts import catalogue
 
 CONSTANT = "mpexp.training.learning_rates.constant"
-NOT_SETTINGS = ("task", "seed", "repair", "resume", "checkpoint", "tracking", "margin", "strict", "rank", "compare")
+NOT_SETTINGS = (
+    "task",
+    "seed",
+    "repair",
+    "resume",
+    "checkpoint",
+    "monitor",
+    "tracking",
+    "margin",
+    "strict",
+    "rank",
+    "compare",
+)
 """Keys that do not change what a job measures, and the seed, which samples it."""
 BASELINE_KEYS = ("model", "dataset", "optimizer", "schedule", "callbacks", "train", "device", "backend")
 """With the seed, all that a float32 training depends on."""
@@ -34,6 +46,7 @@ STORED_DEFAULTS = {
 ADDED_DEFAULTS = {
     ("train.steps_per_epoch", "null"),
     ("train.metrics", "[]"),
+    ("train.distribute", "false"),
     *(("callbacks", value) for value in ("none", "null")),
     *(("schedule", value) for value in ("constant", "null")),
     ("schedule._target_", CONSTANT),
@@ -116,6 +129,8 @@ def _section(composed: DictConfig, key: str) -> tuple[Any, Any]:
     node = composed[key]
     if not OmegaConf.is_config(node):
         return node, node
+    if key == "dataset" and composed.get("task") == "diagnose" and OmegaConf.is_missing(node, "source"):
+        return {"_target_": node._target_}, None  # An incident brings its own batch.
     content = OmegaConf.to_container(node, resolve=True, throw_on_missing=True)
     if isinstance(content, dict) and dataclasses.is_dataclass(schema := OmegaConf.get_type(node)):
         _require_known(f"{key}.", list(map(str, content)), schema)
@@ -204,6 +219,8 @@ def run_name(request: Request, policy: str, overrides: list[str]) -> str:
     subject = request.params.get(group, "")
     if subject == "custom" and (source := request.params.get(f"{group}.source")):
         subject = Path(source).name
+    if request.config.incident:
+        return f"{subject} {Path(request.config.incident).name}"
     return " ".join([subject, policy, *overrides, f"seed={request.config.seed}"])
 
 

@@ -51,13 +51,16 @@ def run_single(composer: Composer, composed: DictConfig) -> int:
             _say_how_to_resume("run", folder)
         raise
     if outcome.report.verdict != "error":
-        messages.say_where(folder, Path(outcome.model).name if outcome.model else "report.html", store.how_to_view())
+        page = "training.html" if config.task == "train" else "report.html"
+        messages.say_where(folder, Path(outcome.model).name if outcome.model else page, store.how_to_view())
     return EXIT_STATUS[outcome.report.verdict]
 
 
 def run_sweep(composer: Composer, sweep: DictConfig) -> int:
     plan = plan_sweep(composer, sweep)
     config = plan.jobs[0].request.config
+    if config.task == "diagnose":
+        raise MpexpError("task=diagnose replays one incident, so it cannot be swept. Leave out -m.")
     if config.resume:
         require_fixed_folder(sweep.hydra, "sweep")
     folder = Path(sweep.hydra.sweep.dir).absolute()

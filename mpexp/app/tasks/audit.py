@@ -118,16 +118,19 @@ def _publish(job: Job, outcome: Outcome) -> Outcome:
     if evidence:
         outcome = replace(outcome, report=report).with_evidence(evidence)
     job.announce(outcome, partial(terminal.print_report, report))
-    job.save("report.json", report.to_dict())
     job.save(history.OUTCOME_FILE, outcome.to_json())
-    job.save("report.md", report_markdown(report))
     job.save("junit.xml", report_junit(report, name=outcome.name, seconds=outcome.seconds))
-    # Drawing takes longer than a small audit, and the sweep's own page covers the jobs that passed.
-    if evidence and not (job.launch.sweep_id is not None and report.passed):
+    save_report(job, outcome, drawn=bool(evidence) and job.gets_page(report))
+    return outcome
+
+
+def save_report(job: Job, outcome: Outcome, *, drawn: bool) -> None:
+    job.save("report.json", outcome.report.to_dict())
+    job.save("report.md", report_markdown(outcome.report))
+    if drawn:
         from mpexp.reports.html import report_html
 
         job.save("report.html", report_html(outcome))
-    return outcome
 
 
 TASK = Task("report", _audit, _publish, summarise_sweep)

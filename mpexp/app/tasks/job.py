@@ -14,6 +14,7 @@ from mpexp.calibration.result import Calibration
 from mpexp.report import Report, plain
 from mpexp.reports import messages, terminal
 from mpexp.reports.messages import ProgressBar
+from mpexp.settings import MONITORED
 from mpexp.sweeps.outcome import Outcome
 from mpexp.tracking.store import Store
 from mpexp.tracking.tracker import TrackedRun, Tracker
@@ -75,6 +76,10 @@ class Job:
     def save(self, name: str, content: bytes | str | dict | list) -> None:
         save(self.folder / name, content, self.run)
 
+    def gets_page(self, report: Report) -> bool:
+        """Drawing takes longer than a small job, and a sweep's own page covers the jobs that passed."""
+        return self.launch.sweep_id is None or not report.passed
+
     def begin(self, stage: str, steps: int | None) -> None:
         self.stop_if_interrupted()
         self._logging_to = self.stage_runs.get(stage)
@@ -127,7 +132,7 @@ def log_epoch(run: TrackedRun, step: int, logs: dict[str, float]) -> None:
 
 
 def _is_of_step(name: str) -> bool:
-    return name in ("step", "loss", "loss_scale", "skipped_steps") or name.startswith("grad_norm")
+    return name in ("step", "loss") or name.partition("/")[0] in MONITORED
 
 
 def save(file: Path, content: bytes | str | dict | list, run: TrackedRun) -> None:

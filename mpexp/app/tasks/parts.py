@@ -17,6 +17,7 @@ from mpexp.backend.gradients import optimizers_of
 from mpexp.data.dataset import Dataset
 from mpexp.errors import MpexpError, tolerated
 from mpexp.keras_support import internals
+from mpexp.monitor import PrecisionMonitor
 from mpexp.reports import messages
 from mpexp.training.batches import is_stream
 from mpexp.training.epochs import monitored
@@ -47,6 +48,16 @@ class Parts:
     def callbacks(self) -> list[keras.callbacks.Callback]:
         configured = self._request.composed.get("callbacks") or {}
         return [self._callback(f"callbacks.{name}", node) for name, node in configured.items() if node is not None]
+
+    def monitor_and_callbacks(self) -> tuple[PrecisionMonitor, list[keras.callbacks.Callback]]:
+        """For a training. A monitor among the callbacks keeps its own options, and gains those of `monitor`."""
+        callbacks, options = self.callbacks(), self._request.config.monitor
+        monitor = next((one for one in callbacks if isinstance(one, PrecisionMonitor)), PrecisionMonitor())
+        monitor.per_layer |= options.per_layer
+        monitor.headroom |= options.headroom or options.per_layer
+        if options.incidents and monitor.incident_dir is None:
+            monitor.incident_dir = self._job.folder / "incidents"
+        return monitor, [one for one in callbacks if not isinstance(one, PrecisionMonitor)]
 
     def warn_of_unlogged_metrics(self, logs: Iterable[str]) -> None:
         """A step of the model's own decides which of the compiled metrics it computes."""

@@ -1,7 +1,10 @@
 """`task=train`: one training under the policy, its checkpoints and its model."""
 
 import itertools
-from contextlib import suppress
+import os
+import shlex
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,17 +12,19 @@ from typing import Any
 
 from mpexp.app.config.fingerprint import files_digest
 from mpexp.app.config.request import Request
+from mpexp.app.tasks.audit import save_report
 from mpexp.app.tasks.compare import summarise_sweep
 from mpexp.app.tasks.job import Job, Task, log_epoch
 from mpexp.errors import DataError, MpexpError
-from mpexp.report import SCHEMA_VERSION, Report
+from mpexp.report import INCIDENT, SCHEMA_VERSION, Finding, Report
 from mpexp.reports import messages, terminal, wording
 from mpexp.reports.junit import report_junit
 from mpexp.sweeps.outcome import Outcome
 from mpexp.tracking import history
 from mpexp.training.checkpoints import CHECKPOINT_FILE, Checkpoint
+from mpexp.watching.incident import Incident
 
-KEPT = (CHECKPOINT_FILE, "model.keras", "model.weights.h5")
+KEPT = (CHECKPOINT_FILE, "model.keras", "model.weights.h5", "report.json", "report.md", "report.html")
 LOGGED_STEPS = 2000
 """About this many of a run's steps go to MLflow, and the last of each epoch."""
 UNCOUNTED_STRIDE = 10
@@ -35,7 +40,7 @@ def _train(job: Job) -> Report:
 
     config, policy = job.request.config, job.request.config.policy.policy()
     earlier = _checkpoint(job.request, job.launch.sweep_id, job.folder, arrays=True)
-    with fitting.isolated(job.device):
+    with fitting.isolated(job.device), ExitStack() as distribution:
         dataset = data.load_dataset(job)
         fit, parts = fitting.Fitting(dataset, config.training(), config.train.shuffle), Parts(job, dataset)
         prints = data.fingerprints(dataset, [fit.train.first], [fit.validation.first] if fit.validation else [])
@@ -49,6 +54,11 @@ def _train(job: Job) -> Report:
             messages.warn(complaint)
         job.begin("building", None)
         parts.steps = fit.steps
+        if config.train.distribute:
+            devices = distribution.enter_context(fit.on_every_device(job.device))
+            job.run.set_tags({"devices": str(devices)})
+            if devices == 1:
+                messages.warn_once("train.distribute has no effect: there is only one device.")
         model = fit.build(parts.model, policy)
         _make_way(job, earlier, owner)
         seconds, exact = config.checkpoint.seconds, config.checkpoint.exact
@@ -58,11 +68,12 @@ def _train(job: Job) -> Report:
         for logs in earlier.callbacks[-1]["epochs"] if earlier else ():
             log.send(int(logs["step"]), logs)
         job.begin("training", fit.steps)
+        monitor, callbacks = parts.monitor_and_callbacks()
         with job.deferring_interrupts():
-            fitted = fit.fit(model, parts.callbacks(), keeping, log)
+            fitted = fit.fit(model, monitor, callbacks, keeping, log)
         job.run.log_metrics(fitted.metrics)
         parts.warn_of_unlogged_metrics(fitted.metrics)
-        job.training = {"epochs": fitted.epochs}
+        job.training = {"epochs": fitted.epochs, "drawn": log.drawn, "incident": monitor.incident}
         job.save("dtypes.json", saving.dtypes_of(model))
         passed = all(finding.status == "pass" for finding in fitted.findings)
         if passed:
@@ -73,9 +84,29 @@ def _train(job: Job) -> Report:
             if caution:
                 messages.warn(caution)
     where = job.device.name, config.backend, fitted.execution
-    return Report(
-        "pass" if passed else "fail", policy.name, config.seed, *where, {"candidate": fitted.metrics}, fitted.findings
-    )
+    metrics = {"candidate": fitted.metrics}
+    report = Report("pass" if passed else "fail", policy.name, config.seed, *where, metrics, fitted.findings)
+    if passed or monitor.incident is None:
+        return report
+    job.run.set_tags({"incident": str(monitor.incident)})
+    findings = tuple(replace(one, message=one.message.removesuffix(f" {fitting.AUDIT_IT}")) for one in report.findings)
+    return _with_diagnosis(job, replace(report, findings=findings), parts.model, monitor.incident)
+
+
+def _with_diagnosis(job: Job, report: Report, build: Callable[[], Any], folder: Path) -> Report:
+    """The training has failed, whatever becomes of its diagnosis."""
+    from mpexp.auditing.incidents import diagnose_incident
+
+    try:
+        diagnosis = diagnose_incident(build, Incident.load(folder), job.device, True, job)
+    except Exception as error:
+        again = f"To try again, rerun the command with task=diagnose {shlex.quote(f'incident={folder}')}."
+        diagnosis = replace(report, verdict="error", error=f"The diagnosis did not run: {error} {again}")
+    outcome = Outcome("diagnose", job.run.name, replace(diagnosis, evidence=None), {})
+    evidence = diagnosis.evidence
+    save_report(job, outcome.with_evidence(evidence) if evidence else outcome, drawn=bool(evidence))
+    told = Finding(INCIDENT, "fail", diagnosis.error) if diagnosis.error else diagnosis.findings[0]
+    return replace(report, findings=(*report.findings, told), culprits=diagnosis.culprits, repair=diagnosis.repair)
 
 
 class _Log:
@@ -86,8 +117,12 @@ class _Log:
         self._stride = max(steps // LOGGED_STEPS, 1) if steps else UNCOUNTED_STRIDE
         self._logged = -self._stride
         self._unlogged: tuple[dict[str, float], int] | None = None
+        self.drawn: dict[int, dict[str, float]] = {}
+        """By step."""
 
     def step(self, index: int, metrics: dict[str, float]) -> None:
+        if self._unlogged and "headroom" in metrics:  # A dip between two logged steps must show.
+            metrics = metrics | {"headroom": min(metrics["headroom"], self._unlogged[0]["headroom"])}
         self._unlogged = metrics, index
         if index >= self._logged + self._stride:
             self._send_step()
@@ -103,11 +138,17 @@ class _Log:
 
     def send(self, step: int, metrics: dict[str, float]) -> None:
         log_epoch(self._job.run, step, metrics)
+        self.drawn.setdefault(step, _drawn(metrics))
 
     def _send_step(self) -> None:
         if self._unlogged:
             self._job.run.log_metrics(*self._unlogged)
+            self.drawn[self._unlogged[1]] = _drawn(self._unlogged[0])
             self._logged, self._unlogged = self._unlogged[1], None
+
+
+def _drawn(metrics: dict[str, float]) -> dict[str, float]:
+    return {name: metrics[name] for name in ("loss", "headroom") if name in metrics}
 
 
 def _owner(request: Request, sweep_id: str | None) -> dict[str, Any]:
@@ -164,16 +205,33 @@ def _publish(job: Job, outcome: Outcome) -> Outcome:
     report, epochs = outcome.report, job.training.get("epochs", [])
     outcome = replace(outcome, model=job.training.get("model"))
     job.announce(outcome, partial(terminal.print_training, report, len(epochs)))
-    shared = ("verdict", "policy", "seed", "device", "backend", "execution", "findings", "error", "run_id")
+    shared = (
+        "verdict",
+        "policy",
+        "seed",
+        "device",
+        "backend",
+        "execution",
+        "findings",
+        "culprits",
+        "repair",
+        "error",
+        "run_id",
+    )
     content = {name: value for name, value in report.to_dict().items() if name in shared}
     own = {
         "metrics": report.metrics.get("candidate", {}),
         "epochs": epochs,
         "model": outcome.model and Path(outcome.model).name,
+        "incident": (incident := job.training.get("incident")) and os.path.relpath(incident, job.folder),
     }
     job.save("training.json", {"schema_version": SCHEMA_VERSION, **content, **own})
     job.save(history.OUTCOME_FILE, outcome.to_json())
     job.save("junit.xml", report_junit(report, name=outcome.name, seconds=outcome.seconds))
+    if job.training.get("drawn") and not report.error and job.gets_page(report):
+        from mpexp.reports.html import training_html
+
+        job.save("training.html", training_html(outcome.name, report, job.training["drawn"]))
     return outcome
 
 

@@ -48,6 +48,7 @@ class TrainConfig:
     steps_per_epoch: int | None = None
     metrics: list[Any] = field(default_factory=list)
     shuffle: bool = True
+    distribute: bool = False
 
     def __post_init__(self) -> None:
         require_integer("train.epochs", self.epochs, 1)
@@ -93,6 +94,13 @@ class CheckpointConfig:
 
 
 @dataclass
+class MonitorConfig:
+    headroom: bool = True
+    per_layer: bool = False
+    incidents: bool = True
+
+
+@dataclass
 class RankConfig:
     metric: str | None = None
     mode: str = "auto"
@@ -131,6 +139,8 @@ class Config:
     resume: bool = False
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     rank: RankConfig = field(default_factory=RankConfig)
+    monitor: MonitorConfig = field(default_factory=MonitorConfig)
+    incident: str | None = None
 
     def __post_init__(self) -> None:
         require_choice("task", self.task, TASKS)
@@ -139,6 +149,10 @@ class Config:
         require_choice("backend", self.backend, BACKENDS)
         require_number("margin", self.margin, zero=False)
         self.calibration_plan()
+        if self.task == "diagnose" and not self.incident:
+            raise MpexpError("task=diagnose needs the folder that a monitor saved, as in incident=incidents/step-307.")
+        if self.task != "diagnose" and self.incident:
+            raise MpexpError(f"incident belongs to task=diagnose, and task={self.task} would ignore it. Add that task.")
         if self.task == "calibrate":
             self._require_calibration()
             return
