@@ -16,7 +16,7 @@ from mpexp.backend.probes import MAGNITUDES, Probes
 from mpexp.backend.protocol import StepGradients
 from mpexp.errors import MpexpError
 from mpexp.keras_support.building import policy_of
-from mpexp.keras_support.internals import replaced
+from mpexp.keras_support.internals import has_strategy, replaced
 from mpexp.keras_support.logs import logged_loss, loss_names
 from mpexp.numerics.formats import format_of
 from mpexp.watching.headroom import Headroom, Underflow
@@ -94,7 +94,9 @@ class PrecisionMonitor(keras.callbacks.Callback):
             model.make_train_function(force=True)
             self._tap.attach()
 
-        self._stepwise = bool(self.headroom or self.incident_dir or model.steps_per_execution == 1)
+        # Under a strategy, TensorFlow cannot compile a loss scaler into a group of steps.
+        grouped = model.steps_per_execution > 1 and not has_strategy(model)
+        self._stepwise = bool(self.headroom or self.incident_dir or not grouped)
         if not self._stepwise:
             make()
             return

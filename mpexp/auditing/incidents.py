@@ -1,6 +1,6 @@
 """Diagnoses an incident: an audit that starts where the run stood, and trains on the batch that it failed on."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,15 +13,15 @@ from mpexp.backend.gradients import optimizers_of, slots_of
 from mpexp.checks.check import select
 from mpexp.data.dataset import Dataset, check_finite
 from mpexp.errors import DataError, ModelError
-from mpexp.evidence import State
+from mpexp.evidence import Run, State
 from mpexp.keras_support.building import Builder
-from mpexp.report import INCIDENT, Culprit, Finding, Report
+from mpexp.report import INCIDENT, Culprit, Finding, Repair, Report
 from mpexp.settings import Execution, Training
 from mpexp.training.batches import Batch, Epoch, by_name, to_arrays
 from mpexp.training.feed import Feed
 from mpexp.training.paired import PairedTrainer
-from mpexp.training.progress import Observer
-from mpexp.training.runner import UNSEEDED, Runner
+from mpexp.training.progress import Observer, Silent
+from mpexp.training.runner import UNSEEDED, Runner, state_of
 from mpexp.watching.incident import Incident
 
 STEPS = 16
@@ -53,16 +53,17 @@ def diagnose_incident(build: Builder, incident: Incident, device: Device, repair
     replayed = f"The steps here count from it, and all {STEPS} train on its batch."
     if report.verdict == "fail":
         return replace(report, findings=(Finding(INCIDENT, "fail", f"{event}. {replayed}"), *report.findings))
-    unseen = f"{event}, but the replay does not: it may depend on the device, the backend or a random draw."
+    unseen = f"{event}, but its replay shows no harm. That may depend on the device, the backend or a random draw."
     if incident.overflowed is None:
         advice = f"Diagnose it with {' and '.join(map(' '.join, incident.versions.items()))}, on the run's device."
         return replace(report, verdict="error", error=f"{unseen} {advice}")
     where = trainer.path_of(incident.overflowed["where"])
     message = f"In the run, {incident.overflowed['what']} was the first value not to be finite."
     findings = Finding(INCIDENT, "fail", unseen, where=where), *report.findings
-    return replace(
-        report, verdict="fail", error=None, findings=findings, culprits=(Culprit(where, "overflow", message),)
-    )
+    culprits = (Culprit(where, "overflow", message),)
+    pin = Repair((), False, advice=(f'Build {where} with dtype="float32", or pin it with keep_float32.',))
+    report = replace(report, verdict="fail", error=None, findings=findings, culprits=culprits)
+    return replace(report, repair=pin) if repair else report
 
 
 class RecordedFeed(Feed):
@@ -86,11 +87,28 @@ class RecordedFeed(Feed):
 class IncidentTrainer(PairedTrainer):
     """Variables and layers are matched by their order, since Keras numbers unnamed layers anew in each process."""
 
+    start_name = "at the incident"
+
     def __init__(self, build: Builder, incident: Incident, batch: Batch, device: Device) -> None:
         training = Training(epochs=STEPS, execution=Execution(incident.execution))
         feed = RecordedFeed(batch, incident.bare, training)
         super().__init__(build, Dataset(batch), training, device, feed=feed)
         self._incident, self.masks_in = incident, incident.policy.compute_dtype
+        self._holds_weights = False
+
+    def train_baseline(self, observer: Observer) -> Run:
+        """Many steps on one wild batch may diverge, which the run never did. Then each step starts anew."""
+        run = super().train_baseline(observer)
+        self._holds_weights = not (run.losses <= run.losses[0] + abs(run.losses[0])).all()
+        return super().train_baseline(Silent()) if self._holds_weights else run
+
+    def _between(self, runner: Runner, start: State) -> Callable[[int], None] | None:
+        def go_back(taken: int) -> None:
+            # An update that spoils the weights must show in the next loss.
+            if taken and all(np.isfinite(value).all() for value in state_of(runner.weights).values()):
+                runner.load({name: start[name] for name in runner.weights}, taken)
+
+        return go_back if self._holds_weights else None
 
     def path_of(self, where: str) -> str:
         return dict(zip(self._incident.layers, self.reference.layers, strict=False)).get(where, where)

@@ -29,6 +29,7 @@ class JaxBackend:
     executions: tuple[Execution, ...] = (Execution.XLA, Execution.EAGER)
     gpu_fix = 'Install the CUDA libraries with pip install "jax[cuda12]", and check CUDA_VISIBLE_DEVICES.'
     accumulates_in_half = False
+    splits_evenly = True
 
     def first_gpu(self) -> Gpu | None:
         unset = PREALLOCATE not in os.environ

@@ -79,6 +79,8 @@ class Backend(Protocol):
     """What to do about a GPU that it cannot see."""
     accumulates_in_half: bool
     """Whether some eager kernels add up in half precision, where XLA and `unfused` do not."""
+    splits_evenly: bool
+    """Whether each device must get the same number of a batch's rows."""
 
     def first_gpu(self) -> Gpu | None: ...
 

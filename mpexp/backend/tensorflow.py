@@ -36,6 +36,7 @@ class TensorFlowBackend:
     executions: tuple[Execution, ...] = (Execution.XLA, Execution.GRAPH, Execution.EAGER)
     gpu_fix = 'Install the CUDA libraries with pip install ".[gpu]", and check CUDA_VISIBLE_DEVICES.'
     accumulates_in_half = True
+    splits_evenly = False
 
     def first_gpu(self) -> Gpu | None:
         gpus = tf.config.get_visible_devices("GPU")

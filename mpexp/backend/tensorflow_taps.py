@@ -133,12 +133,13 @@ def probed(train_step: Function, probes: Probes) -> Function:
             see(layer, OUTPUT, outputs)
             return outputs
 
-        def note(name: str, inputs: tuple, attrs: Any, outputs: tuple, op_name: Any = None, graph: Any = None) -> None:
+        def note(name: str, inputs: tuple, attrs: Any, outputs: tuple, op_name: Any = None, graph: Any = None) -> Any:
             if running and graph is not None:
                 shapes = [tuple(one.shape) if one.shape.rank is not None else (None,) for one in inputs]
                 kind = growing_kind(running[-1], name.removesuffix("V2").lower(), shapes)
                 if kind and not (kind == CAST and (inputs[0].op.type == "ReadVariableOp" or not _is_wide(inputs[0]))):
                     see(running[-1], kind, outputs[0])
+            return None if graph is None else outputs  # For the next callback, such as another replica's.
 
         with probes.following(call), op_callback(note):
             logs = train_step(data)

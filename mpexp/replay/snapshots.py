@@ -36,7 +36,7 @@ def choose_snapshots(
 ) -> tuple[list[Snapshot], str | None]:
     """The first weights, the step that went wrong and the trained weights; and any weight that an update broke."""
     schedule, first_scale, broken = trainer.schedule, _scale(run, run.first_applied or 0), None
-    snapshots = [Snapshot("at the first weights", baseline.initial_state, schedule[0], first_scale)]
+    snapshots = [Snapshot(trainer.start_name, baseline.initial_state, schedule[0], first_scale)]
     if (step := _troubled_step(run)) is not None:
         troubled = _at_step(step, trainer, candidate, run)
         if not (broken := _non_finite(troubled.state, run.weight_names)):

@@ -20,7 +20,7 @@ from mpexp.keras_support.paths import layer_paths
 from mpexp.monitor import PrecisionMonitor
 from mpexp.report import Finding
 from mpexp.settings import MONITORED, Execution, Policy, Training
-from mpexp.training.batches import by_name, is_stream
+from mpexp.training.batches import is_stream
 from mpexp.training.epochs import Logs, as_validation, learning_rate, numbers, require_monitored
 from mpexp.training.first_call import call_once, require_compiled
 from mpexp.training.progress import Observer
@@ -54,12 +54,7 @@ class Fitting:
         """Build and fit inside it. Gives the number of devices."""
         with backend.active().on_every_device(device.kind) as count:
             for stream in filter(None, (self.train, self.validation) if count > 1 else ()):
-                sizes = {len(array) for array in by_name(stream.first).values()}
-                if len(sizes) > 1:
-                    raise DataError(
-                        f"train.distribute splits a batch by rows, but its arrays have {sorted(sizes)} rows, as the "
-                        "tables of a point cloud do. Leave it out."
-                    )
+                stream.require_divisible(self._training.batch_size, count if backend.active().splits_evenly else 1)
             yield count
 
     def build(self, build: Builder, policy: Policy) -> keras.Model:

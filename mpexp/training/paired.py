@@ -34,6 +34,9 @@ from mpexp.training.runner import Runner
 class PairedTrainer:
     """The reference and its candidates, for one builder, dataset and seed."""
 
+    start_name = "at the first weights"
+    """For messages."""
+
     def __init__(
         self,
         build: Builder,
@@ -171,7 +174,7 @@ class PairedTrainer:
         on_gpu = self.device.kind == "gpu"
         if on_gpu:
             backend.active().take_peak_memory()
-        between = runner.undoing(undone) if undone else None
+        between = runner.undoing(undone) if undone else self._between(runner, start)
         run = runner.train(
             self.schedule, start, mode, observer or Silent(), scale, between, self.epochs(runner, mode, observer)
         )
@@ -221,6 +224,9 @@ class PairedTrainer:
 
     def _runner(self, model: keras.Model) -> Runner:
         return Runner(model, self.feed)
+
+    def _between(self, runner: Runner, start: State) -> Callable[[int], None] | None:
+        return None
 
     def _first_state(self, fresh: Runner) -> State:
         return fresh.state()

@@ -57,6 +57,21 @@ class Stream:
             return {"x": self.data}
         return {**dict(zip(PARTS, self.data, strict=False)), "batch_size": batch_size}
 
+    def require_divisible(self, batch_size: int, parts: int) -> None:
+        """By rows, into so many equal parts, as far as is known."""
+        sizes = {len(array) for array in by_name(self.first).values()}
+        if len(sizes) > 1:
+            raise DataError(
+                f"train.distribute splits a batch by rows, but its arrays have {sorted(sizes)} rows, as the tables of "
+                "a point cloud do. Leave it out."
+            )
+        for rows in sizes | ({rows_of(self.known) % batch_size} if not is_stream(self.data) else set()):
+            if rows % parts:
+                raise DataError(
+                    f"train.distribute cannot share a batch of {rows} rows evenly between {parts} devices. Make "
+                    f"train.batch_size and the number of rows multiples of {parts}."
+                )
+
 
 def open_streams(dataset: Dataset, training: Training, shuffle: bool) -> tuple[Stream, Stream | None]:
     """For training and for validation."""
