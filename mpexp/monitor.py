@@ -20,7 +20,9 @@ from mpexp.keras_support.internals import has_strategy, replaced
 from mpexp.keras_support.logs import logged_loss, loss_names
 from mpexp.numerics.formats import format_of
 from mpexp.watching.headroom import Headroom, Underflow
-from mpexp.watching.recorder import Recorder, require_writable
+from mpexp.watching.recorder import IncidentWarning, Recorder, require_writable
+
+__all__ = ["IncidentWarning", "LossScaleWarning", "PrecisionMonitor"]
 
 HOOKS = "_mpexp_hooks"
 

@@ -6,6 +6,7 @@ import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import cache
 from typing import Any
 
 import keras
@@ -198,7 +199,7 @@ class TensorFlowBackend:
     @contextmanager
     def on_every_device(self, kind: str) -> Iterator[int]:
         devices = tf.config.list_logical_devices(kind.upper())
-        with tf.distribute.MirroredStrategy(devices).scope() if len(devices) > 1 else nullcontext():
+        with _mirrored(tuple(devices)).scope() if len(devices) > 1 else nullcontext():
             yield len(devices)
 
     def on_one_device(self) -> AbstractContextManager[None]:
@@ -209,6 +210,12 @@ class TensorFlowBackend:
 
 
 BACKEND: Backend = TensorFlowBackend()
+
+
+@cache
+def _mirrored(devices: tuple[Any, ...]) -> Any:
+    """A second strategy would number its reductions from the start again, and clash with those of the first."""
+    return tf.distribute.MirroredStrategy(devices)
 
 
 def _forward_line(forward: list[tuple[str, tuple, str]]) -> str | None:

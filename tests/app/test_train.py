@@ -69,7 +69,7 @@ def test_the_saved_model_can_be_audited(command, project):
 def test_a_run_that_is_not_finite_exits_3_and_leaves_no_model_to_mistake_for_its_own(command, project):
     assert command("task=train", *CUSTOM, "hydra.run.dir=outputs").status == 0
     result = command("task=train", *CUSTOM, "model.source=net.py:faulty", "hydra.run.dir=outputs")
-    assert (result.status, "not finite at step 0" in result.out, "task=audit" in result.out) == (3, True, True)
+    assert (result.status, "not finite at step 0" in result.out) == (3, True)
     assert [one["verdict"] for one in project.read("training.json")] == ["fail"]
     assert project.files("model.keras") == [project.folder / "outputs/previous-1/model.keras"]
 

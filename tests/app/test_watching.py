@@ -1,0 +1,56 @@
+"""What `task=train` watches, and `task=diagnose`."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.app.project import CUSTOM, SMALL, curve
+
+DRIFTING = Path(__file__).parents[2] / "scripts/faults/late/cases/drifting_norm.py"
+MODEL = ["model=custom", f"model.source={DRIFTING}:build"]
+
+
+def test_a_silent_overflow_is_foreseen_and_fails_the_run_even_across_a_resume(command, project):
+    train = ["task=train", *MODEL, f"dataset.source={DRIFTING}:data", "hydra.run.dir=outputs", "resume=true"]
+    result = command(*train, "train.epochs=12", "train.shuffle=false", "monitor.per_layer=true")
+    assert (result.status, "norm: a square inside it has grown" in result.err) == (3, True), result
+    (training,), (run,) = project.read("training.json"), project.runs()
+    assert (training["culprits"][0]["where"], training["model"]) == ("norm", "model.keras")
+    bits = [value for _, value in curve(project, run, "headroom/norm")]
+    assert (bits[0] > 10, min(bits)) == (True, 0)
+    assert "Headroom" in project.files("training.html")[0].read_text(encoding="utf-8")
+    assert command(*train, "train.epochs=13", "train.shuffle=false", "monitor.headroom=false").status == 3
+    assert project.read("training.json")[0]["incident"] == training["incident"]
+
+
+def test_a_run_that_recovers_from_a_collapsed_scale_passes_with_a_warning(command, project):
+    project.add("def far():\n    x, y = data()\n    return x, y + 3e6\n")
+    result = command("task=train", *CUSTOM, "dataset.source=net.py:far", "train.epochs=1", "train.batch_size=4")
+    (training,) = project.read("training.json")
+    assert (result.status, training["findings"][-1]["status"]) == (0, "warn"), result
+    assert "collapsed loss scale" in training["findings"][-1]["message"]
+
+
+def test_a_bad_batch_is_not_blamed_on_the_precision(command, project):
+    project.add("def wild():\n    x, y = data()\n    y[100] = 1e30\n    return x, y\n")
+    result = command("task=train", *CUSTOM, "dataset.source=net.py:wild", "policy=mixed_bfloat16")
+    (training,) = project.read("training.json")
+    assert (result.status, training["culprits"]) == (3, []), result
+    assert "precision is not the cause" in training["findings"][-1]["message"]
+
+
+def test_a_built_in_model_on_a_schedule_is_diagnosed(command, project):
+    model = [*SMALL, "schedule=cosine", "policy=float16", "optimizer.learning_rate=0.001"]
+    assert command("task=train", *model, "hydra.run.dir=run").status == 3
+    (incident,) = (project.folder / "run/incidents").iterdir()
+    result = command("task=diagnose", *model, f"incident={incident}", "repair=false")
+    (report,) = project.read("report.json")
+    assert (result.status, report["policy"], report["repair"]) == (3, "float16", None), result
+    assert report["culprits"] == json.loads((project.folder / "run/report.json").read_text())["culprits"]
+
+
+@pytest.mark.parametrize(("arguments", "words"), [([], "incident="), (["incident=nowhere"], "nowhere")])
+def test_a_diagnosis_needs_an_incident(command, arguments, words):
+    result = command("task=diagnose", *MODEL, *arguments)
+    assert (result.status, words in result.err) == (1, True), result
