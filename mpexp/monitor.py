@@ -45,7 +45,7 @@ class PrecisionMonitor(keras.callbacks.Callback):
     folder. `stop_on_incident` then ends the training.
     """
 
-    COUNTS = ("_steps", "_skipped", "_warned", "_latest", "_least")
+    COUNTS = ("_steps", "_skipped", "_warned", "_latest", "_least", "_incident_name")
     """What a checkpoint keeps of it."""
 
     def __init__(
@@ -66,11 +66,12 @@ class PrecisionMonitor(keras.callbacks.Callback):
         self.incident_dir = None if incident_dir is None else Path(incident_dir).expanduser()
         self.stop_on_incident = stop_on_incident
         self._recorder: Recorder | None = None
+        self._incident_name = ""
 
     @property
     def incident(self) -> Path | None:
         """Of the latest `fit`."""
-        return self._recorder.path if self._recorder else None
+        return self.incident_dir / self._incident_name if self.incident_dir and self._incident_name else None
 
     def on_train_begin(self, logs: dict[str, Any] | None = None) -> None:
         model = self._watched = self.model
@@ -88,7 +89,7 @@ class PrecisionMonitor(keras.callbacks.Callback):
             self._headroom = Headroom(self._probes.slots, model.name, self.per_layer)
             self._underflow = Underflow(self.per_layer)
             hooks.enter_context(replaced(model, "train_step", lambda step: framework.probed(model, step, self._probes)))
-        self._steps, self._skipped, self._warned, self._recorder = 0, 0, False, None
+        self._steps, self._skipped, self._warned, self._recorder, self._incident_name = 0, 0, False, None, ""
         self._latest: dict[str, float] = {}
         self._least: dict[str, float] = {}
 
@@ -139,6 +140,8 @@ class PrecisionMonitor(keras.callbacks.Callback):
             headroom = self._headroom if self.headroom else None
             if recorder.after(record, bool(gradients.skipped), collapsed, headroom) and self.stop_on_incident:
                 self._watched.stop_training = True
+            if recorder.path:
+                self._incident_name = recorder.path.name
         return logs
 
     def _count(self, step: StepGradients) -> bool:

@@ -163,11 +163,8 @@ class Report:
         elif failed:
             lines.append("No culprit was found.")
         for finding in self.findings:
-            if (
-                finding.status == "warn"
-                or finding.check == INCIDENT
-                or (finding.status == "fail" and not self.culprits)
-            ):
+            is_told = self.culprits and finding.check != INCIDENT
+            if finding.status == "warn" or (finding.status == "fail" and not is_told):
                 place = f"{finding.where}: " if finding.where else ""
                 lines.append(f"{finding.status.upper()}  {finding.check}  {place}{finding.message}")
         if self.repair:

@@ -70,7 +70,10 @@ def test_a_run_that_is_not_finite_exits_3_and_leaves_no_model_to_mistake_for_its
     assert command("task=train", *CUSTOM, "hydra.run.dir=outputs").status == 0
     result = command("task=train", *CUSTOM, "model.source=net.py:faulty", "hydra.run.dir=outputs")
     assert (result.status, "not finite at step 0" in result.out) == (3, True)
-    assert [one["verdict"] for one in project.read("training.json")] == ["fail"]
+    (training,) = project.read("training.json")
+    assert (training["verdict"], training["incident"]) == ("fail", "incidents/step-0")
+    assert (training["culprits"][0]["where"], training["repair"]["keep_float32"]) == ("loud", ["loud"])
+    assert ("Culprit loud" in result.out, len(project.files("report.html"))) == (True, 1)
     assert project.files("model.keras") == [project.folder / "outputs/previous-1/model.keras"]
 
 

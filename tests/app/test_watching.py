@@ -41,12 +41,12 @@ def test_a_bad_batch_is_not_blamed_on_the_precision(command, project):
 
 
 def test_a_built_in_model_on_a_schedule_is_diagnosed(command, project):
-    model = [*SMALL, "schedule=cosine", "policy=float16", "optimizer.learning_rate=0.001"]
+    model = [*SMALL, "schedule=cosine", "policy.loss_scale=1e9"]
     assert command("task=train", *model, "hydra.run.dir=run").status == 3
     (incident,) = (project.folder / "run/incidents").iterdir()
     result = command("task=diagnose", *model, f"incident={incident}", "repair=false")
     (report,) = project.read("report.json")
-    assert (result.status, report["policy"], report["repair"]) == (3, "float16", None), result
+    assert (result.status, report["policy"], report["repair"]) == (3, "mixed_float16", None), result
     assert report["culprits"] == json.loads((project.folder / "run/report.json").read_text())["culprits"]
 
 

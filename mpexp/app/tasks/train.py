@@ -86,7 +86,7 @@ def _train(job: Job) -> Report:
     where = job.device.name, config.backend, fitted.execution
     metrics = {"candidate": fitted.metrics}
     report = Report("pass" if passed else "fail", policy.name, config.seed, *where, metrics, fitted.findings)
-    if passed or monitor.incident is None:
+    if monitor.incident is None:
         return report
     job.run.set_tags({"incident": str(monitor.incident)})
     findings = tuple(replace(one, message=one.message.removesuffix(f" {fitting.AUDIT_IT}")) for one in report.findings)
@@ -94,7 +94,7 @@ def _train(job: Job) -> Report:
 
 
 def _with_diagnosis(job: Job, report: Report, build: Callable[[], Any], folder: Path) -> Report:
-    """The training has failed, whatever becomes of its diagnosis."""
+    """A failed training stays so. One that stayed finite fails if a layer is shown to have computed wrongly."""
     from mpexp.auditing.incidents import diagnose_incident
 
     try:
@@ -106,7 +106,10 @@ def _with_diagnosis(job: Job, report: Report, build: Callable[[], Any], folder: 
     evidence = diagnosis.evidence
     save_report(job, outcome.with_evidence(evidence) if evidence else outcome, drawn=bool(evidence))
     told = Finding(INCIDENT, "fail", diagnosis.error) if diagnosis.error else diagnosis.findings[0]
-    return replace(report, findings=(*report.findings, told), culprits=diagnosis.culprits, repair=diagnosis.repair)
+    if report.passed and not any(one.check == "layer_error" and one.status == "fail" for one in diagnosis.findings):
+        return replace(report, findings=(*report.findings, replace(told, status="warn")))
+    findings = *report.findings, told
+    return replace(report, verdict="fail", findings=findings, culprits=diagnosis.culprits, repair=diagnosis.repair)
 
 
 class _Log:
