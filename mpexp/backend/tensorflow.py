@@ -16,7 +16,7 @@ from tensorflow.python.eager import context, record
 
 from mpexp.backend.probes import Probes
 from mpexp.backend.protocol import Around, Backend, Function, Gpu, GradientTap, Operation, Stepper
-from mpexp.backend.tensorflow_taps import IteratorStepper, VariableTap, op_callback, probed
+from mpexp.backend.tensorflow_taps import IteratorStepper, VariableTap, agreed, op_callback, probed
 from mpexp.errors import MpexpError
 from mpexp.keras_support.internals import (
     DirectFeed,
@@ -199,7 +199,10 @@ class TensorFlowBackend:
     @contextmanager
     def on_every_device(self, kind: str) -> Iterator[int]:
         devices = tf.config.list_logical_devices(kind.upper())
-        with _mirrored(tuple(devices)).scope() if len(devices) > 1 else nullcontext():
+        if len(devices) == 1:
+            yield 1
+            return
+        with _mirrored(tuple(devices)).scope(), replaced(keras.optimizers.LossScaleOptimizer, "check_finite", agreed):
             yield len(devices)
 
     def on_one_device(self) -> AbstractContextManager[None]:

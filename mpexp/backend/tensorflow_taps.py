@@ -102,6 +102,16 @@ def _of_all_replicas(parts: list[Any]) -> list[Any]:
     return replicas.all_reduce("SUM", parts) if (replicas := _replicas()) else parts
 
 
+def agreed(check_finite: Function) -> Function:
+    """Keras's loss scaler asks one replica alone, and so applies another's routine overflow to the weights."""
+
+    def on_all(optimizer: keras.Optimizer, grads: Any) -> Any:
+        (overflows,) = _of_all_replicas([1 - tf.cast(check_finite(optimizer, grads), tf.float32)])
+        return tf.equal(overflows, 0)
+
+    return on_all
+
+
 def _dense(gradient: Any) -> Any:
     """Adds up repeated rows of a sparse gradient, without allocating the rows it leaves out."""
     if not isinstance(gradient, tf.IndexedSlices):

@@ -155,7 +155,7 @@ class Checkpointer(keras.callbacks.Callback):
                 self._undo.enter_context(internals.replaced(callback, hook, lambda _: lambda *args, **kwargs: None))
 
     def _make_idle(self, kind: str) -> None:
-        model = self._trained
+        model = self.model  # On several devices, JAX reads from the variables where the step's state belongs.
         self._idle.add(kind)
         self._undo.callback(setattr, model, f"{kind}_function", getattr(model, f"{kind}_function"))
         with internals.replaced(model, f"{kind}_step", lambda _: _idle_step):

@@ -28,6 +28,10 @@ HISTORY = 500
 FINAL = (NON_FINITE_LOSS, NON_FINITE_GRADIENT)
 """A run may live with the other reasons, so one of these takes their place later."""
 SEVERITY = ("", OVERFLOW, COLLAPSE, *FINAL)
+ONE_REPLICA = (
+    "Under tf.distribute, Keras's loss scaler misses an overflow that only some devices have. Train under "
+    "mixed_bfloat16, on JAX, or with mpexp's task=train and train.distribute=true."
+)
 SETTLING = 2
 """Steps, of which the first may create weights and an optimizer's variables."""
 
@@ -86,6 +90,8 @@ class Recorder:
                 shutil.rmtree(earlier, ignore_errors=True)
         except OSError as error:  # A full disk must not end the run.
             outcome = f"It could not be saved in {self._folder}: {error}."
+        if reason == NON_FINITE_GRADIENT and is_dynamic(self._model.optimizer) and internals.has_strategy(self._model):
+            outcome += f" {ONE_REPLICA}"
         warnings.warn(f"Step {logs['step']:,} has a {reason}. {outcome}", IncidentWarning, stacklevel=2)
         return reason != OVERFLOW
 

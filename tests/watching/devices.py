@@ -5,16 +5,21 @@ import os
 import sys
 import warnings
 from contextlib import nullcontext
+from pathlib import Path
 
 os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=2"
 
 import keras
 import numpy as np
+import pytest
 
 import mpexp
 from mpexp import backend
+from mpexp.app.main import main as command
 from mpexp.watching.incident import Incident
+from tests.app.project import SMALL
 from tests.small import compiled, data
+from tests.tracking.stores import empty_store
 
 if keras.backend.backend() == "tensorflow":
     import tensorflow as tf
@@ -46,6 +51,20 @@ def fit(spread, rows, monitor, group=1, **options):
     return steps
 
 
+def resumed(folder):
+    """The exit statuses of a training, and of one more epoch of it."""
+    os.chdir(folder)
+    empty_store(Path(folder))
+    statuses = []
+    for epochs in (1, 2):
+        sys.argv[1:] = ["task=train", *SMALL, f"train.epochs={epochs}", "train.distribute=true", "resume=true"]
+        sys.argv.append("hydra.run.dir=run")
+        with pytest.raises(SystemExit) as ending:
+            command()
+        statuses.append(ending.value.code)
+    return statuses
+
+
 def main(folder):
     warnings.simplefilter("ignore")
     # Under a strategy, Keras itself cannot accumulate gradients.
@@ -63,7 +82,12 @@ def main(folder):
     x[94] = 6e4 * np.sign(x[94])  # In the second half of the third batch.
     fit(True, (x, y), monitor := mpexp.PrecisionMonitor(headroom=True, incident_dir=folder))
     saved = Incident.load(monitor.incident)
+    milder = data()[0]
+    milder[94] *= 300  # Its scaled gradient overflows, on the second device alone.
+    routine = fit(True, (milder, y), mpexp.PrecisionMonitor())
     found = {
+        "routine": [[step["skipped_steps"] for step in routine], bool(np.isfinite(routine[-1]["loss"]))],
+        "resumed": resumed(folder),
         "logs": logs,
         "incident": [saved.step, bool(np.array_equal(saved.batch[0], x[64:96]))],
         "culprit": mpexp.diagnose(scoped, monitor.incident, repair=False).culprits[0].where,

@@ -32,3 +32,11 @@ def test_an_incident_holds_the_rows_of_every_device(found):
 
 def test_a_builder_that_opens_a_scope_is_audited_and_diagnosed(found):
     assert (found["audit"], found["culprit"]) == ("pass", "hidden")
+
+
+def test_an_overflow_on_the_second_device_alone_is_skipped(found):
+    assert found["routine"] == [[0, 0, 1, 1], True]
+
+
+def test_a_training_on_every_device_resumes(found):
+    assert found["resumed"] == [0, 0]
