@@ -90,8 +90,8 @@ def main() -> None:
             try:
                 show(name, step_seconds(name, args.policy, CHECKED_EPOCHS, {GRAPH: [], CHECKS: []}))
             except Exception as error:
-                found = next((line for line in str(error).splitlines() if "Detected" in line), None)
-                print(f"  {CHECKS} ends the run: {found or error}")
+                found = [line for line in str(error).splitlines() if "Detected" in line]
+                print(f"  {CHECKS} ends the run: {found[-1][:200] if found else error}")
 
 
 if __name__ == "__main__":
