@@ -61,7 +61,7 @@ def plain(epochs):
     keras.utils.set_random_seed(0)
     keras.config.set_dtype_policy(POLICY)
     model, parts, start = build(), data(), time.perf_counter()
-    monitor = mpexp.PrecisionMonitor()
+    monitor = mpexp.PrecisionMonitor(headroom=True, incident_dir="incidents")
     model.fit(parts["train"], validation_data=parts["validation"], epochs=epochs, verbose=0, callbacks=[monitor])
     print(f"  its fit alone: {time.perf_counter() - start:.1f} s", file=sys.stderr)
 
