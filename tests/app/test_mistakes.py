@@ -20,7 +20,7 @@ MISTAKES = {
     "seed=0,1": "add --multirun",
     "device=tpu": "Choose from: auto, gpu, cpu",
     "backend=torch": "Choose from: tensorflow, jax",
-    "task=audti": "Choose from: audit, scan, train, calibrate, compare",
+    "task=audti": "Choose from: audit, scan, train, diagnose, calibrate, compare",
     "policy.loss_scale=2**15": "auto, dynamic, none or a positive number",
     "margin=0": "above 0",
     "model=mlp model.hidden=[8,0]": "model.hidden[1]=0",
