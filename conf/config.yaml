@@ -17,8 +17,9 @@ defaults:
 task: audit # or scan (no training), train (keeps the model), diagnose (an incident), compare or calibrate
 seed: 0
 device: auto # auto, gpu or cpu
-backend: ${oc.env:KERAS_BACKEND,tensorflow} # tensorflow or jax
+backend: ${oc.env:KERAS_BACKEND,tensorflow} # tensorflow, jax or torch
 repair: false # after a failure, search for the layers to keep in float32
+memory: false # on TensorFlow, add XLA's analysis of the step's memory, which compiles it once more
 resume: false # go on with the sweep in hydra.sweep.dir, or the training in hydra.run.dir
 
 train:

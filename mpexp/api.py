@@ -43,17 +43,20 @@ def audit(
     validation_steps: int | None = None,
     class_weight: dict[int, float] | None = None,
     progress: bool = True,
+    keep_bfloat16: Sequence[str] = (),
+    memory: bool = False,
 ) -> Report:
     """Trains `build()` in float32 and under `policy`, and reports whether the policy is safe, and if not, why.
 
     `build` takes no arguments and returns a new Keras model. If that is not compiled, it gets `loss` and a copy of
     `optimizer`. `data` is `x`, `(x, y)` or `(x, y, sample_weight)`, as `fit` takes them. `checks` takes the command
-    line's names, and callables. `progress` shows only in a terminal or a notebook.
+    line's names, and callables. `progress` shows only in a terminal or a notebook. `memory` adds XLA's analysis of
+    the step's memory on TensorFlow, which compiles it once more.
     Raises `MpexpError` for unusable data, and for a model that does not run even in float32.
     """
     require_builder(build)
     selected = select(checks)
-    precision = Policy(policy, loss_scale, keep_float32)  # type: ignore[arg-type]
+    precision = Policy(policy, loss_scale, keep_float32, keep_bfloat16)  # type: ignore[arg-type]
 
     def compiled() -> keras.Model:
         model = build()
@@ -66,7 +69,7 @@ def audit(
     dataset = Dataset(data, validation_data, None, None, None, steps_per_epoch, validation_steps, class_weight)
     trainer = PairedTrainer(compiled, dataset, training, select_device(device))
     with ProgressBar(f"audit of {policy}", animate=progress, log_stages=False) as bar:
-        return run_audit(trainer, precision, selected, repair, bar)
+        return run_audit(trainer, precision, selected, repair, bar, memory=memory)
 
 
 def scan(
@@ -83,6 +86,7 @@ def scan(
     device: str = "auto",
     steps: int | None = None,
     progress: bool = True,
+    keep_bfloat16: Sequence[str] = (),
 ) -> Report:
     """Reports whether `build()`, with the weights that it comes with, predicts every row under `policy` as in float32.
 
@@ -90,7 +94,8 @@ def scan(
     arguments are `audit`'s.
     """
     require_builder(build)
-    selected, precision = select(checks), Policy(policy, "auto", keep_float32)  # type: ignore[arg-type]
+    selected = select(checks)
+    precision = Policy(policy, "auto", keep_float32, keep_bfloat16)  # type: ignore[arg-type]
     training = Training(seed, 1, batch_size, chosen_execution("execution", execution))
     trainer = PairedTrainer(build, Dataset(data, steps_per_epoch=steps), training, select_device(device), trains=False)
     with ProgressBar(f"scan of {policy}", animate=progress, log_stages=False) as bar:

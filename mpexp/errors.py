@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_EXHAUSTED = re.compile(r"resource_?exhausted|out ?of ?memory", re.IGNORECASE)
+_EXHAUSTED = re.compile(r"resource_?exhausted|out ?of ?memory|can't allocate memory|alloc_failed", re.IGNORECASE)
 AUDIT_MEMORY = (
     "The audit ran out of memory, so it says nothing about the precision. It holds two models, and a replay peaks at "
     "about three times a training's memory."

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from mpexp.numerics.formats import Format, format_of
+from mpexp.numerics.formats import E4M3, Format, format_of
 from mpexp.settings import LOSS_MARGIN, Execution, Policy
 
 State = dict[str, np.ndarray]
@@ -56,6 +56,12 @@ class Run:
         return int(applied[0]) if len(applied) else None
 
     @property
+    def first_broken(self) -> int | None:
+        """The first step whose loss, or whose applied gradient, is not finite."""
+        broken = ~np.isfinite(self.losses) | (~np.isfinite(self.gradient_norms).all(axis=1) & ~self.skipped)
+        return int(broken.argmax()) if broken.any() else None
+
+    @property
     def inference_settled(self) -> bool:
         """Whether inference has made half the progress of training. Moving statistics lag far behind in a short run."""
         if not len(self.losses):  # A scan takes the statistics as they are given.
@@ -77,6 +83,7 @@ class LayerDtypes:
     kind: str
     """The layer's class name."""
     compute: str
+    """`float8` for a quantized layer, which computes in bfloat16 around its product."""
     variable: str | None
     """None for a layer without weights of its own."""
     output: str | None
@@ -102,6 +109,18 @@ class Split:
     """The candidate against that run: the stage's own arithmetic."""
     floor: float
     """That run against the reference: how much the stage magnifies the rounding of what it is given."""
+
+
+@dataclass(frozen=True)
+class Float8Loss:
+    """What a quantized layer loses, as shares. A row is a vector along the output's last axis."""
+
+    typical: float
+    """Of the median row, to the range of its scales alone: values that are flushed to zero, or clipped."""
+    worst: float
+    """The same of the worst row. Zero if that cannot move the loss."""
+    variation: float
+    """Of how much the output varies over the rows, to range and rounding together."""
 
 
 @dataclass(frozen=True)
@@ -147,6 +166,8 @@ class Replay:
     overflow_scale: float | None = None
     """A loss scale at which the backward pass overflows, although it does not at a lower one."""
     mechanism: Mechanism | None = None
+    float8: Float8Loss | None = None
+    """Set for a quantized layer, which is judged by this instead of its errors."""
 
     def headroom(self, format_: Format) -> float:
         """The factor by which the outputs could grow before they overflow."""
@@ -253,6 +274,19 @@ class ScalerTrial:
 
 
 @dataclass(frozen=True)
+class Misfit:
+    """A heavy layer whose sizes do not suit tensor cores."""
+
+    where: str
+    sizes: tuple[int, ...]
+    """The channels that it takes and gives."""
+    multiple: int
+    """Of which each should be one."""
+    share: float
+    """Of the multiply-adds."""
+
+
+@dataclass(frozen=True)
 class Work:
     """The multiply-adds of the products and convolutions in one forward pass."""
 
@@ -261,6 +295,10 @@ class Work:
     """Those in the policy's dtype."""
     left: dict[str, int]
     """The others, by the innermost layer that runs them. Gathered only where they are the larger part."""
+    misfits: tuple[Misfit, ...] = ()
+    casts: int = 0
+    """The tensors that are cast because of a pin."""
+    cast_values: int = 0
 
 
 @dataclass(frozen=True)
@@ -321,6 +359,10 @@ class Evidence:
     unexamined: tuple[Unexamined, ...] = ()
     first_loss: float = np.nan
     """Of the first forward pass."""
+    tensor_float32: bool = False
+    """Whether the candidate's float32 products kept only 10 bits."""
+    feels_tensor_float32: bool = False
+    """Where they did not: whether they might on a GPU, and could then do harm."""
 
     @property
     def kinds(self) -> dict[str, str]:
@@ -330,6 +372,16 @@ class Evidence:
     @property
     def format(self) -> Format:
         return format_of(self.policy.compute_dtype)
+
+    @property
+    def quantized(self) -> bool:
+        """Whether a layer runs in float8, by the policy or by the builder's own doing."""
+        return any(layer.compute == "float8" for layer in self.dtypes)
+
+    @property
+    def coarsest(self) -> Format:
+        """What the model as a whole is held to: with a float8 layer, e4m3's digits in the range of `format`."""
+        return replace(self.format, roundoff=format_of(E4M3).roundoff) if self.quantized else self.format
 
     @property
     def is_reference(self) -> bool:

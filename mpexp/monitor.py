@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import keras
-import numpy as np
 
 from mpexp import backend
 from mpexp.backend.probes import MAGNITUDES, Probes
@@ -85,7 +84,7 @@ class PrecisionMonitor(keras.callbacks.Callback):
         self._tap = framework.tap_gradients(model, tiny)
         hooks.callback(self._tap.close)
         if self.headroom:
-            self._probes = Probes(model)
+            self._probes, self._as_array = Probes(model), framework.as_array
             self._headroom = Headroom(self._probes.slots, model.name, self.per_layer)
             self._underflow = Underflow(self.per_layer)
             hooks.enter_context(replaced(model, "train_step", lambda step: framework.probed(model, step, self._probes)))
@@ -131,7 +130,7 @@ class PrecisionMonitor(keras.callbacks.Callback):
         gradients, self._steps = self._tap.read(), step + 1
         collapsed = self._count(gradients)
         if self.headroom:
-            bits = self._headroom.add(step, np.asarray(logs.pop(MAGNITUDES)))
+            bits = self._headroom.add(step, self._as_array(logs.pop(MAGNITUDES)))
             self._latest |= bits | self._underflow.logs(gradients, self._tap.weights, self._probes.slots)
             self._least = {name: min(value, self._least.get(name, math.inf)) for name, value in bits.items()}
         if recorder:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from mpexp.evidence import Evidence, Unexamined
+from mpexp.evidence import Evidence, Misfit, Unexamined
 from mpexp.settings import Execution
 
 SCHEMA_VERSION = 1
@@ -18,6 +18,12 @@ TRAINING = "training"
 """Among the unexamined places of a scan."""
 INCIDENT = "incident"
 """The finding that tells which step of a run was diagnosed."""
+WORTH = "Is it worth it?"
+MEASURED = {
+    "step_seconds": "A step takes",
+    "peak_memory_bytes": "Its memory peaks at",
+    "compiled_memory_bytes": "By XLA's analysis it needs",
+}
 
 Status = Literal["pass", "warn", "fail", "skip"]
 
@@ -52,6 +58,21 @@ class Repair:
     """The command-line override to rerun with."""
     advice: tuple[str, ...] = ()
     """The same change in plain Keras, a line each."""
+    keep_bfloat16: tuple[str, ...] = ()
+    needs_true_float32: bool = False
+    """Whether it holds only with TensorFloat-32 off, which a GPU from Ampere on has on."""
+    casts: int | None = None
+    """The tensors that its pins have cast in a forward pass."""
+
+
+@dataclass(frozen=True)
+class Cost:
+    """What else decides whether the policy pays, beside the measured step time and the share of the work."""
+
+    misfits: tuple[Misfit, ...] = ()
+    casts: int = 0
+    """The tensors that pins have cast in a forward pass."""
+    cast_values: int = 0
 
 
 @dataclass(frozen=True)
@@ -64,13 +85,17 @@ class Coverage:
     """The rows whose predictions were compared."""
     unexamined: tuple[Unexamined, ...] = ()
 
-    def __str__(self) -> str:
+    def text(self, policy: str) -> str:
         parts = [f"{self.rows:,} rows compared"] * bool(self.rows)
         if self.work_share is not None:
-            parts.append(f"{share_text(self.work_share)} of the work in half precision")
+            parts.append(f"{share_text(self.work_share)} of the work in {precision_name(policy)}")
         if places := sorted((one.where for one in self.unexamined), key=lambda where: where != TRAINING):
             parts.append(f"not examined: {', '.join(places[:3])}" + f" and {len(places) - 3} more" * (len(places) > 3))
         return "; ".join(parts)
+
+
+def precision_name(policy: str) -> str:
+    return "float8" if policy == "float8" else "half precision"
 
 
 def share_text(share: float) -> str:
@@ -99,6 +124,7 @@ class Report:
     evidence: Evidence | None = field(default=None, compare=False)
     coverage: Coverage | None = None
     """None where nothing was compared with float32."""
+    cost: Cost | None = None
 
     @property
     def passed(self) -> bool:
@@ -116,13 +142,48 @@ class Report:
     def confirmation(self) -> str:
         """Of the repair."""
         how = "a scan" if self.is_scan else "replaying the incident" if self.is_diagnosis else "training"
+        how += ", but only with TensorFloat-32 off" * bool(self.repair and self.repair.needs_true_float32)
         return f"confirmed by {how}" if self.repair and self.repair.verified else "not confirmed"
+
+    @property
+    def extent(self) -> str:
+        """The coverage in words."""
+        return self.coverage.text(self.policy) if self.coverage else ""
 
     def _repr_html_(self) -> str:
         """A notebook shows the report as its page."""
         from mpexp.reports.html import framed_html
 
         return framed_html(self)
+
+    def worth(self) -> list[str]:
+        """What is known of the gain from a policy that passed, a line each. Nothing in it is a prediction."""
+        if not self.passed or self.cost is None:
+            return []
+        sides, lines = [self.metrics.get(side, {}) for side in ("candidate", "baseline")], []
+        for key, subject in MEASURED.items():
+            own, exact = (side.get(key, math.nan) for side in sides)
+            if own > 0 and exact > 0:
+                sizes = [
+                    f"{v * 1e3:.3g} ms" if key == "step_seconds" else f"{v / 2**20:,.2f} MiB" for v in (own, exact)
+                ]
+                lines.append(f"{subject} {sizes[0]}, against {sizes[1]} in float32 ({own / exact:.2f}x).")
+        if lines and self.device == "cpu":
+            lines.append("That is on a CPU, and does not predict a GPU.")
+        if lines and "compiled_memory_bytes" not in sides[0] and self.execution == Execution.XLA:
+            lines.append("memory=true adds XLA's analysis of the step's memory, which compiles it once more.")
+        if self.coverage and (share := self.coverage.work_share) is not None:
+            lines.append(f"{share_text(share)} of the multiply-adds run in {precision_name(self.policy)}.")
+        for one in self.cost.misfits:
+            lines.append(
+                f"{one.where} does {share_text(one.share)} of them from {one.sizes[0]} channels to {one.sizes[1]}, "
+                f"and tensor cores want multiples of {one.multiple}."
+            )
+        if self.cost.casts:
+            lines.append(
+                f"Casts that the pins add to a forward pass: {self.cost.casts}, of {self.cost.cast_values:,} values."
+            )
+        return lines
 
     def to_dict(self) -> dict[str, Any]:
         """The content of `report.json`: strict JSON, with None for a non-finite number."""
@@ -131,6 +192,7 @@ class Report:
         fields["culprits"] = [asdict(culprit) for culprit in self.culprits]
         fields["repair"] = self.repair and asdict(self.repair)
         fields["coverage"] = self.coverage and asdict(self.coverage)
+        fields["cost"] = self.cost and asdict(self.cost)
         return plain({"schema_version": SCHEMA_VERSION, **fields})
 
     def __repr__(self) -> str:
@@ -143,15 +205,17 @@ class Report:
             source = f" ({PurePath(culprit.source).name})" if culprit.source else ""
             head, detail = f"{head}, {culprit.cause} in {culprit.where}{source}", culprit.message
         if self.repair and self.repair.verified:
-            pins = self.repair.keep_float32
-            tail = f"Fix: keep {', '.join(pins)} in float32." if pins else f"Fix: {self.repair.override}"
+            kept = {"float32": self.repair.keep_float32, "bfloat16": self.repair.keep_bfloat16}
+            fixes = [f"keep {', '.join(pins)} in {dtype}" for dtype, pins in kept.items() if pins]
+            fixes += ["turn TensorFloat-32 off"] * self.repair.needs_true_float32
+            tail = f"Fix: {' and '.join(fixes)}." if fixes else f"Fix: {self.repair.override}"
         room = max(PYTEST_REPR_LIMIT - len(head) - len(tail) - 2, 40)
         return "\n".join(filter(None, [head, textwrap.shorten(detail, room, placeholder=" ..."), tail]))
 
     def __str__(self) -> str:
         lines = [f"{self.verdict.upper()}: {self.policy} on {self.device}, seed {self.seed}"]
-        if self.coverage and str(self.coverage):
-            lines[0] += f" ({self.coverage})"
+        if self.extent:
+            lines[0] += f" ({self.extent})"
         if self.error:
             lines.append(self.error)
         for culprit in self.culprits:
@@ -170,6 +234,8 @@ class Report:
         if self.repair:
             lines.append(f"Repair, {self.confirmation}:")
             lines.extend(f"  {line}" for line in self.repair.advice)
+        if worth := self.worth():
+            lines += [WORTH, *(f"  {line}" for line in worth)]
         return "\n".join(lines)
 
 

@@ -7,14 +7,17 @@ from numbers import Integral, Real
 
 from mpexp.errors import MpexpError
 
-POLICIES = ("float32", "mixed_float16", "mixed_bfloat16", "float16", "bfloat16")
+POLICIES = ("float32", "mixed_float16", "mixed_bfloat16", "float16", "bfloat16", "float8")
 TASKS = ("audit", "scan", "train", "diagnose", "calibrate", "compare")
 DEVICES = ("auto", "gpu", "cpu")
-BACKENDS = ("tensorflow", "jax")
+BACKENDS = ("tensorflow", "jax", "torch")
 MONITORED = ("grad_norm", "loss_scale", "skipped_steps", "headroom", "underflow")
 """What a `PrecisionMonitor` logs, alone or before a slash."""
 LOSS_MARGIN = 0.25
 """How far above float32's a loss may end, as a share of it. conf/checks/loss_curve.yaml gives the reason."""
+CALIBRATION_OF_FLOAT8 = (
+    "A float8 layer's error depends on scales that it learns, so no tolerance holds. Audit it instead."
+)
 SCAN_OF_FLOAT32 = "A scan compares a policy with float32, so float32 has nothing to show. Choose another policy."
 
 
@@ -55,6 +58,8 @@ class Policy:
     """`auto` (what `compile` chose), `dynamic`, `none` or a fixed scale."""
     keep_float32: tuple[str, ...] = ()
     """Layer paths, globs or class names, `input` and `loss`. A pin covers a layer and its sublayers."""
+    keep_bfloat16: tuple[str, ...] = ()
+    """Under `float8`, the layers that are not quantized, named in the same way."""
 
     def __post_init__(self) -> None:
         require_choice("policy", self.name, POLICIES)
@@ -62,18 +67,31 @@ class Policy:
         fixed = isinstance(scale, Real) and not isinstance(scale, bool) and 0 < float(scale) < math.inf
         if not fixed and scale not in ("auto", "dynamic", "none"):
             raise MpexpError(f"loss_scale={scale!r} is not valid. Give auto, dynamic, none or a positive number.")
-        pins = (self.keep_float32,) if isinstance(self.keep_float32, str) else tuple(self.keep_float32)
-        if not all(isinstance(pin, str) for pin in pins):
-            raise MpexpError(f"keep_float32={list(pins)!r} is not valid. Give layer paths or globs, as text.")
-        object.__setattr__(self, "keep_float32", pins)
+        for key in ("keep_float32", "keep_bfloat16"):
+            pins = (given,) if isinstance(given := getattr(self, key), str) else tuple(given)
+            if not all(isinstance(pin, str) for pin in pins):
+                raise MpexpError(f"{key}={list(pins)!r} is not valid. Give layer paths or globs, as text.")
+            object.__setattr__(self, key, pins)
+        if self.keep_bfloat16 and self.name != "float8":
+            raise MpexpError(f"keep_bfloat16 belongs to the policy float8, and {self.name} would ignore it.")
+
+    @property
+    def keras_name(self) -> str:
+        """The global policy, over which `float8` quantizes single layers."""
+        return "mixed_bfloat16" if self.name == "float8" else self.name
 
     @property
     def compute_dtype(self) -> str:
+        """What passes between layers."""
+        return self.keras_name.removeprefix("mixed_")
+
+    @property
+    def lowest_dtype(self) -> str:
         return self.name.removeprefix("mixed_")
 
     @property
     def variable_dtype(self) -> str:
-        return "float32" if self.name.startswith("mixed_") else self.name
+        return "float32" if self.keras_name.startswith("mixed_") else self.name
 
 
 FLOAT32 = Policy("float32")

@@ -1,5 +1,6 @@
 """Small models and data for tests that train."""
 
+from contextlib import contextmanager
 from pathlib import Path
 
 import keras
@@ -8,6 +9,22 @@ import pytest
 from keras import layers
 
 tensorflow_only = pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="written for TensorFlow")
+torch_only = pytest.mark.skipif(keras.backend.backend() != "torch", reason="needs KERAS_BACKEND=torch")
+
+
+@contextmanager
+def users_tensor_float32():
+    """Unlike the others, PyTorch has it on by default only for convolutions."""
+    if keras.backend.backend() != "torch":
+        yield
+        return
+    import torch
+
+    torch.set_float32_matmul_precision("high")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision("highest")
 
 
 def data(rows=128):

@@ -1,10 +1,12 @@
 """Says what an audit did not examine."""
 
+from mpexp import backend
 from mpexp.checks import Needs
 from mpexp.evidence import Evidence
 from mpexp.keras_support import internals
 from mpexp.keras_support.logs import loss_names
 from mpexp.report import TRAINING, Coverage
+from mpexp.settings import Execution
 from mpexp.training.runner import Runner
 
 STOPPED, UNASKED = "The audit stopped at a fault before it.", "None of the chosen checks asks for it."
@@ -19,6 +21,8 @@ def coverage_of(evidence: Evidence, reference: Runner, needs: Needs) -> Coverage
         evidence = evidence.without(TRAINING, "A scan runs no loss, metric, gradient or update. An audit does.")
     else:
         evidence = _without_steps(evidence, reference, needs)
+    if reference.prefers_compiled and Execution.XLA not in backend.active().executions:
+        evidence = evidence.without("torch.compile", "The model asks for jit_compile, and the audit ran it eagerly.")
     if reference.feed.makes_floats:
         evidence = evidence.without("preprocessing", "It ran once, in float32, and both models got its results.")
     # A recurrent layer is replayed whole, with its cell.

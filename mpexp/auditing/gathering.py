@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from mpexp import backend
+from mpexp.auditing.hardware import CUDNN, cudnn_lstm, with_compiled_memory, with_tensor_float32
 from mpexp.auditing.inference import plainest, with_metrics, with_predictions
 from mpexp.checks import Needs
 from mpexp.checks.grades import LayerLimits
@@ -21,6 +22,7 @@ from mpexp.replay.crashes import line_of, locate_crash, summarise
 from mpexp.replay.snapshots import (
     Snapshot,
     choose_snapshots,
+    predicting_state,
     snapshots_between,
     snapshots_of_rows,
     snapshots_of_scan,
@@ -46,10 +48,16 @@ class Screen:
 
 
 def gather(
-    trainer: PairedTrainer, baseline: Run, policy: Policy, needs: Needs, observer: Observer, screen: Screen
+    trainer: PairedTrainer,
+    baseline: Run,
+    policy: Policy,
+    needs: Needs,
+    observer: Observer,
+    screen: Screen,
+    tensor_float32: bool,
 ) -> tuple[Evidence, list[Snapshot]]:
     """The evidence, and the snapshots that were replayed for it."""
-    evidence = Evidence(policy, baseline, None, loss_margin=needs.loss_margin)
+    evidence = Evidence(policy, baseline, None, loss_margin=needs.loss_margin, tensor_float32=tensor_float32)
     if evidence.is_reference:
         return _with_first_pass(replace(evidence, candidate=baseline), trainer, trainer.reference, False), []
     reference, construction = trainer.reference, trainer.construction(policy)
@@ -61,10 +69,12 @@ def gather(
         if isinstance(error, ModelError):
             raise error
         crash = locate_crash(error, phase, trainer.path_finder(construction), reference.model.name)
+        if crash.where == reference.model.name and (lstm := cudnn_lstm(reference, trainer.device)):
+            crash = replace(crash, where=lstm, error=f"{CUDNN} {crash.error}")
         return replace(evidence, crash=crash), []
 
     try:
-        candidate = trainer.candidate(construction)
+        candidate = trainer.candidate(construction, tensor_float32)
     except Exception as error:
         return crashed(error, "while building")
 
@@ -75,7 +85,7 @@ def gather(
             if needs.layer_limits.failures(screened := with_replays(evidence, trainer, candidate, [snapshot])):
                 return screened, []
         if screen.predicts_wrongly and screen.predicts_wrongly(
-            screened := with_predictions(evidence, trainer, candidate)
+            screened := with_predictions(evidence, trainer, candidate, predicting_state(trainer, candidate, evidence))
         ):
             return screened, []
     except Exception as error:
@@ -85,11 +95,13 @@ def gather(
     if evidence.is_scan:
         observer.begin("scan", None)
         try:
-            evidence = with_predictions(evidence, trainer, candidate)
+            state = predicting_state(trainer, candidate, evidence)
+            evidence = with_predictions(evidence, trainer, candidate, state)
         except Exception as error:
             return crashed(error, "in predict")
-        snapshots = snapshots_of_scan(trainer, evidence)
-        return with_replays(evidence, trainer, candidate, snapshots), snapshots
+        snapshots = snapshots_of_scan(trainer, evidence, state)
+        evidence = with_replays(evidence, trainer, candidate, snapshots)
+        return with_tensor_float32(evidence, trainer, candidate), snapshots
 
     # Train.
     try:
@@ -113,10 +125,11 @@ def gather(
     # No stage is plainly at fault, so compare what the user would get from the trained model.
     if needs.predictions:
         try:
-            evidence = with_predictions(evidence, trainer, candidate)
+            state = predicting_state(trainer, candidate, evidence)
+            evidence = with_predictions(evidence, trainer, candidate, state)
         except Exception as error:
             return crashed(error, "in predict")
-        rows = snapshots_of_rows(trainer, evidence)
+        rows = snapshots_of_rows(trainer, evidence, state)
         evidence, snapshots = with_replays(evidence, trainer, candidate, rows), snapshots + rows
         if needs.layer_limits.failures(evidence):
             return evidence, snapshots
@@ -129,20 +142,22 @@ def gather(
         evidence, snapshots = with_replays(evidence, trainer, candidate, more), snapshots + more
     if needs.modes and internals.has_loss(candidate.model):
         evidence = replace(evidence, modes=_loss_by_mode(trainer, candidate, run, needs.mode_steps))
-    return evidence, snapshots
+    if needs.memory and run.execution == Execution.XLA:
+        evidence = with_compiled_memory(evidence, trainer, candidate)
+    return with_tensor_float32(evidence, trainer, candidate), snapshots
 
 
 def _with_first_pass(evidence: Evidence, trainer: PairedTrainer, runner: Runner, counts_work: bool) -> Evidence:
     runner.load(evidence.baseline.initial_state)
     capture = Capture(runner, trainer.schedule[0], not evidence.is_scan)
-    work = count_work(capture, evidence.format.name) if counts_work else None
+    work = count_work(capture, evidence.policy) if counts_work else None
     return replace(with_dtypes(evidence, capture), work=work)
 
 
 def _with_gradient_noise(evidence: Evidence, trainer: PairedTrainer) -> Evidence:
     if (found := gradient_ratio(evidence)) is None or 1 / 2 <= found[0] <= 2:
         return evidence
-    start, mode = jittered(evidence.baseline, evidence.format.roundoff, 0), evidence.baseline.execution
+    start, mode = jittered(evidence.baseline, evidence.coarsest.roundoff, 0), evidence.baseline.execution
     run = trainer.reference.train(trainer.schedule.first(1), start, mode, Silent())
     return replace(evidence, gradient_noise=run.gradient_norms[0])
 
@@ -198,7 +213,7 @@ def _with_repeats(
         evidence = replace(evidence, trials=(trials, more))
     suspects = any(grade.replay.decisive for grade in limits.grades(evidence))
     gaps = [gap for short in evidence.short_runs for gap in (short.loss, *short.states.values())]
-    suspects |= evidence.own_step and any(gap.exceeds(limits.limit * evidence.format.roundoff) for gap in gaps)
+    suspects |= evidence.own_step and any(gap.exceeds(limits.limit * evidence.coarsest.roundoff) for gap in gaps)
     if run.execution == Execution.XLA and suspects and not training_harmed(evidence, evidence.loss_margin):
         # XLA keeps extra precision inside a fusion, which can hide the harm that a suspect layer does elsewhere.
         observer.begin("noise floor", None)
@@ -223,7 +238,7 @@ def _settle(
     scale: float | None = None,
 ) -> tuple[Trials, Run]:
     """Repeats both trainings from weights jittered by one roundoff. Also returns the candidate's worst."""
-    baseline, roundoff = evidence.baseline, evidence.format.roundoff
+    baseline, roundoff = evidence.baseline, evidence.coarsest.roundoff
     trials, worst = Trials(run.execution, (baseline.metrics,), (run.metrics,)), run
     while needs_repeats(trials, baseline, evidence.loss_margin):
         observer.begin("noise floor", None)

@@ -7,6 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from mpexp import backend
 from mpexp.auditing.procedure import run_audit
 from mpexp.backend import Device
 from mpexp.backend.gradients import optimizers_of, slots_of
@@ -15,6 +16,7 @@ from mpexp.data.dataset import Dataset, check_finite
 from mpexp.errors import DataError, ModelError
 from mpexp.evidence import Run, State
 from mpexp.keras_support.building import Builder
+from mpexp.keras_support.float8 import SCALE_NAMES
 from mpexp.report import INCIDENT, Culprit, Finding, Repair, Report
 from mpexp.settings import Execution, Training
 from mpexp.training.batches import Batch, Epoch, by_name, to_arrays
@@ -49,7 +51,7 @@ def diagnose_incident(build: Builder, incident: Incident, device: Device, repair
     if report.evidence is None:
         advice = "Lower the learning rate, or check the data and the loss."
         return replace(report, error=f"{event}. From there float32 fails too, {NOT_THE_CAUSE}. {advice}")
-    report = replace(report, coverage=None)  # Of one batch, it would say nothing.
+    report = replace(report, coverage=None, cost=None)  # Of one batch, it would say nothing.
     replayed = f"The steps here count from it, and all {STEPS} train on its batch."
     if report.verdict == "fail":
         return replace(report, findings=(Finding(INCIDENT, "fail", f"{event}. {replayed}"), *report.findings))
@@ -90,11 +92,15 @@ class IncidentTrainer(PairedTrainer):
     start_name = "at the incident"
 
     def __init__(self, build: Builder, incident: Incident, batch: Batch, device: Device) -> None:
-        training = Training(epochs=STEPS, execution=Execution(incident.execution))
+        mode = Execution(incident.execution)
+        training = Training(epochs=STEPS, execution=mode if mode in backend.active().executions else Execution.AUTO)
         feed = RecordedFeed(batch, incident.bare, training)
         super().__init__(build, Dataset(batch), training, device, feed=feed)
         self._incident, self.masks_in = incident, incident.policy.compute_dtype
         self._holds_weights = False
+        self._scales = {name: value for name, value in incident.variables.items() if name.endswith(SCALE_NAMES)}
+        """Only the layers that are quantized have them, so they go by name."""
+        self._shared = {name: value for name, value in incident.variables.items() if name not in self._scales}
 
     def train_baseline(self, observer: Observer) -> Run:
         """Many steps on one wild batch may diverge, which the run never did. Then each step starts anew."""
@@ -113,15 +119,23 @@ class IncidentTrainer(PairedTrainer):
     def path_of(self, where: str) -> str:
         return dict(zip(self._incident.layers, self.reference.layers, strict=False)).get(where, where)
 
-    def _runner(self, model: keras.Model) -> Runner:
-        runner, incident = super()._runner(model), self._incident
-        _matched(incident.variables, runner.variables)
+    def _runner(self, model: keras.Model, tensor_float32: bool) -> Runner:
+        runner, incident = super()._runner(model, tensor_float32), self._incident
+        _matched(self._shared, {name: one for name, one in runner.variables.items() if not name.endswith(SCALE_NAMES)})
         own, saved = _numbered([*map(slots_of, optimizers_of(model))]), _numbered(incident.optimizers)
         runner.start_from(list(zip(own.values(), _matched(saved, own), strict=True)), incident.loss_scale)
         return runner
 
     def _first_state(self, fresh: Runner) -> State:
-        saved = zip(fresh.variables, self._incident.variables.values(), strict=True)
+        paths = dict(zip(self._incident.layers, fresh.layers, strict=False))
+        saved = list(
+            zip(
+                (name for name in fresh.variables if not name.endswith(SCALE_NAMES)), self._shared.values(), strict=True
+            )
+        )
+        for name, value in self._scales.items():
+            where, _, scale = name.rpartition("/")
+            saved.append((f"{paths.get(where, where)}/{scale}", value))
         state = fresh.state() | {name: _widened(value) for name, value in saved if value is not None}
         return state if self._incident.unseeded is None else state | {UNSEEDED: self._incident.unseeded}
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import keras
 
 from mpexp.errors import raise_if_out_of_memory, tolerated
-from mpexp.evidence import Evidence, Run
+from mpexp.evidence import Evidence, Run, State
 from mpexp.keras_support import internals
 from mpexp.replay.crashes import line_of, summarise
 from mpexp.replay.metrics import compare_metrics
@@ -21,16 +21,16 @@ def plainest(mode: Execution) -> Execution:
     return mode if mode == Execution.EAGER else Execution.UNFUSED
 
 
-def with_predictions(evidence: Evidence, trainer: PairedTrainer, candidate: Runner) -> Evidence:
-    """At the last weights. Raises what the candidate's `predict` raises where float32's runs."""
+def with_predictions(evidence: Evidence, trainer: PairedTrainer, candidate: Runner, state: State) -> Evidence:
+    """Raises what the candidate's `predict` raises where float32's runs."""
     model, baseline = trainer.reference.model, evidence.baseline
     if not (internals.has_call(model) or internals.overrides(model, "predict_step")):
         return evidence.without("predict_step", "The model has neither a call nor a predict_step.")
-    state, failure = trained_state(baseline, evidence.candidate), None
+    failure = None
     # A device may lack a kernel outside XLA, which is no fault of the model.
     for mode in dict.fromkeys((plainest(baseline.execution), baseline.execution)):
         try:
-            found = Predictions(trainer, candidate, baseline, state, mode, evidence.format).compare()
+            found = Predictions(trainer, candidate, baseline, state, mode, evidence.coarsest).compare()
             break
         except Exception as error:
             raise_if_out_of_memory(error)
@@ -74,7 +74,7 @@ def with_metrics(evidence: Evidence, trainer: PairedTrainer, candidate: Runner, 
     state = trained_state(evidence.baseline, run)
     for mode in dict.fromkeys((run.execution if stock else plainest(run.execution), run.execution)):
         with tolerated():
-            found = compare_metrics(trainer, candidate, evidence.baseline, state, mode, evidence.format)
+            found = compare_metrics(trainer, candidate, evidence.baseline, state, mode, evidence.coarsest)
             return replace(evidence, metrics=found)
     return evidence
 

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import keras
@@ -17,13 +17,14 @@ from mpexp.auditing.gathering import Screen, gather
 from mpexp.checks.check import Check, Needs, apply_checks, needs_of
 from mpexp.diagnosis.blame import find_culprits, merge_repeats
 from mpexp.diagnosis.halving import Diagnosis, SearchEnded, bounded, locate_by_pins
-from mpexp.diagnosis.repair import find_repair
-from mpexp.errors import MpexpError, raise_if_out_of_memory
+from mpexp.diagnosis.tensor_float32 import caution_for_a_gpu, repair_for_a_gpu
+from mpexp.errors import MpexpError, raise_if_out_of_memory, tolerated
 from mpexp.evidence import Evidence, Run
 from mpexp.keras_support import internals
 from mpexp.keras_support.building import check_pins, preserved_random_state
+from mpexp.keras_support.float8 import require_quantized
 from mpexp.replay.snapshots import Snapshot
-from mpexp.report import Finding, Report
+from mpexp.report import Cost, Finding, Report
 from mpexp.settings import SCAN_OF_FLOAT32, Policy
 from mpexp.training.draws import paired_draws
 from mpexp.training.paired import PairedTrainer
@@ -42,8 +43,12 @@ def run_audit(
     repair: bool,
     observer: Observer,
     obtain_baseline: Callable[[Callable[[], Run]], Run] = lambda train: train(),
+    memory: bool = False,
 ) -> Report:
-    """`obtain_baseline` is given the function that trains it, and may return another job's instead."""
+    """`obtain_baseline` is given the function that trains it, and may return another job's instead.
+
+    `memory` asks for XLA's analysis even where that compiles each step again.
+    """
     device, needs = trainer.device, needs_of(checks)
     if policy.name == "float32" and not trainer.feed.trains:
         raise MpexpError(SCAN_OF_FLOAT32)
@@ -58,10 +63,11 @@ def run_audit(
         return Diagnosis(evidence, findings, tuple(find_culprits(evidence, findings, needs.layer_limits)))
 
     @cache
-    def attempt(changed: Policy) -> Diagnosis:
+    def attempt(tensor_float32: bool, changed: Policy) -> Diagnosis:
         # The snapshots hold this policy's loss scales, which say nothing about a policy that scales otherwise.
         scales_alike = (changed.name, changed.loss_scale) == (policy.name, policy.loss_scale)
-        found = diagnose(gather(trainer, baseline, changed, needs, Silent(), screen if scales_alike else Screen())[0])
+        first = screen if scales_alike else Screen()
+        found = diagnose(gather(trainer, baseline, changed, needs, Silent(), first, tensor_float32)[0])
         # A search makes many attempts, and needs none of their weights.
         run = found.evidence.candidate and replace(found.evidence.candidate, final_state={}, last_update={})
         return replace(found, evidence=replace(found.evidence, candidate=run))
@@ -70,13 +76,16 @@ def run_audit(
         observer.begin("building", None)
         with _float32_errors(trainer):
             check_pins(policy, trainer.reference.model)
+        if policy.name == "float8":
+            _require_float8_layers(trainer)
         baseline = obtain_baseline(train_baseline) if trainer.feed.trains else trainer.untrained()
         trainer.follow(baseline)
         execution = baseline.execution if trainer.feed.trains else None
         report = Report("error", policy.name, trainer.training.seed, device.name, keras.backend.backend(), execution)
         if not baseline.finite and policy.name != "float32":
             return replace(report, metrics={"baseline": baseline.metrics}, error=_not_finite(baseline))
-        evidence, snapshots = gather(trainer, baseline, policy, needs, observer, Screen())
+        wanted = replace(needs, memory=memory or needs.memory or backend.active().analyses_freely)
+        evidence, snapshots = gather(trainer, baseline, policy, wanted, observer, Screen(), device.tensor_float32)
         diagnosis = diagnose(evidence)
         screen = _screen(diagnosis, snapshots, needs, diagnose)
         parameters = sum(weight.size for weight in baseline.initial_state.values())
@@ -85,12 +94,23 @@ def run_audit(
             if not diagnosis.culprits and "dtypes" not in diagnosis.failed:
                 observer.begin("search", None)
                 with suppress(SearchEnded):
-                    diagnosis = locate_by_pins(diagnosis, bounded(attempt, parameters))
+                    diagnosis = locate_by_pins(diagnosis, bounded(partial(attempt, device.tensor_float32), parameters))
         if repair and diagnosis.failed:
             observer.begin("repair", None)
-            report = replace(report, repair=find_repair(diagnosis, bounded(attempt, parameters), trainer))
+            report = replace(report, repair=repair_for_a_gpu(diagnosis, attempt, trainer, parameters))
+        on_a_gpu = caution_for_a_gpu(diagnosis, attempt) if diagnosis.passed else None
         report = replace(report, coverage=coverage_of(evidence, trainer.reference, needs))
-    return _conclude(report, diagnosis, [*device.warnings, *sorted(stand_ins), device.slow_path(policy.compute_dtype)])
+    cautions = [*device.warnings, *sorted(stand_ins), device.slow_path(policy.lowest_dtype), on_a_gpu]
+    return _conclude(report, diagnosis, cautions)
+
+
+def _require_float8_layers(trainer: PairedTrainer) -> None:
+    """A crash is left for the audit to explain."""
+    built = None
+    with tolerated():
+        built = trainer.build_again(Policy("float8"))
+    if built:
+        require_quantized(built.model)
 
 
 def _screen(
@@ -113,12 +133,14 @@ def _not_finite(baseline: Run) -> str:
 
 def _conclude(report: Report, diagnosis: Diagnosis, cautions: list[str | None]) -> Report:
     runs = {"baseline": diagnosis.evidence.baseline, "candidate": diagnosis.evidence.candidate}
+    work = diagnosis.evidence.work
     report = replace(
         report,
         metrics={side: run.metrics if run else {} for side, run in runs.items()},
         findings=(*diagnosis.findings, *(Finding("device", "warn", caution) for caution in cautions if caution)),
         culprits=merge_repeats(diagnosis.culprits),
         evidence=diagnosis.evidence,
+        cost=Cost(work.misfits, work.casts, work.cast_values) if work else None,
     )
     if all(finding.status == "skip" for finding in diagnosis.findings):
         return replace(report, error="None of the chosen checks had anything to compare. Use checks=standard.")
@@ -138,7 +160,7 @@ def _isolated(device: backend.Device, masks_in: str) -> Iterator[set[str]]:
     """Everything global that an audit sets, put back afterwards. Gives the backend's cautions."""
     with (
         preserved_random_state(),
-        backend.active().preserved_seed(),
+        backend.preserved_seeds(),
         internals.audit_scope(),
         backend.active().running_on(device.kind) as cautions,
         backend.active().on_one_device(),

@@ -3,16 +3,24 @@
 import importlib
 import shutil
 import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import keras
 
 from mpexp.backend.protocol import Backend
-from mpexp.errors import MpexpError
-from mpexp.settings import BACKENDS, DEVICES, require_choice
+from mpexp.errors import ModelError, MpexpError
+from mpexp.keras_support import internals
+from mpexp.settings import BACKENDS, DEVICES, Execution, require_choice
+
+Arithmetic = Callable[[], AbstractContextManager[Any]]
+"""Sets how float32 products are computed."""
 
 # The first NVIDIA compute capability with tensor cores for each format.
-FAST_FROM = {"float16": (7, 0), "bfloat16": (8, 0)}
+FAST_FROM = {"float16": (7, 0), "bfloat16": (8, 0), "tensor_float32": (8, 0), "float8": (8, 9)}
 
 
 @dataclass(frozen=True)
@@ -22,6 +30,17 @@ class Device:
     """`gpu` or `cpu`."""
     warnings: tuple[str, ...] = ()
     capability: tuple[int, int] | None = None
+
+    @property
+    def tensor_float32(self) -> bool:
+        """Whether the user's float32 products keep only 10 bits here."""
+        return (self.capability or (0, 0)) >= FAST_FROM["tensor_float32"] and active().uses_tensor_float32()
+
+    def arithmetic(self, tensor_float32: bool) -> Arithmetic:
+        """A device without TensorFloat-32 imitates it."""
+        if tensor_float32 == (self.kind == "gpu" and self.tensor_float32):
+            return nullcontext
+        return active().imitated_tensor_float32 if tensor_float32 else active().exact_float32
 
     def slow_path(self, dtype: str) -> str | None:
         """Why `dtype` will bring no speed on this GPU."""
@@ -35,8 +54,31 @@ def active() -> Backend:
     """The `BACKEND` of the module that is named like Keras's."""
     name = keras.backend.backend()
     if name not in BACKENDS:
-        raise MpexpError(f"mpexp does not run on Keras's {name} backend. Set KERAS_BACKEND to {' or '.join(BACKENDS)}.")
+        raise MpexpError(f"mpexp does not run on Keras's {name} backend. Set KERAS_BACKEND to {', '.join(BACKENDS)}.")
     return importlib.import_module(f"{__name__}.{name}").BACKEND
+
+
+@contextmanager
+def preserved_seeds() -> Iterator[None]:
+    """The backend's, and TensorFlow's if it is loaded, since Keras seeds that under every backend, for `tf.data`."""
+    loaded = [name for name in {keras.backend.backend(), "tensorflow"} if name in sys.modules]
+    with ExitStack() as scopes:
+        for name in loaded:
+            scopes.enter_context(importlib.import_module(f"{__name__}.{name}").BACKEND.preserved_seed())
+        yield
+
+
+def require_execution(asked: Execution, model: keras.Model) -> Execution:
+    """The mode that it stands for here. A backend without a graph mode takes its usual one."""
+    available = active().executions
+    if asked == Execution.XLA and asked not in available:
+        raise MpexpError(f"{keras.backend.backend()} has no xla mode. Use train.execution=auto.")
+    if asked == Execution.XLA and not internals.model_supports_jit(model):
+        raise ModelError(
+            "Keras does not compile this model with XLA: a layer does not support it, as with cuDNN, or TensorFlow's "
+            "op determinism is on. Use train.execution=graph."
+        )
+    return asked if asked in available else available[0]
 
 
 def versions() -> dict[str, str]:

@@ -5,7 +5,6 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from importlib.util import find_spec
 from typing import Any
 
 import jax
@@ -16,19 +15,26 @@ from jax.extend import core
 
 from mpexp.backend.jax_taps import LogsTap, StateStepper, probed, probed_eagerly
 from mpexp.backend.probes import Probes
-from mpexp.backend.protocol import Around, Backend, Function, Gpu, GradientTap, Operation, Stepper
+from mpexp.backend.protocol import Around, Backend, Function, Gpu, GradientTap, Memory, Operation, Stepper
+from mpexp.keras_support import internals
 from mpexp.keras_support.internals import passes_through_layer, replaced, without_distribution
 from mpexp.parts.sources import stack_lines, telling_line
 from mpexp.settings import Execution
 
 PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
+EXACT = ("highest", "float32", "F32_F32_F32")
+LOOSE = (jax.lax.Precision.DEFAULT, jax.lax.Precision.HIGH)
+_IMITATING = jax.make_user_context(False)
+"""Keeps what is traced under imitated TensorFloat-32 apart in JAX's caches."""
 
 
 class JaxBackend:
     version: str = jax.__version__
     executions: tuple[Execution, ...] = (Execution.XLA, Execution.EAGER)
-    gpu_fix = 'Install the CUDA libraries with pip install "jax[cuda12]", and check CUDA_VISIBLE_DEVICES.'
+    gpu_fix = 'Install the CUDA libraries with pip install ".[jax-gpu]", and check CUDA_VISIBLE_DEVICES.'
+    tensor_float32_off = 'jax.config.update("jax_default_matmul_precision", "highest")'
     accumulates_in_half = False
+    analyses_freely = True
     splits_evenly = True
 
     def first_gpu(self) -> Gpu | None:
@@ -46,32 +52,51 @@ class JaxBackend:
 
     @contextmanager
     def running_on(self, kind: str) -> Iterator[set[str]]:
-        device = jax.devices(kind)[0]
-        with jax.default_matmul_precision("highest"), jax.default_device(device), _standing_in() as cautions:
+        recurrence = internals.without_cudnn() if kind == "cpu" else nullcontext()
+        with jax.default_device(jax.devices(kind)[0]), recurrence, _standing_in() as cautions:
             yield cautions
 
+    def uses_tensor_float32(self) -> bool:
+        return jax.config.jax_default_matmul_precision not in EXACT
+
+    def exact_float32(self) -> AbstractContextManager[Any]:
+        return jax.default_matmul_precision("highest")
+
+    @contextmanager
+    def imitated_tensor_float32(self) -> Iterator[None]:
+        with (
+            _IMITATING(True),
+            replaced(jax.lax.dot_general_p, "bind", _with_ten_bits),
+            replaced(jax.lax.conv_general_dilated_p, "bind", _with_ten_bits),
+        ):
+            yield
+
     def preserved_seed(self) -> AbstractContextManager[None]:
-        """JAX has no global seed, but Keras sets TensorFlow's under every backend, for `tf.data`."""
-        if not find_spec("tensorflow"):
-            return nullcontext()
-        from mpexp.backend import tensorflow
+        """JAX has no global seed."""
+        return nullcontext()
 
-        return tensorflow.BACKEND.preserved_seed()
+    def reseed(self, seed: int) -> None:
+        """Likewise."""
 
-    def take_peak_memory(self) -> int | None:
+    def stream_state(self) -> None:
+        return None
+
+    def restore_stream(self, state: np.ndarray) -> None:
+        """It has none."""
+
+    def take_memory(self) -> Memory | None:
         """None, because JAX cannot reset its peak, so it would belong to whichever run needed most."""
         return None
 
     @contextmanager
     def allow_float64(self) -> Iterator[None]:
         """Otherwise Keras and JAX both compute in float32 when asked for float64."""
-        mode, flag = keras.config.x64_mode(), jax.config.jax_explicit_x64_dtypes
-        keras.config.set_x64_mode("explicit_x64")
-        try:
-            yield
-        finally:
-            jax.config.update("jax_explicit_x64_dtypes", flag)
-            keras.config.set_x64_mode(mode)
+        flag = jax.config.jax_explicit_x64_dtypes
+        with internals.explicit_float64():
+            try:
+                yield
+            finally:
+                jax.config.update("jax_explicit_x64_dtypes", flag)
 
     def is_concrete(self, tensor: Any) -> bool:
         return isinstance(tensor, jax.Array) and not isinstance(tensor, jax.core.Tracer)
@@ -79,8 +104,14 @@ class JaxBackend:
     def as_tensor(self, value: Any) -> Any:
         return value
 
+    def as_array(self, tensor: Any) -> np.ndarray:
+        return np.asarray(tensor)
+
     def shared(self, array: np.ndarray) -> Any:
         return jax.device_put(array)
+
+    def protector(self) -> Function:
+        return lambda leaf: leaf
 
     def differentiate(self, function: Callable[[list], tuple], primals: list) -> tuple[Any, list]:
         gradients, extra = jax.grad(function, has_aux=True)(primals)
@@ -106,6 +137,15 @@ class JaxBackend:
     def multiply_adds(self, function: Callable[[], Any]) -> Counter[str]:
         return _multiply_adds(jax.make_jaxpr(function)().jaxpr)
 
+    def compiled_memory(self, model: keras.Model, train_step: Function, batch: tuple) -> int | None:
+        # As Keras compiles it, so that JAX finds it in its cache.
+        step = jax.jit(train_step, donate_argnums=0, out_shardings=None)
+        sizes = step.lower(_state_of(model), jax.device_put(batch)).compile().memory_analysis()
+        if sizes is None:
+            return None
+        held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+        return held + sizes.temp_size_in_bytes
+
     def lacks_kernel(self, error: BaseException) -> bool:
         """Never: every mode runs through XLA."""
         return False
@@ -113,7 +153,7 @@ class JaxBackend:
     def compiled(self, function: Function) -> Function:
         return jax.jit(function)
 
-    def unfused(self, function: Function) -> Function:
+    def unfused(self, function: Function, sums_as_xla: bool = True) -> Function:
         return jax.jit(function, compiler_options={"xla_allow_excess_precision": False})
 
     def mapped(self, function: Callable[..., list], execution: Execution) -> Callable[..., list]:
@@ -141,13 +181,7 @@ class JaxBackend:
         return step
 
     def eager_train_step(self, model: keras.Model, batch: tuple) -> dict[str, Any]:
-        groups = (
-            model.trainable_variables,
-            model.non_trainable_variables,
-            model.optimizer.variables,
-            model.metrics_variables,
-        )
-        return model.train_step(tuple([variable.value for variable in group] for group in groups), batch)[0]
+        return model.train_step(_state_of(model), batch)[0]
 
     def eager_predict_step(self, model: keras.Model, data: Any) -> Any:
         groups = model.trainable_variables, model.non_trainable_variables
@@ -196,6 +230,27 @@ def _standing_in() -> Iterator[set[str]]:
     name = "_handle_dot_precision"
     with replaced(lowerings, name, wrap) if hasattr(lowerings, name) else nullcontext():
         yield cautions
+
+
+def _state_of(model: keras.Model) -> tuple:
+    groups = (
+        model.trainable_variables,
+        model.non_trainable_variables,
+        model.optimizer.variables,
+        model.metrics_variables,
+    )
+    return tuple([variable.value for variable in group] for group in groups)
+
+
+def _with_ten_bits(bind: Function) -> Function:
+    def rounding(*operands: Any, **params: Any) -> Any:
+        # A product may ask for its own precision.
+        if params["precision"] is None or params["precision"] in [(one, one) for one in LOOSE]:
+            narrow = (jax.lax.reduce_precision(one, 8, 10) if one.dtype == "float32" else one for one in operands)
+            return bind(*narrow, **params)
+        return bind(*operands, **params)
+
+    return rounding
 
 
 def _multiply_adds(program: core.Jaxpr) -> Counter[str]:

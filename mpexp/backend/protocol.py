@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import keras
 import numpy as np
@@ -15,6 +15,13 @@ from mpexp.settings import Execution
 Function = Callable[..., Any]
 Gpu = tuple[str, tuple[int, int] | None]
 """Its name and compute capability."""
+
+
+class Memory(NamedTuple):
+    """A GPU's, in bytes."""
+
+    used: int
+    peak: int
 
 
 @dataclass(frozen=True)
@@ -77,24 +84,45 @@ class Backend(Protocol):
     """The modes that it has, in the order of preference."""
     gpu_fix: str
     """What to do about a GPU that it cannot see."""
+    tensor_float32_off: str
+    """The code that turns TensorFloat-32 off."""
     accumulates_in_half: bool
     """Whether some eager kernels add up in half precision, where XLA and `unfused` do not."""
+    analyses_freely: bool
+    """Whether `compiled_memory` can read a step that has run, without compiling it again."""
     splits_evenly: bool
     """Whether each device must get the same number of a batch's rows."""
 
     def first_gpu(self) -> Gpu | None: ...
 
     def running_on(self, kind: str) -> AbstractContextManager[set[str]]:
-        """Places work on the `cpu` or `gpu`, with TensorFloat-32 off so that float32 means float32.
+        """Places work on the `cpu` or `gpu`. On the `cpu`, a GPU that is there too changes nothing.
 
         Gives the cautions, as they arise, about work that the device can only do with mpexp's help.
         """
 
+    def uses_tensor_float32(self) -> bool:
+        """Whether, with the user's settings, a GPU that can would round the operands of float32 products to 10 bits."""
+
+    def exact_float32(self) -> AbstractContextManager[Any]:
+        """Turns TensorFloat-32 off."""
+
+    def imitated_tensor_float32(self) -> AbstractContextManager[Any]:
+        """Rounds those operands on any device, also in a backward pass. A step that is traced inside keeps that."""
+
     def preserved_seed(self) -> AbstractContextManager[None]:
         """Undoes what `keras.utils.set_random_seed` does to the framework itself."""
 
-    def take_peak_memory(self) -> int | None:
-        """The GPU's peak bytes since the last call, if the framework can tell."""
+    def reseed(self, seed: int) -> None:
+        """Restarts the random stream that a running model draws from outside Keras's variables, if there is one."""
+
+    def stream_state(self) -> Any:
+        """Of that stream, as an array. None if there is none."""
+
+    def restore_stream(self, state: np.ndarray) -> None: ...
+
+    def take_memory(self) -> Memory | None:
+        """With the peak since the last call. None if the framework cannot tell."""
 
     def allow_float64(self) -> AbstractContextManager[None]: ...
 
@@ -104,8 +132,14 @@ class Backend(Protocol):
     def as_tensor(self, value: Any) -> Any:
         """A variable's value or a sparse gradient, as a plain tensor."""
 
+    def as_array(self, tensor: Any) -> np.ndarray:
+        """In the tensor's own memory where it can. No later step alters the array."""
+
     def shared(self, array: np.ndarray) -> Any:
         """A tensor that uses the array's own memory where it can. No step that it is assigned to alters the array."""
+
+    def protector(self) -> Function:
+        """A function that copies a tensor, if tensors can change in place. Until it changes, it gets the same copy."""
 
     def differentiate(self, function: Callable[[list], tuple], primals: list) -> tuple[Any, list]:
         """For a `function` that returns a scalar and a by-product: the by-product, and the scalar's gradients."""
@@ -116,14 +150,20 @@ class Backend(Protocol):
     def multiply_adds(self, function: Callable[[], Any]) -> Counter[str]:
         """In the products and convolutions that `function` runs, by the dtype of their operands."""
 
+    def compiled_memory(self, model: keras.Model, train_step: Function, batch: tuple) -> int | None:
+        """The bytes of the step's weights, arguments and intermediate values, as XLA lays them out for this device."""
+
     def lacks_kernel(self, error: BaseException) -> bool:
         """Whether the eager device merely has no kernel for a dtype that XLA takes."""
 
     def compiled(self, function: Function) -> Function:
-        """`function` under XLA."""
+        """`function` under XLA, if the backend has that."""
 
-    def unfused(self, function: Function) -> Function:
-        """Compiles `function` to round after every operation, as XLA does not, yet add up in float32, as a GPU does."""
+    def unfused(self, function: Function, sums_as_xla: bool = True) -> Function:
+        """`function`, rounding after every operation, as XLA does not, yet adding up in float32, as XLA does.
+
+        Without `sums_as_xla`, it adds up in float32 only where a GPU's own kernels do.
+        """
 
     def mapped(self, function: Callable[..., list], execution: Execution) -> Callable[..., list]:
         """`function` on each row of some NumPy arrays in turn. The results are stacked."""

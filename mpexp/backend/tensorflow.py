@@ -5,44 +5,41 @@ import math
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from functools import cache
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from functools import cache, partial
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.eager import context, record
+from tensorflow.python.eager import context
 
+from mpexp.backend import tensorflow_kernels
 from mpexp.backend.probes import Probes
-from mpexp.backend.protocol import Around, Backend, Function, Gpu, GradientTap, Operation, Stepper
+from mpexp.backend.protocol import Around, Backend, Function, Gpu, GradientTap, Memory, Operation, Stepper
 from mpexp.backend.tensorflow_taps import IteratorStepper, VariableTap, agreed, op_callback, probed
 from mpexp.errors import MpexpError
-from mpexp.keras_support.internals import (
-    DirectFeed,
-    passes_through_layer,
-    replaced,
-)
+from mpexp.keras_support import internals
+from mpexp.keras_support.internals import DirectFeed, passes_through_layer, replaced
+from mpexp.keras_support.tensors import as_tensors
 from mpexp.parts.sources import stack_lines, telling_line
 from mpexp.settings import Execution
-
-# Outside XLA, a CPU adds these up in half precision. A GPU and XLA use float32.
-ACCUMULATING = {"Sum", "Mean", "Cumsum", "BiasAddGrad", "AvgPool", "AvgPoolGrad", "AvgPool3D", "AvgPool3DGrad"} | {
-    f"{kind}{part}" for kind in ("Conv2D", "DepthwiseConv2dNative") for part in ("", "BackpropInput", "BackpropFilter")
-}
 
 
 class TensorFlowBackend:
     version: str = tf.__version__
     executions: tuple[Execution, ...] = (Execution.XLA, Execution.GRAPH, Execution.EAGER)
     gpu_fix = 'Install the CUDA libraries with pip install ".[gpu]", and check CUDA_VISIBLE_DEVICES.'
+    tensor_float32_off = "tf.config.experimental.enable_tensor_float_32_execution(False)"
     accumulates_in_half = True
+    analyses_freely = False
     splits_evenly = False
 
     def first_gpu(self) -> Gpu | None:
         gpus = tf.config.get_visible_devices("GPU")
         for gpu in gpus:
-            with suppress(RuntimeError):  # It is too late to change once the caller has used the GPU.
+            # It is too late once the caller has used the GPU, and needless once they have set a memory_limit.
+            with suppress(RuntimeError, ValueError):
                 tf.config.experimental.set_memory_growth(gpu, True)
         if not gpus:
             return None
@@ -51,15 +48,29 @@ class TensorFlowBackend:
 
     @contextmanager
     def running_on(self, kind: str) -> Iterator[set[str]]:
-        enabled, level = tf.config.experimental.tensor_float_32_execution_enabled(), tf.get_logger().level
+        with ExitStack() as scopes:
+            scopes.callback(tf.get_logger().setLevel, tf.get_logger().level)
+            tf.get_logger().setLevel(logging.ERROR)  # An audit traces many functions on purpose.
+            if kind == "cpu":
+                scopes.enter_context(internals.without_cudnn())
+                if tf.config.get_visible_devices("GPU"):
+                    scopes.enter_context(tf.device("CPU:0"))
+            yield set()
+
+    def uses_tensor_float32(self) -> bool:
+        return tf.config.experimental.tensor_float_32_execution_enabled()
+
+    @contextmanager
+    def exact_float32(self) -> Iterator[None]:
+        enabled = self.uses_tensor_float32()
         tf.config.experimental.enable_tensor_float_32_execution(False)
-        tf.get_logger().setLevel(logging.ERROR)  # An audit traces many functions on purpose.
         try:
-            with tf.device("CPU:0") if kind == "cpu" and tf.config.get_visible_devices("GPU") else nullcontext():
-                yield set()
+            yield
         finally:
             tf.config.experimental.enable_tensor_float_32_execution(enabled)
-            tf.get_logger().setLevel(level)
+
+    def imitated_tensor_float32(self) -> AbstractContextManager[Any]:
+        return tensorflow_kernels.with_ten_bits()
 
     @contextmanager
     def preserved_seed(self) -> Iterator[None]:
@@ -72,10 +83,19 @@ class TensorFlowBackend:
             tf.random.set_seed(seed)
             state["_rng"] = stream
 
-    def take_peak_memory(self) -> int | None:
-        peak = tf.config.experimental.get_memory_info("GPU:0")["peak"]
+    def reseed(self, seed: int) -> None:
+        """Its global seed acts only while a step is traced."""
+
+    def stream_state(self) -> None:
+        return None
+
+    def restore_stream(self, state: np.ndarray) -> None:
+        """It has none."""
+
+    def take_memory(self) -> Memory | None:
+        memory = tf.config.experimental.get_memory_info("GPU:0")
         tf.config.experimental.reset_memory_stats("GPU:0")
-        return peak
+        return Memory(memory["current"], memory["peak"])
 
     def allow_float64(self) -> AbstractContextManager[None]:
         return nullcontext()
@@ -86,8 +106,14 @@ class TensorFlowBackend:
     def as_tensor(self, value: Any) -> Any:
         return tf.convert_to_tensor(value)
 
+    def as_array(self, tensor: Any) -> np.ndarray:
+        return np.asarray(tensor)
+
     def shared(self, array: np.ndarray) -> Any:
         return tf.__internal__.EagerTensor(array, context.context().device_name)  # `tf.constant` makes a copy.
+
+    def protector(self) -> Function:
+        return lambda leaf: leaf
 
     def differentiate(self, function: Callable[[list], tuple], primals: list) -> tuple[Any, list]:
         with tf.GradientTape(watch_accessed_variables=False) as tape:
@@ -127,6 +153,13 @@ class TensorFlowBackend:
             function()
         return counts
 
+    def compiled_memory(self, model: keras.Model, train_step: Function, batch: tuple) -> int | None:
+        from tensorflow.compiler.xla.service import hlo_pb2
+
+        compiler = tf.function(train_step, jit_compile=True).experimental_get_compiler_ir(as_tensors(batch))
+        program = hlo_pb2.HloProto.FromString(compiler(stage="optimized_hlo_proto_serialized"))
+        return sum(allocation.size for allocation in program.buffer_assignment.buffer_allocations) or None
+
     def lacks_kernel(self, error: BaseException) -> bool:
         message = error.message.lower() if isinstance(error, tf.errors.OpError) else ""
         return "kernel" in message and "regist" in message
@@ -134,10 +167,10 @@ class TensorFlowBackend:
     def compiled(self, function: Function) -> Function:
         return tf.function(function, autograph=False, jit_compile=True)
 
-    def unfused(self, function: Function) -> Function:
+    def unfused(self, function: Function, sums_as_xla: bool = True) -> Function:
         @tf.function(autograph=False, reduce_retracing=True)
         def traced(*args: Any) -> Any:
-            with op_callback(_widen):
+            with op_callback(partial(tensorflow_kernels.widen, sums_as_xla)):
                 return function(*args)
 
         return traced
@@ -248,15 +281,3 @@ def _multiply_adds(kind: str, inputs: tuple, attrs: tuple | None, outputs: tuple
     kernel = tuple(inputs[1].shape)
     # A transposed convolution is the gradient of one, whose result is its last operand.
     return math.prod(second if "Backprop" in kind else result) * math.prod(kernel[: -2 if "Depthwise" in kind else -1])
-
-
-def _widen(kind: str, inputs: tuple, attrs: tuple, outputs: tuple, op_name: Any = None, graph: Any = None) -> Any:
-    if graph is None or kind not in ACCUMULATING or outputs[0].dtype not in (tf.float16, tf.bfloat16):
-        return None
-    half, op = outputs[0].dtype, outputs[0].op
-    attributes = {name: value for name, value in op.node_def.attr.items() if not name.startswith("_")}
-    attributes["T"] = tf.compat.v1.AttrValue(type=tf.float32.as_datatype_enum)
-    with record.stop_recording():
-        wide = [tf.cast(tensor, tf.float32) if tensor.dtype == half else tensor for tensor in op.inputs]
-        result = tf.cast(graph.create_op(kind, wide, [tf.float32], attrs=attributes).outputs[0], half)
-    return [result]

@@ -14,7 +14,7 @@ from mpexp.backend import gradients
 from mpexp.backend.probes import CAST, MAGNITUDES, OUTPUT, Probes, Sighting, growing_kind, half_tensors
 from mpexp.backend.protocol import Around, Function, StepGradients
 from mpexp.keras_support.internals import optimizer_weights, replaced
-from mpexp.keras_support.paths import trained_paths
+from mpexp.keras_support.paths import is_trained, trained_paths
 
 FEW_READS = 32
 """So many take about as long as one call of a `tf.function`."""
@@ -68,7 +68,7 @@ class VariableTap:
         @tf.autograph.experimental.do_not_convert
         def observed(grads: Any, trainable_variables: Any = None) -> Any:
             weights = optimizer_weights(optimizer) if trainable_variables is None else trainable_variables
-            if any(id(weight) not in self._slots for weight in weights):
+            if any(id(weight) not in self._slots and is_trained(weight) for weight in weights):
                 self._watch_new_weights()
             if not (given := gradients.by_slot(grads, weights, self._slots)):
                 return apply(grads, trainable_variables)
@@ -116,7 +116,8 @@ def _dense(gradient: Any) -> Any:
     """Adds up repeated rows of a sparse gradient, without allocating the rows it leaves out."""
     if not isinstance(gradient, tf.IndexedSlices):
         return gradient
-    _, rows = tf.unique(gradient.indices)
+    # The size of `tf.unique`'s result depends on the data, so a GPU would wait for the host in the middle of the step.
+    rows = tf.searchsorted(tf.sort(gradient.indices), gradient.indices)
     return tf.math.unsorted_segment_sum(tf.cast(gradient.values, tf.float32), rows, tf.size(rows))
 
 

@@ -52,5 +52,5 @@ def accumulation_errors(dtype: str, device: backend.Device) -> dict[str, dict[st
             return None
         return relative_error(widen(x).sum(0), widen(total).ravel()) / format_.roundoff
 
-    with framework.running_on(device.kind):
+    with framework.running_on(device.kind), device.arithmetic(False)():
         return {name: {mode: error(add_up, mode) for mode in framework.executions} for name, add_up in SUMS.items()}

@@ -146,14 +146,33 @@ def _excess(tolerances: Tolerances, reference: Arrays, results: Arrays) -> Array
 def calibrate(
     name: str, operator: Operator, policy: Policy, plan: Plan, device: backend.Device, observer: Observer
 ) -> Calibration:
-    """Raises `MpexpError` if the layer does not run even in float32."""
+    """Raises `MpexpError` if the layer does not run even in float32. Float32 is true float32."""
+    result = _in_true_float32(name, operator, policy, plan, device, observer)
+    if policy.name != "float32" or not device.tensor_float32 or not result.validation:
+        return result
+    with backend.active().running_on(device.kind), device.arithmetic(True)():
+        layer = LayerTrials(operator, FLOAT32, plan.execution, observer)
+        (found,) = layer.validate(plan.setting_seeds(), [result.tolerances])
+    if not found.flaky:
+        return result
+    message = (
+        f"The tolerance is for true float32. With TensorFloat-32, as this GPU has it, {len(found.failed_seeds):,} of "
+        f"{len(found.seeds):,} trials miss it, by up to {found.worst_excess.max():,.0f} times. Start your test with: "
+        f"{backend.active().tensor_float32_off}"
+    )
+    return replace(result, findings=(*result.findings, Finding("device", "warn", message)))
+
+
+def _in_true_float32(
+    name: str, operator: Operator, policy: Policy, plan: Plan, device: backend.Device, observer: Observer
+) -> Calibration:
     if plan.execution not in (Execution.AUTO, *(modes := backend.active().executions)):
         raise MpexpError(
             f"{keras.backend.backend()} has no {plan.execution} mode. Choose from: auto, {', '.join(modes)}."
         )
     trials, seeds = len(plan.validating_seeds()), plan.setting_seeds()
     result = Calibration(name, policy.name, plan.seed, trials, device.name, keras.backend.backend())
-    with backend.active().running_on(device.kind):
+    with backend.active().running_on(device.kind), device.arithmetic(False)():
         try:
             with running_layer():
                 cautions = tuple(Finding("reference", "warn", text) for text in operator.vet(policy.compute_dtype))

@@ -44,6 +44,8 @@ class Needs:
     """Becomes `Evidence.loss_margin`."""
     layer_limits: LayerLimits = field(default_factory=LayerLimits)
     """Which replays end the audit early, are looked into, and can be blamed."""
+    memory: bool = False
+    """XLA's analysis of each side's step, as `compiled_memory_bytes` among their metrics."""
 
 
 def needs_of(checks: Sequence[Check]) -> Needs:

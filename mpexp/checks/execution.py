@@ -48,8 +48,8 @@ class ExecutionModes:
             mode: abs(loss - usual) / size if math.isfinite(loss - usual) else math.inf for mode, loss in losses.items()
         }
         mode = max(gaps, key=gaps.__getitem__)
-        roundoffs = gaps[mode] / evidence.format.roundoff
-        if roundoffs <= self.limit:
+        roundoffs = gaps[mode] / evidence.coarsest.roundoff
+        if roundoffs <= self.limit and (not evidence.quantized or gaps[mode] <= margin_in(evidence, self.margin)):
             return [Finding("execution_modes", "pass", f"These agree: {', '.join(modes)}.", roundoffs, self.limit)]
         status: Status = "fail" if gaps[mode] > margin_in(evidence, self.margin) and not excused else "warn"
         message = f"In {mode} mode the loss on one batch is {losses[mode]:.4g}, against {usual:.4g} otherwise."
@@ -70,10 +70,12 @@ class DeviceKernels:
         if not error:
             return [Finding("device_kernels", "pass", "No replayed error comes from this device's kernels.", 0.0)]
         if (evidence.candidate or evidence.baseline).execution == Execution.XLA:
-            message = f"XLA ran the model, and avoids this device's kernels that add up in {evidence.format.name}."
+            message = (
+                f"XLA ran the model, and avoids the kernels that add up in {evidence.format.name}. Keep jit_compile on."
+            )
             return [Finding("device_kernels", "pass", message, error, None, where)]
         message = (
             f"Outside XLA this device adds up in {evidence.format.name}, which costs {error:,.0f} roundoffs here. "
-            "That error is the device's. On a CPU, compile with jit_compile=True."
+            "That error is the device's, and a GPU's kernel does not make it. On a CPU, compile with jit_compile=True."
         )
         return [Finding("device_kernels", "warn", message, error, None, where)]

@@ -3,7 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from mpexp.evidence import FLOOR_FACTOR, Evidence, Replay, Split
+from mpexp.evidence import FLOOR_FACTOR, Evidence, Float8Loss, Replay, Split
+from mpexp.numerics.formats import E4M3, format_of
 
 
 @dataclass(frozen=True)
@@ -19,10 +20,14 @@ class Grade:
     """False where the stage only magnifies the rounding of its inputs and weights."""
     fails: bool
     """Whether it is harm in itself. Otherwise the stage is a suspect, and training decides."""
+    told: str | None = None
+    """For a float8 layer, the error in words, since roundoffs of the format around it would mislead."""
 
     @property
     def message(self) -> str:
         subject = {"output": "The output", "gradient": "The gradient", "state": "The state update"}[self.aspect]
+        if self.told:
+            return f"{self.told} {self.replay.probe}."
         if self.value == math.inf:
             return f"{subject} is not finite {self.replay.probe}, although it is in float32."
         return f"{subject} is {self.value:,.0f} roundoffs from float32 {self.replay.probe} (limit {self.limit:,.0f})."
@@ -50,9 +55,31 @@ class LayerLimits:
     def grades(self, evidence: Evidence) -> list[Grade]:
         """In the order of the probes, and within one in the order the stages finish."""
         roundoff = evidence.format.roundoff
-        graders = (self._output, self._gradient, self._state)
-        found = (next(filter(None, (g(r, roundoff) for g in graders)), None) for r in evidence.measurements)
+        found = (
+            self._float8(replay, replay.float8, roundoff)
+            if replay.float8
+            else self._output(replay, roundoff) or self._gradient(replay, roundoff) or self._state(replay, roundoff)
+            for replay in evidence.measurements
+        )
         return [grade for grade in found if grade]
+
+    def _float8(self, replay: Replay, loss: Float8Loss, roundoff: float) -> Grade | None:
+        """Its rounding is expected, and only training can tell what that costs. What its range loses is not."""
+        # A product of two e4m3 values is off by two roundoffs at most.
+        rounding = 2 * format_of(E4M3).roundoff
+        lost, gradient = "The range of float8 costs the output {:.0%} of its", (replay.gradient_error or 0) * roundoff
+        for aspect, share, limit, is_harm, told in (
+            ("output", loss.typical, self.gross, True, f"{lost} median row"),
+            ("output", loss.worst, self.gross, True, f"{lost} worst row"),
+            ("output", loss.typical, rounding, False, f"{lost} median row"),
+            ("output", loss.variation, self.gross, False, "The output is off by {:.0%} of how much it varies"),
+            # e5m2 adds 1/8. A roundoff of the values cross a kink such as ReLU's, which adds its root, 1/4.
+            ("gradient", gradient, self.gross, False, "The gradient is off by {:.0%} of its size"),
+        ):
+            if share > limit:
+                fails = is_harm and replay.decisive
+                return Grade(replay, aspect, share / roundoff, limit / roundoff, True, fails, told.format(share))
+        return None
 
     def _output(self, replay: Replay, roundoff: float) -> Grade | None:
         if replay.negligible:

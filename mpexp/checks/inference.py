@@ -91,9 +91,13 @@ class Metrics:
 
 def _only_rounds(evidence: Evidence, probe: str) -> bool:
     """Whether every stage was replayed there, and within rounding. A deep network has its most sensitive row."""
-    errors = [max(one.output_error, one.weighted_error or 0) for one in evidence.measurements if one.probe == probe]
+    replays = [one for one in evidence.measurements if one.probe == probe]
+    graded = {grade.replay.where for grade in LayerLimits().grades(evidence)}
+    errors = [
+        max(one.output_error, one.weighted_error or 0) for one in replays if not one.float8 or one.where in graded
+    ]
     missed = any(one.where in evidence.paths for one in evidence.unexamined)
-    return bool(errors) and not missed and max(errors) <= LayerLimits.limit
+    return bool(replays) and not missed and max(errors, default=0) <= LayerLimits.limit
 
 
 def _off(error: float, rows: str) -> str:

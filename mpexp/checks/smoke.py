@@ -71,6 +71,10 @@ class LiveKernels:
         dead = [name for name, norm in own.items() if not norm > self.least_norm]
         # Float32 shares a dead kernel unless its own gradient is alive, and clearly larger.
         lost = [name for name in dead if reference.get(name, 0) > max(self.least_norm, 2 * own[name])]
+        if evidence.quantized and not self.strict:  # Float8's scales start at 1, and may flush the first gradients.
+            steps = evidence.candidate.gradient_norms
+            alive = np.array(evidence.candidate.weight_names)[np.nanmax(steps, axis=0) > self.least_norm]
+            lost = [name for name in lost if name not in alive]
         if not self.strict:
             # A kernel behind one that starts at zero, as in LoRA, comes alive at the second step.
             run = evidence.candidate

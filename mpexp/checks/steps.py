@@ -59,6 +59,8 @@ class StepError:
         if not evidence.own_step or not evidence.short_runs:
             return _skipped("step_error", evidence, "The audit did not get as far as the step.")
         roundoff = evidence.format.roundoff
+        if evidence.quantized:  # One product of e4m3 values is off by up to two roundoffs, which is then the limit.
+            roundoff = 2 * evidence.coarsest.roundoff / self.limit
         kinks = math.sqrt(self.limit * roundoff)
         results = []
         for run in evidence.short_runs:

@@ -52,6 +52,10 @@ class GradientScale:
     def __call__(self, evidence: Evidence) -> list[Finding]:
         if evidence.candidate is None or evidence.is_reference:
             return not_compared("gradient_scale", evidence)
+        if evidence.quantized and not evidence.candidate.dynamic_scale:
+            return [
+                Finding("gradient_scale", "skip", "Float8's scales start at 1, so the first gradient shows nothing.")
+            ]
         if (found := gradient_ratio(evidence)) is None:
             return [Finding("gradient_scale", "skip", "No finite gradient reached the optimizer on both sides.")]
         ratio, scale = found

@@ -43,13 +43,18 @@ def advise_pins(paths: Sequence[str], patterns: Sequence[str], passed: Evidence,
         return [_edit(path, passed) for path in paths]
     lines = ", ".join(dict.fromkeys(origin.line or "the builder" for origin in origins.values()))
     pins = [pin for pin in passed.policy.keep_float32 if pin not in paths] + list(patterns)
+    light = f", keep_bfloat16={list(passed.policy.keep_bfloat16)!r}" * bool(passed.policy.keep_bfloat16)
     return [
         "# These layers fix their dtype when they are created, so create the model with:",
-        f"model = mpexp.build_model(build, {passed.policy.name!r}, keep_float32={pins!r})",
+        f"model = mpexp.build_model(build, {passed.policy.name!r}, keep_float32={pins!r}{light})",
         f"# Or, without mpexp, run {lines}",
-        f'# between keras.config.set_dtype_policy("float32") and set_dtype_policy("{passed.policy.name}").',
+        f'# between keras.config.set_dtype_policy("float32") and set_dtype_policy("{passed.policy.keras_name}").',
         "# That keeps in float32 all that is created there.",
     ]
+
+
+def advise_bfloat16(patterns: Sequence[str]) -> list[str]:
+    return [f'# Do not call quantize("float8") on {pattern}, so that it stays in bfloat16.' for pattern in patterns]
 
 
 def _code(patterns: Sequence[str], readers: list[str]) -> list[str]:

@@ -124,7 +124,9 @@ def _origin(grade: Grade, evidence: Evidence, limits: LayerLimits) -> str:
         return "input"
     if replay.role == "loss" or compute.get(replay.where) == "float32":
         blocks = [where for where in reversed(compute) if replay.where.startswith(f"{where}/")]
-        return next((where for where in (*replay.sources, *blocks) if compute.get(where) in HALF), replay.where)
+        return next(
+            (where for where in (*replay.sources, *blocks) if compute.get(where) in (*HALF, "float8")), replay.where
+        )
     return replay.where
 
 

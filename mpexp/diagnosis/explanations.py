@@ -7,14 +7,23 @@ from mpexp.evidence import Evidence, Mechanism, Replay
 from mpexp.numerics.formats import Format
 from mpexp.report import Culprit
 
+E5M2_GRADIENT = "Float8 keeps 2 bits of the gradient that reaches it, and clips what is above that of earlier steps."
+
 
 def explain(grade: Grade, evidence: Evidence) -> Culprit:
     replay, format_ = grade.replay, evidence.format
     mechanism = replay.mechanism or Mechanism("lost resolution", "")
+    if replay.float8:
+        if grade.aspect == "gradient" and mechanism.cause == "lost resolution":
+            mechanism = Mechanism(mechanism.cause, E5M2_GRADIENT)
+        return Culprit(replay.where, mechanism.cause, f"{grade.message} {mechanism.detail}")
     cause, detail = _from_ranges(grade, format_) or (mechanism.cause, mechanism.detail or _unspecific(grade, format_))
     if not grade.own and not _from_ranges(grade, format_):
         cause = "lost resolution"
         detail = f"{_magnified(replay, format_)} {mechanism.detail}".strip()
+    in_float32 = any(layer.where == replay.where and layer.compute == "float32" for layer in evidence.dtypes)
+    if grade.own and evidence.tensor_float32 and in_float32 and math.isfinite(grade.value):
+        cause, detail = "lost resolution", "It computes in float32, but TensorFloat-32 leaves its products 10 bits."
     size = f" That is {grade.value * format_.roundoff:.0%} of its size." if math.isfinite(grade.value) else ""
     return Culprit(replay.where, cause, f"{grade.message}{size} {detail}{_channel(grade)}", mechanism.source)
 

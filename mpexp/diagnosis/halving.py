@@ -102,7 +102,7 @@ def locate_by_pins(failed: Diagnosis, attempt: Attempt) -> Diagnosis:
         return replace(failed, cure=cure)
     message = (
         f"It is within rounding when replayed alone, yet the harm goes with {', '.join(cure)} in float32. "
-        f"What follows needs more digits of its output than {evidence.format.name} keeps."
+        f"What follows needs more digits of its output than {evidence.policy.lowest_dtype} keeps."
     )
     return replace(failed, culprits=(Culprit(cure[0], "lost resolution", message),), cure=cure)
 

@@ -6,12 +6,13 @@ from contextlib import suppress
 from dataclasses import replace
 
 from mpexp.checks.layers import count_in_precision
-from mpexp.diagnosis.advice import advise_pins, advise_policy, advise_without_pins
+from mpexp.diagnosis.advice import advise_bfloat16, advise_pins, advise_policy, advise_without_pins
 from mpexp.diagnosis.blame import LOSS_SCALING, SKIPPED_STEP
 from mpexp.diagnosis.halving import Attempt, Diagnosis, SearchEnded, pinned, shortest_cure
 from mpexp.evidence import Evidence
 from mpexp.pins import OUTSIDE_LAYERS, shortest
 from mpexp.report import Culprit, Repair
+from mpexp.settings import Policy
 from mpexp.training.paired import PairedTrainer
 
 MOST_ROUNDS = 16
@@ -37,11 +38,38 @@ def find_repair(failed: Diagnosis, attempt: Attempt, trainer: PairedTrainer) -> 
                 fewer = [other for other in pins if other != pin]
                 if (without := attempt(pinned(policy, fewer))).harmless:
                     pins, diagnosis = fewer, without
+        light: list[str] = []
+        with suppress(SearchEnded):
+            for pin in [pin for pin in pins if policy.name == "float8" and _holds_float8(pin, failed.evidence)]:
+                fewer = [other for other in pins if other != pin]
+                kept = replace(pinned(policy, fewer), keep_bfloat16=(*policy.keep_bfloat16, *light, pin))
+                if (lighter := attempt(kept)).harmless:
+                    pins, light, diagnosis = fewer, [*light, pin], lighter
         if count_in_precision(diagnosis.evidence)[0]:
-            patterns = shortest(pins, diagnosis.evidence.kinds)
-            kept, advice = (*policy.keep_float32, *patterns), advise_pins(pins, patterns, diagnosis.evidence, trainer)
-            return Repair(kept, True, _half_share(diagnosis), _pins_override(kept), tuple(advice))
+            return _pinning(policy, pins, light, diagnosis, trainer)
+        if policy.name == "float8" and not pins:
+            advice = ("No layer is left in float8, so train under mixed_bfloat16.",)
+            kept_light = (*policy.keep_bfloat16, *light)
+            return Repair(policy.keep_float32, True, 0.0, "policy=mixed_bfloat16", advice, kept_light)
     return Repair((), False, advice=advise_without_pins(failed.culprits[0] if failed.culprits else None))
+
+
+def _pinning(policy: Policy, pins: list[str], light: list[str], passed: Diagnosis, trainer: PairedTrainer) -> Repair:
+    """The repair that keeps `pins` in float32 and `light` in bfloat16."""
+    evidence = passed.evidence
+    patterns, light_patterns = shortest(pins, evidence.kinds), shortest(light, evidence.kinds)
+    wide, unquantized = (*policy.keep_float32, *patterns), (*policy.keep_bfloat16, *light_patterns)
+    overrides = [_pins_override("keep_float32", wide)] * bool(pins)
+    overrides += [_pins_override("keep_bfloat16", unquantized)] * bool(light)
+    advice = [*(advise_pins(pins, patterns, evidence, trainer) if pins else ()), *advise_bfloat16(light_patterns)]
+    casts = evidence.work.casts if evidence.work else None
+    return Repair(wide, True, half_share(passed), " ".join(overrides), tuple(advice), unquantized, casts=casts)
+
+
+def _holds_float8(pin: str, evidence: Evidence) -> bool:
+    """After a crash there are no dtypes, and it may."""
+    inside = (layer for layer in evidence.dtypes if f"{layer.where}/".startswith(f"{pin}/"))
+    return any(layer.compute == "float8" for layer in inside) if evidence.dtypes else pin not in OUTSIDE_LAYERS
 
 
 def _is_of_update(culprit: Culprit) -> bool:
@@ -72,7 +100,14 @@ def _change_policy(failed: Diagnosis, attempt: Attempt) -> Repair:
         options.append((replace(policy, name=f"mixed_{policy.name}"), f"policy=mixed_{policy.name}"))
     for changed, override in options:
         if (diagnosis := attempt(changed)).passed:
-            return Repair(policy.keep_float32, True, _half_share(diagnosis), override, advise_policy(policy, changed))
+            return Repair(
+                policy.keep_float32,
+                True,
+                half_share(diagnosis),
+                override,
+                advise_policy(policy, changed),
+                policy.keep_bfloat16,
+            )
     if options and not culprit.source:
         changed, override = options[0]
         rest = f"That alone does not pass the audit. To see what remains, rerun with: {override}"
@@ -126,12 +161,12 @@ def _covered(where: str, pins: list[str]) -> bool:
     return any(where.startswith(f"{pin}/") for pin in pins)
 
 
-def _half_share(diagnosis: Diagnosis) -> float:
+def half_share(diagnosis: Diagnosis) -> float:
     running, total = count_in_precision(diagnosis.evidence)
     return running / total
 
 
-def _pins_override(pins: Sequence[str]) -> str:
+def _pins_override(key: str, pins: Sequence[str]) -> str:
     """Quoted for Hydra, not yet for a shell."""
     quoted = (pin.replace("'", "\\'") for pin in pins)
-    return "policy.keep_float32=[" + ",".join(f"'{pin}'" for pin in quoted) + "]"
+    return f"policy.{key}=[" + ",".join(f"'{pin}'" for pin in quoted) + "]"

@@ -6,7 +6,7 @@ import inspect
 import random
 import traceback
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -15,7 +15,7 @@ import keras
 import numpy as np
 
 from mpexp.errors import ModelError, MpexpError
-from mpexp.keras_support import internals
+from mpexp.keras_support import float8, internals
 from mpexp.keras_support.paths import layer_paths
 from mpexp.numerics.formats import HALF
 from mpexp.parts.sources import is_users, user_line
@@ -39,14 +39,19 @@ class Origin(NamedTuple):
 
 
 def build_model(
-    build: Builder, policy: str = "mixed_float16", keep_float32: Sequence[str] = (), loss_scale: str | float = "auto"
+    build: Builder,
+    policy: str = "mixed_float16",
+    keep_float32: Sequence[str] = (),
+    loss_scale: str | float = "auto",
+    keep_bfloat16: Sequence[str] = (),
 ) -> keras.Model:
     """Calls `build` under `policy`, keeping the named layers and their sublayers in float32.
 
     A pin is a layer's path, a glob, a class name, `"input"` or `"loss"`. The global policy is left as it was, yet
     policy and pins also hold for sublayers that are only created at the first call. With pins, `build` is called twice.
+    Under `"float8"`, the layers in `keep_bfloat16` are not quantized.
     """
-    return Construction(Policy(policy, loss_scale, keep_float32)).run(build)  # type: ignore[arg-type]
+    return Construction(Policy(policy, loss_scale, keep_float32, keep_bfloat16)).run(build)  # type: ignore[arg-type]
 
 
 class Construction:
@@ -75,13 +80,16 @@ class Construction:
             with preserved_random_state():
                 rehearsed = rehearsal.run(build) if rehearsal.model is None else rehearsal.model
             known = rehearsal._made_by_builder
-            self._pinned = {known[id(layer)] for layer in self._pinned_layers(rehearsed) if id(layer) in known}
-        with self._scope(self.policy.name):
+            self._pinned = {
+                known[id(layer)] for layer in _covered(self.policy.keep_float32, rehearsed) if id(layer) in known
+            }
+        with self._scope(self.policy.keras_name):
             model, left_behind = build(), keras.config.dtype_policy().name
         if not isinstance(model, keras.Model):
             raise ModelError(f"The builder returned {type(model).__name__}, not a Keras model. Return the model.")
         self.model, self._made_by_builder = model, dict(self.identities)
         _require_policy(self.policy, left_behind, model)
+        self._quantize(layer_paths(model).values())
         if "input" in self.policy.keep_float32:
             model.autocast = False
         if all(layer.built for layer in layer_paths(model).values()) and model.built:
@@ -89,14 +97,6 @@ class Construction:
         _set_loss_scale(model, self.policy.loss_scale)
         _POLICIES[model] = self.policy
         return model
-
-    def _pinned_layers(self, model: keras.Model) -> list[keras.Layer]:
-        pins, layers = self.policy.keep_float32, layer_paths(model)
-        kinds = _kinds(layers)
-        named = [layers[path] for pin in pins for path in named_by(pin, kinds)]
-        if "input" in pins:
-            named += internals.input_readers(model)
-        return [member for layer in named for member in (layer, *layer_paths(layer).values())]
 
     @contextmanager
     def _scope(self, policy: str) -> Iterator[None]:
@@ -131,12 +131,37 @@ class Construction:
     @contextmanager
     def _building(self, layer: keras.Layer, identity: Identity) -> Iterator[None]:
         pinned = identity in self._pinned or any(layer is other for other in self._pin_late_layers())
-        with self._scope("float32" if pinned else self.policy.name):
+        with self._scope("float32" if pinned else self.policy.keras_name):
             yield
         self._pin_late_layers()
+        if self.model is not None:
+            self._quantize([layer])
+
+    def _quantize(self, layers: Iterable[keras.Layer]) -> None:
+        """Once they are built. It also undoes the builder's own float8 wherever that must not be."""
+        policy = self.policy
+        layers = [one for one in layers if one.built and (float8.is_float8(one) or float8.takes_float8(one))]
+        pins = (*policy.keep_float32, *policy.keep_bfloat16)
+        kept = set(map(id, _covered(pins, self.model))) if pins and layers else set()
+        for layer in layers:
+            wanted = (
+                policy.name != "float32"
+                and id(layer) not in kept
+                and self.identities.get(id(layer)) not in self._pinned
+            )
+            if float8.is_float8(layer) and not wanted:
+                float8.dequantize(layer)
+            elif policy.name == "float8" and wanted and not float8.is_float8(layer):
+                layer.quantize("float8")
+        if any(map(float8.is_float8, layers)) and policy.name == "float8" and self.model.built:  # type: ignore[union-attr]
+            internals.track_again(self.model)
 
     def _pin_late_layers(self) -> list[keras.Layer]:
-        layers = self._pinned_layers(self.model) if self.model is not None and self.policy.keep_float32 else []
+        layers = (
+            _covered(self.policy.keep_float32, self.model)
+            if self.model is not None and self.policy.keep_float32
+            else []
+        )
         for layer in layers:
             pin_layer(layer)
         return layers
@@ -146,10 +171,16 @@ def policy_of(model: keras.Model) -> Policy:
     """What it was built under: by mpexp, or else the half-precision policy of most of its layers."""
     names = Counter(layer.dtype_policy.name for layer in (model, *layer_paths(model).values()))
     halves = [name for name, _ in names.most_common() if name.removeprefix("mixed_") in HALF]
+    if model not in _POLICIES and float8.quantized_layers(model) and "mixed_float16" not in halves:
+        return Policy(
+            "float8", keep_bfloat16=tuple(path for path, one in layer_paths(model).items() if float8.takes_float8(one))
+        )
     return _POLICIES.get(model) or Policy(next(iter(halves), "float32"))
 
 
 def execution_of(model: keras.Model) -> Execution:
+    if keras.backend.backend() == "torch":  # There, `jit_compile` asks for `torch.compile`.
+        return Execution.GRAPH if model.jit_compile and not model.run_eagerly else Execution.EAGER
     return Execution.EAGER if model.run_eagerly else Execution.XLA if model.jit_compile else Execution.GRAPH
 
 
@@ -160,8 +191,8 @@ def require_builder(build: Builder) -> None:
 
 def _require_policy(policy: Policy, left_behind: str, model: keras.Model) -> None:
     """A builder may switch the global policy for a part of the model. The reference is pinned whatever it does."""
-    reached = any(layer.dtype_policy.name == policy.name for layer in (model, *layer_paths(model).values()))
-    if left_behind != policy.name and not reached and policy.name != "float32":
+    reached = any(layer.dtype_policy.name == policy.keras_name for layer in (model, *layer_paths(model).values()))
+    if left_behind != policy.keras_name and not reached and policy.name != "float32":
         raise ModelError(
             f"The builder sets the global policy to {left_behind}, so no layer gets {policy.name}. Remove its call of "
             "set_global_policy, set_dtype_policy or clear_session: mpexp sets the policy around the builder."
@@ -171,12 +202,13 @@ def _require_policy(policy: Policy, left_behind: str, model: keras.Model) -> Non
 def check_pins(policy: Policy, model: keras.Model) -> None:
     kinds = _kinds(layer_paths(model))
     paths = list(kinds)
-    for pin in policy.keep_float32:
-        if pin not in OUTSIDE_LAYERS and not named_by(pin, kinds):
+    pins = [("keep_float32", pin) for pin in policy.keep_float32 if pin not in OUTSIDE_LAYERS]
+    for key, pin in [*pins, *(("keep_bfloat16", pin) for pin in policy.keep_bfloat16)]:
+        if not named_by(pin, kinds):
             near = [path for path in paths if path.endswith(f"/{pin}")]
             near = near or difflib.get_close_matches(pin, {*paths, *kinds.values()})
-            choices = ", ".join(near or [*paths[:20], "input", "loss"])
-            raise MpexpError(f"keep_float32 names {pin!r}, which matches no layer. Choose from: {choices}.")
+            choices = ", ".join(near or [*paths[:20], *OUTSIDE_LAYERS * (key == "keep_float32")])
+            raise MpexpError(f"{key} names {pin!r}, which matches no layer. Choose from: {choices}.")
 
 
 @contextmanager
@@ -187,6 +219,15 @@ def preserved_random_state() -> Iterator[None]:
     finally:
         random.setstate(python)
         np.random.set_state(numpy)
+
+
+def _covered(pins: Sequence[str], model: keras.Model) -> list[keras.Layer]:
+    layers = layer_paths(model)
+    kinds = _kinds(layers)
+    named = [layers[path] for pin in pins for path in named_by(pin, kinds)]
+    if "input" in pins:
+        named += internals.input_readers(model)
+    return [member for layer in named for member in (layer, *layer_paths(layer).values())]
 
 
 def _kinds(layers: dict[str, keras.Layer]) -> dict[str, str]:
@@ -210,7 +251,8 @@ def pin_layer(layer: keras.Layer, dtype: str = "float32") -> None:
     narrower = HALF if dtype == "float32" else (*HALF, "float32")
     # Not `layer.compute_dtype`, which a subclass may compute from attributes that it has yet to set.
     if layer.dtype_policy.compute_dtype in narrower:
-        layer.dtype_policy = dtype
+        # A saved float8 layer must load its scales before it can give them up.
+        layer.dtype_policy = f"float8_from_{dtype}" if float8.is_float8(layer) else dtype
 
 
 def _set_loss_scale(model: keras.Model, loss_scale: str | float) -> None:

@@ -4,8 +4,9 @@ import collections
 import copy
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Container, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import keras
@@ -15,13 +16,17 @@ from mpexp.parts.sources import Line, is_users, stack_lines
 
 try:
     from keras.src.backend import random as random_functions
+    from keras.src.backend import rnn as recurrences
     from keras.src.backend.common import global_state, stateless_scope
     from keras.src.backend.common.masking import get_keras_mask as get_mask
     from keras.src.backend.common.masking import set_keras_mask as set_mask
     from keras.src.layers.layer import CallContext
     from keras.src.optimizers.base_optimizer import BaseOptimizer
+    from keras.src.saving import serialization_lib
     from keras.src.trainers.data_adapters.data_adapter import DataAdapter
     from keras.src.trainers.data_adapters.data_adapter_utils import class_weight_to_sample_weights as sample_weights
+    from keras.src.trainers.trainer import model_supports_jit
+    from keras.src.utils import rng_utils
 
     _NEEDED = [
         *(keras.Layer._flatten_layers, keras.Layer._maybe_build, keras.Layer._get_own_losses),
@@ -34,11 +39,11 @@ except (ImportError, AttributeError) as moved:
         'Install a release that it was tested with, pip install "keras>=3.12,<3.17", or a newer mpexp.'
     ) from moved
 
-__all__ = ["get_mask", "random_functions", "sample_weights", "set_mask"]
+__all__ = ["get_mask", "model_supports_jit", "random_functions", "sample_weights", "set_mask"]
 
 GLOBAL_SEED_GENERATOR, GLOBAL_RANDOM_SEED = "global_seed_generator", "global_random_seed"
 _ABSENT = object()
-_LINE = "_mpexp_line"
+_LINE, _BUFFERS = "_mpexp_line", "_mpexp_buffers"
 
 
 def sublayers(layer: keras.Layer) -> list[keras.Layer]:
@@ -48,9 +53,34 @@ def sublayers(layer: keras.Layer) -> list[keras.Layer]:
 
 
 def own_variables(layer: keras.Layer) -> list[keras.Variable]:
-    """Weights and seed states, without those of sublayers."""
+    """Weights, seed states and a wrapped module's buffers, without those of sublayers."""
     seeds = [generator.state for generator in layer._seed_generators]
-    return [*layer._trainable_variables, *layer._non_trainable_variables, *seeds]
+    return [*layer._trainable_variables, *layer._non_trainable_variables, *seeds, *_buffers(layer)]
+
+
+def _buffers(layer: keras.Layer) -> list[keras.Variable]:
+    """Keras does not track them. Each of these variables shares its memory with one."""
+    if not isinstance(layer, keras.layers.TorchModuleWrapper):
+        return []
+    if _BUFFERS not in vars(layer):
+        named = layer.module.named_buffers()
+        with _global_attributes(stateless_scope=None), explicit_float64():
+            vars(layer)[_BUFFERS] = [keras.Variable(value, trainable=False, name=name) for name, value in named]
+    return vars(layer)[_BUFFERS]
+
+
+def torch_device() -> str | None:
+    return global_state.get_global_attribute("torch_device")
+
+
+def in_stateless_scope() -> bool:
+    return stateless_scope.get_stateless_scope() is not None
+
+
+def scoped_values(layer: keras.Layer) -> dict[int, Any]:
+    """What the stateless scope gives each weight, uncast, by the `id` of the weight's own tensor."""
+    values = ((one._value, stateless_scope.get_stateless_scope().get_current_value(one)) for one in layer.weights)
+    return {id(own): own if scoped is None else scoped for own, scoped in values}
 
 
 def recurrent_states(model: keras.Layer) -> list[keras.Variable]:
@@ -62,7 +92,8 @@ def recurrent_states(model: keras.Layer) -> list[keras.Variable]:
 def changing_state(model: keras.Layer) -> list[keras.Variable]:
     """What a call may change. No weight that was made trainable is, even if it is frozen now."""
     weights = {id(weight) for layer in model._flatten_layers() for weight in layer._trainable_variables}
-    return [*(variable for variable in model.variables if id(variable) not in weights), *recurrent_states(model)]
+    untracked = [*recurrent_states(model), *(one for layer in model._flatten_layers() for one in _buffers(layer))]
+    return [*(variable for variable in model.variables if id(variable) not in weights), *untracked]
 
 
 def graph_of(model: keras.Layer) -> keras.Function | None:
@@ -140,6 +171,19 @@ def metric_function(metric: keras.Metric) -> Callable[..., Any]:
     return metric._fn if isinstance(metric, keras.metrics.MeanMetricWrapper) else type(metric).update_state
 
 
+def forget_quantization(layer: keras.Layer, variables: list[keras.Variable]) -> None:
+    for variable in variables:
+        layer._untrack_variable(variable)
+    layer._is_quantized, layer.quantization_config = False, None
+
+
+def track_again(model: keras.Layer) -> None:
+    """On PyTorch, `zero_grad` would miss the scales that a built layer has gained, and they would add up."""
+    for layer in model._flatten_layers():
+        if hasattr(layer, "_torch_params"):
+            layer._track_variables()
+
+
 def set_loss_dtype(loss: keras.Loss, dtype: str) -> None:
     loss._dtype_policy, loss._dtype = keras.DTypePolicy(dtype), dtype
 
@@ -153,7 +197,7 @@ def has_schedule(optimizer: keras.Optimizer) -> bool:
 
 
 class DirectFeed(DataAdapter):
-    """Hands each batch straight to TensorFlow's step. A `tf.data` pipeline takes longer than a small model does."""
+    """Hands each batch straight to the step. `tf.data` or a `DataLoader` takes longer than a small model does."""
 
     def __init__(self, batches: keras.utils.PyDataset, convert: Callable[[Any], Any]) -> None:
         self._batches, self._convert = batches, convert
@@ -163,6 +207,9 @@ class DirectFeed(DataAdapter):
         return len(self._batches)
 
     def get_tf_dataset(self) -> "DirectFeed":
+        return self
+
+    def get_torch_dataloader(self) -> "DirectFeed":
         return self
 
     def __iter__(self) -> Iterator[Any]:
@@ -322,8 +369,41 @@ def audit_scope() -> Iterator[None]:
     """Keeps Keras's frames in tracebacks, since they tell which layer crashed, and restores its seeds and names."""
     names = copy.copy(global_state.get_global_attribute("object_name_uids", new_name_counters()))
     seeds = {GLOBAL_SEED_GENERATOR: None, GLOBAL_RANDOM_SEED: None}
-    with _global_attributes(traceback_filtering=False, object_name_uids=names, **seeds):
+    with _global_attributes(traceback_filtering=False, object_name_uids=names, **seeds), sparing_tensorflow():
         yield
+
+
+class _IfLoaded:
+    """In the place of Keras's handle on TensorFlow."""
+
+    def __getattr__(self, name: str) -> Any:
+        return "tensorflow" in sys.modules if name == "available" else getattr(sys.modules["tensorflow"], name)
+
+
+@contextmanager
+def sparing_tensorflow() -> Iterator[None]:
+    """On every backend, Keras would import TensorFlow to seed it, and to see whether a value is one of its types."""
+    with replaced(rng_utils, "tf", lambda _: _IfLoaded()), replaced(serialization_lib, "tf", lambda _: _IfLoaded()):
+        yield
+
+
+def without_cudnn() -> AbstractContextManager[None]:
+    """Keras picks cuDNN for a recurrent layer whenever the machine has a GPU, wherever the layer runs."""
+    return replaced(recurrences, "cudnn_ok", lambda _: lambda *args, **kwargs: False)
+
+
+@contextmanager
+def explicit_float64() -> Iterator[None]:
+    """From Keras 3.16, what asks for 64 bits gets them only in this mode."""
+    if not hasattr(keras.config, "x64_mode"):
+        yield
+        return
+    mode = keras.config.x64_mode()
+    keras.config.set_x64_mode("explicit_x64")
+    try:
+        yield
+    finally:
+        keras.config.set_x64_mode(mode)
 
 
 def unseeded_generator() -> keras.random.SeedGenerator | None:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from mpexp.errors import ModelError
+from mpexp.keras_support.tensors import to_array
 
 NOT_A_LOSS = re.compile(r"loss.?(scal|weight|factor)|(?<![a-z])scaled")
 """Logs such as `loss_scale` and `scaled_loss`."""
@@ -21,4 +22,9 @@ def loss_names(logs: Collection[str]) -> list[str]:
 def logged_loss(logs: dict[str, Any]) -> float:
     if not (names := loss_names(logs)):
         raise ModelError(f"The model's step logs {sorted(logs)}, but no loss. Return it under the key 'loss'.")
-    return sum(float(np.asarray(logs[name], np.float64).mean()) for name in names)
+    return sum(float(_values(logs[name]).mean()) for name in names)
+
+
+def _values(value: Any) -> np.ndarray:
+    """PyTorch hands NumPy neither a tensor on a GPU nor one with a gradient."""
+    return to_array(value) if hasattr(value, "requires_grad") else np.asarray(value, np.float64)

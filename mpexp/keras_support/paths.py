@@ -39,7 +39,12 @@ def variable_paths(model: keras.Layer) -> dict[str, keras.Variable]:
 
 
 def trained_paths(model: keras.Layer) -> dict[str, keras.Variable]:
-    return {name: weight for name, weight in variable_paths(model).items() if weight.trainable}
+    return {name: weight for name, weight in variable_paths(model).items() if is_trained(weight)}
+
+
+def is_trained(variable: keras.Variable) -> bool:
+    """Float8's scales count as trainable too, but their "gradient" is their next value."""
+    return variable.trainable and not variable.overwrite_with_gradient
 
 
 def recurrent_paths(model: keras.Layer) -> dict[str, keras.Variable]:

@@ -1,5 +1,6 @@
 """Finding tensors in nested arguments, and reading them as float64 arrays."""
 
+from copy import copy
 from typing import Any
 
 import keras
@@ -31,8 +32,8 @@ def floats_in(structure: Any) -> list[Any]:
 
 
 def as_tensors(arrays: Any) -> Any:
-    """In the same structure. None stays None."""
-    return tree.map_structure(ops.convert_to_tensor, arrays, none_is_leaf=False)
+    """In the same structure. None stays None. They share no memory with the arrays, which PyTorch could change."""
+    return tree.map_structure(lambda array: ops.convert_to_tensor(copy(array)), arrays, none_is_leaf=False)
 
 
 def keep_mask(original: Any, derived: Any) -> Any:

@@ -12,7 +12,9 @@ def gru(dataset: Dataset, optimizer: keras.Optimizer, *, units: int = 32) -> ker
 
 
 def lstm(dataset: Dataset, optimizer: keras.Optimizer, *, units: int = 32) -> keras.Model:
-    return _around(layers.LSTM(units, name="lstm"), dataset, optimizer)
+    # On a GPU, JAX has cuDNN's LSTM only in float32, and crashes in half precision.
+    use_cudnn = False if keras.backend.backend() == "jax" else "auto"
+    return _around(layers.LSTM(units, use_cudnn=use_cudnn, name="lstm"), dataset, optimizer)
 
 
 def _around(layer: layers.RNN, dataset: Dataset, optimizer: keras.Optimizer) -> keras.Model:

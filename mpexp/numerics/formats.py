@@ -7,6 +7,8 @@ import numpy as np
 
 HALF = ("float16", "bfloat16")
 FLOATS = (*HALF, "float32", "float64")
+E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"
+"""Float8's formats: for inputs and kernels, and for gradients."""
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from keras import ops, tree
 from mpexp import backend
 from mpexp.evidence import Evidence, LayerDtypes
 from mpexp.keras_support import internals
+from mpexp.keras_support.float8 import compute_name
 from mpexp.keras_support.logs import logged_loss
 from mpexp.keras_support.tensors import (
     as_tensors,
@@ -86,11 +87,13 @@ class Capture:
         self.batch = as_tensors(batch)
         self.calls: dict[Key, Call] = {}
         """In the order they finished, so a block comes after its layers."""
-        self._origins = {id(tensor): _Origin("input", False) for tensor in tree.flatten(self.batch[0])}
+        batch, self._keep = protected(self.batch), backend.active().protector()
+        self._origins = {id(self._keep(tensor)): _Origin("input", False) for tensor in tree.flatten(batch[0])}
         self._enclosing = [_Origin(MODEL, False)]
         self._children: list[list[Key | None]] = [[]]
         """Of each call that is under way. None for a child that no stand-in can replace."""
-        self.loss = float(self.run(self._note))
+        self.loss = float(flat([self._pass(self._note, batch)])[0])
+        del self._keep  # It holds every tensor of the pass.
 
     @property
     def outputs(self) -> list[Any]:
@@ -161,11 +164,16 @@ class Capture:
 
             return self.run(tap), None
 
-        return dict(zip(zeros, backend.active().differentiate(with_taps, list(zeros.values()))[1], strict=True))
+        with self.runner.arithmetic():
+            return dict(zip(zeros, backend.active().differentiate(with_taps, list(zeros.values()))[1], strict=True))
 
     def run(self, intercept: Intercept) -> Any:
         """The loss of another pass, in which every stage's call goes through `intercept`."""
+        return self._pass(intercept, protected(self.batch))
+
+    def _pass(self, intercept: Intercept, batch: Batch) -> Any:
         model = self.runner.model
+        backend.active().reseed(0)
         paths = {id(model): MODEL, **{id(layer): path for path, layer in self.runner.layers.items()}}
         counts: Counter[str] = Counter()
 
@@ -178,17 +186,21 @@ class Capture:
         if not self.runner.has_loss:
             state, trains = self.runner.state(), self.runner.feed.trains
             with internals.intercepting_calls(on_call):
-                result = (self.runner.eager_step if trains else self.runner.eager_predict)(self.batch)
+                result = (self.runner.eager_step if trains else self.runner.eager_predict)(batch)
             self.runner.load(state)
             return logged_loss(result) if trains else _size_of(result)
         variables = [(variable, variable.value) for variable in model.variables]
-        with keras.StatelessScope(variables, collect_losses=True), internals.intercepting_calls(on_call):
-            outputs = model(self.batch[0], training=self.training)
+        with (
+            self.runner.arithmetic(),
+            keras.StatelessScope(variables, collect_losses=True),
+            internals.intercepting_calls(on_call),
+        ):
+            outputs = model(batch[0], training=self.training)
             return intercept((LOSS, 0), self.loss_function(model), (outputs,), {})
 
     def again(self, layer: keras.Layer, call: Call) -> None:
         """Repeats one of its calls, to no lasting effect."""
-        args, kwargs = tree.pack_sequence_as((call.args, call.kwargs), call.leaves)
+        args, kwargs = tree.pack_sequence_as((call.args, call.kwargs), protected(call.leaves))
         variables = [(variable, variable.value) for variable in layer.variables]
         with keras.StatelessScope(variables, collect_losses=True), internals.inside_call(call.context):
             layer(*args, **kwargs)
@@ -201,8 +213,8 @@ class Capture:
 
     def _note(self, key: Key, call: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
         path, context, parent = key[0], internals.call_context(), self._enclosing[-1]
-        # A layer may change the lists it is given.
-        given = tree.map_structure(lambda leaf: leaf, (args, kwargs))
+        # A layer may change the lists it is given, and on PyTorch the tensors too.
+        given = tree.map_structure(self._keep, (args, kwargs))
         # A tensor that no layer returned was made by the code of the enclosing one.
         made_here = _Origin("input", False) if self._reads_input_next() else parent
         origins = [self._origins.get(id(tensor), made_here) for tensor in floats_in(given)]
@@ -224,19 +236,24 @@ class Capture:
         self._children[-1].append(key if concrete and unchanged else None)
         if concrete:
             sources, flags = tuple(o.stage for o in origins), tuple(o.learned for o in origins)
-            kept = tree.map_structure(lambda leaf: leaf, outputs)
+            kept = tree.map_structure(self._keep, outputs)
             adds_loss = internals.count_collected_losses() > losses_before
             # A recurrent layer's own work is the loop, in which its cell's small errors add up.
             whole = None in children or path == LOSS or isinstance(layer, keras.layers.RNN)
             inner = () if whole else tuple(filter(None, children))
             self.calls[key] = Call(key, given[0], given[1], context, sources, flags, kept, adds_loss, inner)
-            for tensor in tensors_in(outputs):
+            for tensor in tensors_in(kept):
                 self._origins.setdefault(id(tensor), origin)
         return outputs
 
     def _reads_input_next(self) -> bool:
         """A Functional model converts integer data before its first layer, which hides where that came from."""
         return not self.calls and len(self._enclosing) == 2 and bool(internals.graph_of(self.runner.model))
+
+
+def protected(structure: Any) -> Any:
+    """For code that may change its tensors in place."""
+    return tree.map_structure(backend.active().protector(), structure)
 
 
 def _size_of(outputs: Any) -> Any:
@@ -250,7 +267,7 @@ def _size_of(outputs: Any) -> Any:
         values = ops.where(values < -format_of("float16").largest, 0.0, values)
         signs = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), tuple(values.shape))
         fixed = ops.stop_gradient(values)
-        total += ops.sum(ops.abs(fixed) + signs * (values - fixed)) / max(math.prod(values.shape), 1)
+        total += ops.sum(ops.abs(fixed) + ops.multiply(signs, values - fixed)) / max(math.prod(values.shape), 1)
     return total
 
 
@@ -263,7 +280,7 @@ def with_dtypes(evidence: Evidence, run: Capture) -> Evidence:
         weights = [variable.dtype for variable in internals.own_variables(layer) if "float" in variable.dtype]
         leaf = not internals.sublayers(layer)
         variable, output = (next(iter(names), None) for names in (weights, outputs))
-        dtypes.append(LayerDtypes(where, type(layer).__name__, layer.compute_dtype, variable, output, leaf))
+        dtypes.append(LayerDtypes(where, type(layer).__name__, compute_name(layer), variable, output, leaf))
     values = flat(run.outputs)
     return replace(
         evidence,

@@ -16,6 +16,7 @@ from mpexp.numerics.formats import HALF
 from mpexp.parts.sources import is_users, telling_line, user_line
 
 STEPS = ("train_step", "test_step", "predict_step")
+MODULE = "A policy does not reach inside a torch.nn.Module: Keras casts its input, and leaves its weights in float32."
 
 
 def definition_of(layer: keras.Layer) -> str | None:
@@ -48,7 +49,9 @@ def locate_crash(error: BaseException, phase: str, path_of: Callable[[Any], str 
     # The model's own code is its `call`, unless one of its steps crashed outside that.
     methods = (frame.f_code.co_name for frame, _ in frames if is_users(frame.f_code.co_filename))
     method = next((name for name in methods if name in ("call", *STEPS)), None)
-    return Crash(method if where == default and method in STEPS else where, phase, summarise(error), source)
+    in_module = any(isinstance(frame.f_locals.get("self"), keras.layers.TorchModuleWrapper) for frame, _ in frames)
+    text = summarise(error) + f" {MODULE}" * in_module
+    return Crash(method if where == default and method in STEPS else where, phase, text, source)
 
 
 def summarise(error: BaseException) -> str:

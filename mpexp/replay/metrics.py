@@ -49,9 +49,8 @@ def compare_metrics(
 
     reference.load(state)
     found = [MetricGap(name, float(np.mean(exact[name])), float(np.mean(own[name])), gap) for name, gap in gaps.items()]
-    sides = reference.model, candidate.model
     return tuple(
-        _traced(one, *sides, batches[:MOST_BATCHES], format_) if one.gap.exceeds(CLOSER_LOOK, 2) else one
+        _traced(one, reference, candidate, batches[:MOST_BATCHES], format_) if one.gap.exceeds(CLOSER_LOOK, 2) else one
         for one in found
     )
 
@@ -68,16 +67,14 @@ def _error(exact: dict[str, Any], own: dict[str, Any], name: str) -> float:
     return relative_error(widen(exact[name]), widen(own[name]))
 
 
-def _traced(
-    found: MetricGap, reference: keras.Model, candidate: keras.Model, batches: list[Batch], format_: Format
-) -> MetricGap:
+def _traced(found: MetricGap, reference: Runner, candidate: Runner, batches: list[Batch], format_: Format) -> MetricGap:
     """Whether the outputs or the metric's own arithmetic are to blame, and where in that."""
-    metrics = [metric for metric in internals.metrics_of(candidate) if found.name.endswith(metric.name)]
-    source = line_of(internals.metric_function(metrics[0]) if metrics else type(candidate).test_step)
+    metrics = [metric for metric in internals.metrics_of(candidate.model) if found.name.endswith(metric.name)]
+    source = line_of(internals.metric_function(metrics[0]) if metrics else type(candidate.model).test_step)
     mechanism = Mechanism("overflow" if found.gap.error == math.inf else "lost resolution", "", source)
     with tolerated():  # A `test_step` of the user's may feed its metrics in a way of its own.
         tensors = list(map(as_tensors, batches))
-        exact, own = ([model(batch[0], training=False) for batch in tensors] for model in (reference, candidate))
+        exact, own = (_outputs(side, batches) for side in (reference, candidate))
         widened = tree.map_structure(lambda t: ops.cast(t, "float32") if is_float(t) else t, own)
         moved = _error(_scores(reference, tensors, exact), _scores(reference, tensors, widened), found.name)
         if moved >= found.gap.error / 2:
@@ -86,8 +83,14 @@ def _traced(
     return replace(found, mechanism=mechanism)
 
 
-def _scores(model: keras.Model, batches: list[Batch], outputs: list[Any]) -> dict[str, Any]:
-    with keras.StatelessScope():
+def _outputs(runner: Runner, batches: list[Batch]) -> list[Any]:
+    with runner.arithmetic():
+        return [runner.model(as_tensors(batch[0]), training=False) for batch in batches]
+
+
+def _scores(runner: Runner, batches: list[Batch], outputs: list[Any]) -> dict[str, Any]:
+    model = runner.model
+    with runner.arithmetic(), keras.StatelessScope():
         model.reset_metrics()
         for batch, predicted in zip(batches, outputs, strict=True):
             x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)

@@ -38,6 +38,7 @@ class Probe:
     decisive: bool
     row: int | None = None
     """Measures the outputs in this row alone, whose error the rest of the batch would dilute."""
+    sums_as_xla: bool = True
 
 
 class StagePair:

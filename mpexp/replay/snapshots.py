@@ -10,6 +10,8 @@ from mpexp.evidence import Evidence, Replay, Run, State
 from mpexp.replay.capture import Capture
 from mpexp.replay.pair import Probe
 from mpexp.replay.replaying import replay_all
+from mpexp.replay.scales import with_scales
+from mpexp.settings import Execution
 from mpexp.training.batches import Batch
 from mpexp.training.paired import PairedTrainer
 from mpexp.training.runner import Runner
@@ -40,7 +42,8 @@ def choose_snapshots(
     if (step := _troubled_step(run)) is not None:
         troubled = _at_step(step, trainer, candidate, run)
         if not (broken := _non_finite(troubled.state, run.weight_names)):
-            lost = {name: run.initial_state[name] for name, v in troubled.state.items() if not np.isfinite(v).all()}
+            start = candidate.first_scales | run.initial_state
+            lost = {name: start[name] for name, v in troubled.state.items() if not np.isfinite(v).all()}
             snapshots.append(replace(troubled, state=troubled.state | lost))
     trained = Snapshot("at trained weights", trained_state(baseline, run), schedule[0], _scale(run, -1))
     if not candidate.has_loss:
@@ -58,22 +61,28 @@ def trained_state(baseline: Run, run: Run | None) -> State:
     return run.final_state
 
 
-def snapshots_of_rows(trainer: PairedTrainer, evidence: Evidence) -> list[Snapshot]:
+def predicting_state(trainer: PairedTrainer, candidate: Runner, evidence: Evidence) -> State:
+    """The last weights, with the scales that a float8 layer would have learnt from the training data."""
+    state = trained_state(evidence.baseline, evidence.candidate)
+    return with_scales(state, trainer.reference, candidate, trainer.schedule.batches, False)
+
+
+def snapshots_of_rows(trainer: PairedTrainer, evidence: Evidence, state: State) -> list[Snapshot]:
     """The rows that `predict` gets most wrong. Until inference has settled, only training mode can decide."""
     baseline, run = evidence.baseline, evidence.candidate
     rows = {found.worst_row for found in evidence.predictions if found.worst_row and trainer.reference.has_loss}
-    state, scale, settled = trained_state(baseline, run), _scale(run, -1) if run else 1.0, baseline.inference_settled
+    scale, settled = _scale(run, -1) if run else 1.0, baseline.inference_settled
     return [
         Snapshot(f"in row {row} of batch {batch}", state, trainer.batches[batch], scale, not settled, True, row)
         for batch, row in sorted(rows)
     ]
 
 
-def snapshots_of_scan(trainer: PairedTrainer, evidence: Evidence) -> list[Snapshot]:
+def snapshots_of_scan(trainer: PairedTrainer, evidence: Evidence, state: State) -> list[Snapshot]:
     """The batch in which each output of `predict` is worst, and then the worst rows."""
-    state, worst = evidence.baseline.initial_state, {found.worst_batch for found in evidence.predictions}
+    worst = {found.worst_batch for found in evidence.predictions}
     batches = [Snapshot(f"in batch {at}", state, trainer.batches[at], 1.0, False) for at in sorted(worst or {0})]
-    return batches + snapshots_of_rows(trainer, evidence)
+    return batches + snapshots_of_rows(trainer, evidence, state)
 
 
 def snapshots_between(trainer: PairedTrainer, candidate: Runner, run: Run) -> list[Snapshot]:
@@ -86,7 +95,7 @@ def snapshots_between(trainer: PairedTrainer, candidate: Runner, run: Run) -> li
 
 def _at_step(step: int, trainer: PairedTrainer, candidate: Runner, run: Run) -> Snapshot:
     schedule = trainer.schedule
-    state = candidate.state_at(run, step, schedule, trainer.epochs(candidate, run.execution))
+    step, state = candidate.state_at(run, step, schedule, trainer.epochs(candidate, run.execution))
     return Snapshot(f"at step {step}", state, schedule[step], _scale(run, step))
 
 
@@ -98,9 +107,8 @@ def _scale(run: Run, step: int) -> float:
 
 def _troubled_step(run: Run) -> int | None:
     """The first non-finite step, else the last skip that was more than the scale finding its level."""
-    broke = ~np.isfinite(run.losses) | (~np.isfinite(run.gradient_norms).all(axis=1) & ~run.skipped)
-    if broke.any():
-        return int(broke.argmax()) or None
+    if run.first_broken is not None:
+        return run.first_broken or None
     skips = np.flatnonzero(run.skipped)
     late = [int(step) for step in skips if step > (run.first_applied or 0)]
     epoch, steps = run.steps_per_epoch, len(run.losses)
@@ -123,18 +131,21 @@ def with_replays(
 ) -> Evidence:
     measurements = evidence.measurements
     previous: tuple[Batch, float] | None = None
+    # A GPU gives a kernel that adds up in half precision to whoever trains without XLA.
+    as_xla = evidence.baseline.execution == Execution.XLA
     for snapshot in snapshots:
-        trainer.reference.load(snapshot.state)
+        state = with_scales(snapshot.state, trainer.reference, candidate, [snapshot.batch], snapshot.training)
+        trainer.reference.load(state)
         reference = Capture(trainer.reference, snapshot.batch, snapshot.training)
         repeated = previous and previous[0] is snapshot.batch and previous[1] == reference.loss
         if repeated and not snapshot.training and snapshot.row is None:
             continue  # The model does the same in both modes.
         previous = snapshot.batch, reference.loss
-        candidate.load(snapshot.state)
+        candidate.load(state)
         own = Capture(candidate, snapshot.batch, snapshot.training)
         loss_size = float(np.nanmax(np.abs([*evidence.baseline.losses[:1], reference.loss])))
         probe = Probe(snapshot.name, reference, own, evidence.format, snapshot.loss_scale, loss_size, snapshot.decisive)
-        found, unexamined = replay_all(replace(probe, row=snapshot.row))
+        found, unexamined = replay_all(replace(probe, row=snapshot.row, sums_as_xla=as_xla))
         measurements = (*measurements, *found)
         for stage in unexamined:
             evidence = evidence.without(stage.where, stage.reason)

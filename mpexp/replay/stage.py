@@ -12,8 +12,9 @@ from mpexp import backend
 from mpexp.backend.protocol import Function, Operation
 from mpexp.errors import tolerated
 from mpexp.keras_support import internals
+from mpexp.keras_support.paths import is_trained
 from mpexp.keras_support.tensors import dtype_of, flat, floats_in, is_float, keep_mask, tensors_in, to_array
-from mpexp.replay.capture import LOSS, MODEL, Call, Capture, Key
+from mpexp.replay.capture import LOSS, MODEL, Call, Capture, Key, protected
 from mpexp.replay.mechanisms import MOST_OPERATIONS
 
 
@@ -41,7 +42,7 @@ class Stage:
         # The loss owns no weights, although its penalties read them.
         owned = [] if path == LOSS else [v for v in self.layer.weights if "float" in v.dtype]
         own = owned if call.passed is None else internals.own_variables(self.layer)
-        self.trainable = [variable for variable in own if variable.trainable]
+        self.trainable = [variable for variable in own if is_trained(variable)]
         self.non_trainable = [variable for variable in owned if not variable.trainable]
 
     def run(
@@ -73,6 +74,10 @@ class Stage:
         self, inputs: list[Any], cotangents: list[Any] | None, scale: float, weights: dict[int, Any]
     ) -> Callable[[], tuple[tuple, list[Any]]]:
         values = {id(variable): variable.value for variable in self._variables} | weights
+        # Run eagerly, TensorFlow would ask float8's own gradient function for that of each variable that it reads.
+        values |= {
+            id(one): backend.active().as_tensor(one.value) for one in self._variables if one.overwrite_with_gradient
+        }
         primals = [*inputs, *(backend.active().as_tensor(values[id(variable)]) for variable in self.trainable)]
 
         def forward(primals: list[Any]) -> tuple[Any, tuple]:
@@ -94,7 +99,8 @@ class Stage:
     def _call(self, inputs: list[Any], values: dict[int, Any]) -> tuple[list[Any], Any, dict[int, Any]]:
         replacements = iter(inputs)
         leaves = [keep_mask(leaf, next(replacements)) if is_float(leaf) else leaf for leaf in self.call.leaves]
-        args, kwargs = tree.pack_sequence_as((self.call.args, self.call.kwargs), leaves)
+        args, kwargs = tree.pack_sequence_as((self.call.args, self.call.kwargs), protected(leaves))
+        backend.active().reseed(0)
         mapping = [(variable, values[id(variable)]) for variable in self._variables]
         # A layer may cache tensors on itself, as a recurrent cell does its dropout mask.
         attributes = dict(vars(self.layer))
@@ -133,7 +139,8 @@ class Stage:
     def _placed(self, work: Callable[[], Any]) -> Any:
         """In place, the layers before this one return float32's outputs, so that it inherits only their rounding."""
         if not self._in_place:
-            return work()
+            with self._side.runner.arithmetic():
+                return work()
         reached, results = False, []
 
         def lead_up(key: Key, call: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
@@ -141,11 +148,11 @@ class Stage:
             if key == self.call.key and not reached:
                 reached = True
                 results.append(work())
-                return self._side.calls[key].outputs
+                return protected(self._side.calls[key].outputs)
             outputs = call(*args, **kwargs)
             if reached or key not in self._source.calls:
                 return outputs
-            exact = iter(floats_in(self._source.calls[key].outputs))
+            exact = iter(protected(floats_in(self._source.calls[key].outputs)))
             return tree.map_structure(
                 lambda t: keep_mask(t, ops.cast(next(exact), t.dtype)) if is_float(t) else t, outputs
             )

@@ -16,6 +16,7 @@ from mpexp.keras_support.paths import RECURRENT
 from mpexp.keras_support.tensors import as_tensors
 from mpexp.numerics.closeness import norm, relative_error, widen
 from mpexp.replay.mechanisms import mechanism_outside_layers
+from mpexp.replay.scales import with_scales
 from mpexp.settings import Execution
 from mpexp.training.batches import Schedule
 from mpexp.training.paired import PairedTrainer, jittered
@@ -49,10 +50,11 @@ def short_runs(evidence: Evidence, trainer: PairedTrainer, candidate: Runner, mo
 def _short_run(
     evidence: Evidence, trainer: PairedTrainer, candidate: Runner, mode: Execution, probe: str, start: State
 ) -> ShortRun:
-    baseline, roundoff, schedule = evidence.baseline, evidence.format.roundoff, trainer.schedule.first(SHORT_STEPS)
+    baseline, roundoff, schedule = evidence.baseline, evidence.coarsest.roundoff, trainer.schedule.first(SHORT_STEPS)
     scale = max(float((evidence.candidate or baseline).loss_scales.min()), 1.0)
+    scaled = with_scales(start, trainer.reference, candidate, schedule.batches[:SHORT_STEPS], True)
     # A skipped step would set the two sides apart.
-    while (own := candidate.train(schedule, start, mode, Silent(), scale)).skipped.any() and scale > 1:
+    while (own := candidate.train(schedule, scaled, mode, Silent(), scale)).skipped.any() and scale > 1:
         scale = max(float(own.loss_scales.min()) / 16, 1.0)
     # In the same mode, because XLA draws other random numbers from a seed.
     exact = trainer.reference.train(schedule, start, mode, Silent())

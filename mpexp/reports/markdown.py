@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from mpexp.report import Report
+from mpexp.report import WORTH, Report
 from mpexp.reports import wording
 from mpexp.reports.messages import printable
 from mpexp.sweeps.calibrations import CalibrationRow, table
@@ -31,8 +31,8 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 def report_markdown(report: Report) -> str:
     parts = [f"## {report.verdict.upper()}: {report.policy}, {_text(wording.setting(report))}"]
     parts.append(_text(wording.next_step(report)))
-    if report.coverage and str(report.coverage):
-        parts.append(f"**Coverage** {_text(report.coverage)}")
+    if report.extent:
+        parts.append(f"**Coverage** {_text(report.extent)}")
         parts += [f"- {_text(line)}" for line in wording.unexamined_lines(report)]
     if report.error:
         parts.append(_block([report.error]))
@@ -41,10 +41,12 @@ def report_markdown(report: Report) -> str:
         parts.append(f"**Culprit** {_text(f'{culprit.where}{source}, {culprit.cause}. {culprit.message}')}")
     if repair := report.repair:
         parts += [f"**Repair**, {report.confirmation}:"]
-        parts += [_block(wording.repair_lines(repair))]
+        parts += [_block(wording.repair_lines(repair, report.policy))]
     if rows := wording.metric_rows(report):
         sides = list(dict.fromkeys(["float32", report.policy]))
         parts.append(_table(["", *sides], [row[: 1 + len(sides)] for row in rows]))
+    if worth := report.worth():
+        parts += [f"**{WORTH}**", "\n".join(f"- {_text(line)}" for line in worth)]
     header = ["", "check", "value", "limit", "where", "detail"]
     findings = [
         [one.status.upper(), one.check, *map(wording.number, (one.value, one.limit)), one.where or "", one.message]

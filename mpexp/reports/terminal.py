@@ -9,7 +9,7 @@ from rich.text import Text
 
 from mpexp.calibration.findings import percent
 from mpexp.calibration.result import Calibration
-from mpexp.report import Finding, Report
+from mpexp.report import WORTH, Finding, Report
 from mpexp.reports import wording
 from mpexp.reports.messages import literal, open_console, say
 from mpexp.reports.wording import number
@@ -108,12 +108,14 @@ def _explain(console: Console, report: Report) -> None:
         _paragraph(console, literal(f"Culprit {culprit.where}{source}: {culprit.cause}", "bold"), culprit.message)
     if repair := report.repair:
         console.print(literal(f"Repair, {report.confirmation}", "bold"))
-        for line in wording.repair_lines(repair):
+        for line in wording.repair_lines(repair, report.policy):
             say(f"  {line}")
     # A failed audit stops at its first fault, and the verdict line says as much.
     if unexamined := wording.unexamined_lines(report) * report.passed:
         _paragraph(console, literal("Not examined", "bold"), "\n".join(unexamined))
-    if alarms or report.culprits or report.repair or unexamined:
+    if worth := report.worth():
+        _paragraph(console, literal(WORTH, "bold"), "\n".join(worth))
+    if alarms or report.culprits or report.repair or unexamined or worth:
         console.print()
 
 

@@ -2,13 +2,14 @@
 
 import math
 import os
+import re
 import shlex
 from collections import Counter
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
-from mpexp.report import Finding, Repair, Report
+from mpexp.report import Finding, Repair, Report, precision_name
 from mpexp.sweeps.summary import Comparison, Summary
 
 STATUSES = ("fail", "warn", "pass", "skip")
@@ -59,7 +60,7 @@ def tally(report: Report) -> str:
 
 def extent(report: Report) -> str:
     """The tally, and what it is about."""
-    return "; ".join(filter(None, (tally(report), str(report.coverage or ""))))
+    return "; ".join(filter(None, (tally(report), report.extent)))
 
 
 def unexamined_lines(report: Report) -> list[str]:
@@ -86,7 +87,8 @@ def next_step(report: Report) -> str:
     if report.repair and report.repair.verified and report.is_diagnosis:
         return "Apply the repair. The step that failed passes with it; audit it before the next long run."
     if report.repair and report.repair.verified:
-        return f"Apply the repair. A whole {'scan' if report.is_scan else 'audit'} passed with it."
+        off = " and TensorFloat-32 off" * report.repair.needs_true_float32
+        return f"Apply the repair. A whole {'scan' if report.is_scan else 'audit'} passed with it{off}."
     if report.repair:
         return "No repair was confirmed. Start from the advice and the first culprit."
     if report.culprits:
@@ -94,12 +96,14 @@ def next_step(report: Report) -> str:
     return "No culprit was found. Start with the first failed check."
 
 
-def repair_lines(repair: Repair) -> list[str]:
+def repair_lines(repair: Repair, policy: str) -> list[str]:
     lines = list(repair.advice)
     if repair.override:
         lines.append(f"To audit it, rerun with: {_for_a_shell(repair.override)}")
     if repair.half_share is not None:
-        lines.append(f"{repair.half_share:.0%} of the layers still compute in half precision.")
+        lines.append(f"{repair.half_share:.0%} of the layers still compute in {precision_name(policy)}.")
+    if repair.casts:
+        lines.append(f"Casts that the pins add to a forward pass: {repair.casts}.")
     return lines
 
 
@@ -241,5 +245,7 @@ def summary_method(summary: Summary) -> str:
 
 def _for_a_shell(override: str) -> str:
     """Double quotes where they are safe, since the pins inside have single ones."""
+    if " policy.keep_" in override:
+        return " ".join(map(_for_a_shell, re.split(r" (?=policy\.keep_)", override)))
     quoted = shlex.quote(override)
     return quoted if quoted == override or set(override) & set('"$`\\!') else f'"{override}"'

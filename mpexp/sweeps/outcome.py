@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from mpexp.evidence import Evidence, LayerDtypes, Unexamined
-from mpexp.report import SCHEMA_VERSION, Coverage, Culprit, Finding, Repair, Report
+from mpexp.evidence import Evidence, LayerDtypes, Misfit, Unexamined
+from mpexp.report import SCHEMA_VERSION, Cost, Coverage, Culprit, Finding, Repair, Report
 from mpexp.settings import Execution
 from mpexp.sweeps.gradients import GradientFigures, gradient_figures
 
@@ -174,7 +174,7 @@ def _report(content: dict[str, Any]) -> Report:
     def tuples(record: dict[str, Any]) -> dict[str, Any]:
         return {name: tuple(value) if isinstance(value, list) else value for name, value in record.items()}
 
-    coverage = content.get("coverage")
+    coverage, cost = content.get("coverage"), content.get("cost")
     unexamined = (_record(Unexamined, one) for one in (coverage or {}).get("unexamined", ()))
     return _record(
         Report,
@@ -188,4 +188,5 @@ def _report(content: dict[str, Any]) -> Report:
         culprits=tuple(_record(Culprit, culprit) for culprit in content["culprits"]),
         repair=content["repair"] and _record(Repair, tuples(content["repair"])),
         coverage=coverage and _record(Coverage, coverage, unexamined=tuple(unexamined)),
+        cost=cost and _record(Cost, cost, misfits=tuple(_record(Misfit, tuples(one)) for one in cost["misfits"])),
     )

@@ -8,7 +8,7 @@ from mpexp.calibration.operators import OPERATORS
 from mpexp.calibration.result import Calibration
 from mpexp.calibration.trials import Plan
 from mpexp.errors import MpexpError
-from mpexp.settings import Policy, chosen_execution, require_choice
+from mpexp.settings import CALIBRATION_OF_FLOAT8, Policy, chosen_execution, require_choice
 from mpexp.training.progress import Silent
 
 
@@ -35,6 +35,8 @@ def calibrate(
     """
     plan = Plan(trials, seed, rtol, atol, etol, replay, chosen_execution("execution", execution))
     precision = Policy(policy)
+    if policy == "float8":
+        raise MpexpError(CALIBRATION_OF_FLOAT8)
     sources: dict[str, Any]
     if isinstance(operator, str):
         require_choice("operator", operator, tuple(name for name in OPERATORS if name != "custom"))

@@ -30,6 +30,8 @@ def _half(dtype: Any) -> str | None:
 
 def _dropout(draw: Callable[..., Any], masks_in: str) -> Callable[..., Any]:
     def dropout(inputs: Any, rate: float, noise_shape: Any = None, seed: Any = None) -> Any:
+        if keras.backend.backend() == "torch" and noise_shape is None:
+            noise_shape = inputs.shape  # Otherwise the mask comes from PyTorch's global stream, which no state holds.
         if (_half(inputs.dtype) or "float32") == masks_in or (isinstance(rate, int | float) and rate in (0, 1)):
             return draw(inputs, rate, noise_shape, seed)
         kept = draw(ops.ones_like(inputs, masks_in), rate, noise_shape, seed) > 0

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,6 +15,7 @@ from mpexp.data.dataset import Dataset
 from mpexp.errors import DataError, MpexpError, raise_if_out_of_memory
 from mpexp.keras_support import internals
 from mpexp.keras_support.building import Builder, Construction, check_pins, execution_of, preserved_random_state
+from mpexp.keras_support.float8 import require_quantized
 from mpexp.keras_support.logs import logged_loss, loss_names
 from mpexp.keras_support.paths import layer_paths
 from mpexp.monitor import PrecisionMonitor
@@ -61,9 +62,9 @@ class Fitting:
         keras.utils.set_random_seed(self._training.seed)
         model = Construction(policy).run(build)
         require_compiled(model)
-        if (mode := self._training.execution) != Execution.AUTO:
-            compiles = mode == Execution.XLA or (mode == Execution.GRAPH and mode not in backend.active().executions)
-            model.run_eagerly, model.jit_compile = mode == Execution.EAGER, compiles
+        if self._training.execution != Execution.AUTO:
+            mode = backend.require_execution(self._training.execution, model)
+            model.run_eagerly, model.jit_compile = mode == Execution.EAGER, mode == Execution.XLA
         self._unseeded = keras.random.SeedGenerator(self._training.seed % 2**31)
         internals.use_for_unseeded_draws(self._unseeded)
         try:
@@ -75,6 +76,8 @@ class Fitting:
             pass
         if model.built:
             check_pins(policy, model)
+            if policy.name == "float8":
+                require_quantized(model)
         return model
 
     def fit(
@@ -96,6 +99,7 @@ class Fitting:
         train = self._reshuffled(model)
         if held_out and not is_stream(held_out.data) and is_stream(train.data):
             options["validation_batch_size"] = training.batch_size
+        checkpointer = Checkpointer(keeping, others, self._unseeded, lambda: not watcher.failure)
         self._call(
             model.fit,
             train,
@@ -103,7 +107,7 @@ class Fitting:
             epochs=training.epochs,
             initial_epoch=keeping.first_epoch(training.epochs),
             shuffle=self._shuffle and train.can_shuffle,
-            callbacks=[*others, Checkpointer(keeping, others, self._unseeded, lambda: not watcher.failure)],
+            callbacks=[*others, checkpointer],
         )
         metrics = {
             name: value for name, value in watcher.epochs[-1].items() if name not in ("epoch", "step", "learning_rate")
@@ -191,9 +195,8 @@ def _final_failure(model: keras.Model, metrics: Logs, steps: int) -> Finding | N
 @contextmanager
 def isolated(device: backend.Device) -> Iterator[None]:
     """Puts back the random streams afterwards. A GPU computes as it does in a plain `fit`, with TensorFloat-32."""
-    framework = backend.active()
-    placed = framework.running_on("cpu") if device.kind == "cpu" else nullcontext()
-    with preserved_random_state(), framework.preserved_seed(), internals.audit_scope(), placed:
+    placed = backend.active().running_on(device.kind)
+    with preserved_random_state(), backend.preserved_seeds(), internals.audit_scope(), placed:
         try:
             yield
         except Exception as error:

@@ -30,6 +30,8 @@ from mpexp.training.progress import Observer, Silent
 from mpexp.training.reuse import Reuse
 from mpexp.training.runner import Runner
 
+TIMED_STEPS = 32
+
 
 class PairedTrainer:
     """The reference and its candidates, for one builder, dataset and seed."""
@@ -69,7 +71,8 @@ class PairedTrainer:
         model = self._construct(construction)
         paths = {construction.identities[id(layer)]: path for path, layer in layer_paths(model).items()}
         paths[construction.identities[id(model)]] = model.name
-        fresh = self._runner(model)
+        fresh = self._runner(model, False)
+        _require_new_modules(model, self._build)
         start = self._first_state(fresh)
         if self._reuse and (description := description_of(model)):
             self._runners = self._reuse(description)
@@ -98,20 +101,20 @@ class PairedTrainer:
     def origin(self, path: str) -> Origin:
         return self._rehearsal.origins[id(layer_paths(self._rehearsal.model)[path])]
 
-    def build_again(self, policy: Policy) -> Runner:
+    def build_again(self, policy: Policy, tensor_float32: bool = False) -> Runner:
         """A model that shares nothing with the others."""
-        return self._runner(self._construct(self.construction(policy)))
+        return self._runner(self._construct(self.construction(policy)), tensor_float32)
 
     def path_finder(self, construction: Construction) -> Callable[[keras.Layer], str | None]:
         """Names a candidate's layer after its float32 twin, which works even if the build never finished."""
         return lambda layer: self._first_build[2].get(construction.identities.get(id(layer)))
 
-    def candidate(self, construction: Construction) -> Runner:
-        policy = construction.policy
-        if policy in self._runners:
+    def candidate(self, construction: Construction, tensor_float32: bool = False) -> Runner:
+        policy, usual = construction.policy, tensor_float32 == self.device.tensor_float32
+        if usual and policy in self._runners:
             return self._runners[policy]
-        runner = self._runner(self._construct(construction))
-        if self._reuse and not policy.keep_float32:
+        runner = self._runner(self._construct(construction), tensor_float32)
+        if usual and self._reuse and not policy.keep_float32 and not policy.keep_bfloat16:
             self._runners[policy] = runner
         return runner
 
@@ -129,6 +132,15 @@ class PairedTrainer:
         return model
 
     def train_baseline(self, observer: Observer) -> Run:
+        """In true float32. Its step time is that of the float32 that the user gets."""
+        run = self._train_reference(observer)
+        if not self.device.tensor_float32:
+            return run
+        schedule = self.schedule.first(min(len(self.schedule), TIMED_STEPS))
+        timed = self.build_again(FLOAT32, True).train(schedule, run.initial_state, run.execution, Silent())
+        return replace(run, metrics=run.metrics | {"step_seconds": timed.metrics["step_seconds"]})
+
+    def _train_reference(self, observer: Observer) -> Run:
         reference, start, _ = self._first_build
         *hopes, last_resort = self._executions()
         for execution in hopes:
@@ -171,16 +183,15 @@ class PairedTrainer:
         undone: frozenset[int] = frozenset(),
     ) -> Run:
         """Trains and scores. An observed run is one for the record, and also gets the dataset's own metrics."""
-        on_gpu = self.device.kind == "gpu"
-        if on_gpu:
-            backend.active().take_peak_memory()
+        before = backend.active().take_memory() if self.device.kind == "gpu" else None
         between = runner.undoing(undone) if undone else self._between(runner, start)
         run = runner.train(
             self.schedule, start, mode, observer or Silent(), scale, between, self.epochs(runner, mode, observer)
         )
         metrics = dict(run.metrics)
-        if on_gpu and (peak := backend.active().take_peak_memory()):
-            metrics["peak_memory_bytes"] = peak
+        if before and (after := backend.active().take_memory()):
+            # The other models stay on the device.
+            metrics["peak_memory_bytes"] = after.peak - max(before.used - runner.variable_bytes, 0)
         if not internals.can_evaluate(runner.model):
             return replace(run, metrics=metrics)
         own, batch_losses = self._evaluate(runner, run, mode)
@@ -214,16 +225,14 @@ class PairedTrainer:
 
     def _executions(self) -> list[Execution]:
         available, asked = backend.active().executions, self.training.execution
-        if asked == Execution.XLA and not self.reference.supports_xla:
-            raise ModelError("The model has a layer that Keras cannot compile with XLA. Use train.execution=graph.")
         if asked != Execution.AUTO:
-            return [asked if asked in available else Execution.XLA]
+            return [backend.require_execution(asked, self.reference.model)]
         modes = [mode for mode in available if mode != Execution.XLA or self.reference.supports_xla]
         compiled: list[Execution] = [mode for mode in modes if mode != Execution.EAGER]
         return modes if self.reference.prefers_eager or not compiled else compiled
 
-    def _runner(self, model: keras.Model) -> Runner:
-        return Runner(model, self.feed)
+    def _runner(self, model: keras.Model, tensor_float32: bool) -> Runner:
+        return Runner(model, self.feed, self.device.arithmetic(tensor_float32))
 
     def _between(self, runner: Runner, start: State) -> Callable[[int], None] | None:
         return None
@@ -258,4 +267,19 @@ def _require_new(model: keras.Model, construction: Construction) -> None:
             raise ModelError(
                 f"The builder reuses {name}, which existed before it was called. An audit would change it, and could "
                 "not give it another precision. Create it inside the builder, and copy weights with set_weights."
+            )
+
+
+def _require_new_modules(model: keras.Model, build: Builder) -> None:
+    """Only a second build shows whether the builder wraps the same `torch.nn.Module` each time."""
+
+    def wrappers(of: keras.Model) -> dict[str, keras.Layer]:
+        return {path: one for path, one in layer_paths(of).items() if isinstance(one, keras.layers.TorchModuleWrapper)}
+
+    again = wrappers(Construction(FLOAT32).run(build)) if wrappers(model) else {}
+    for path, wrapper in wrappers(model).items():
+        if path in again and again[path].module is wrapper.module and wrapper.weights:
+            raise ModelError(
+                f"The builder reuses the module in {path}, which existed before it was called. An audit would change "
+                "it. Create it inside the builder, or wrap copy.deepcopy(module)."
             )

@@ -11,6 +11,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from mpexp import backend
 from mpexp.backend.gradients import optimizers_of
 from mpexp.errors import DataError, ModelError
 from mpexp.keras_support import internals
@@ -21,6 +22,8 @@ from mpexp.training.runner import state_of
 
 HOOKS = ("epoch", "train_batch", "test", "test_batch")
 OPERATION = "/operation"
+STREAM, EPOCH_STREAM = "/stream", "/epoch_stream"
+"""The framework's own random stream, and as it was when the epoch drew its order from it."""
 TIME_SHARE, GRACE_SECONDS = 0.02, 1.0
 """An epoch's end gets a checkpoint of its own while all of them have cost no more than this."""
 
@@ -73,6 +76,9 @@ class Checkpointer(keras.callbacks.Callback):
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._epoch = epoch
+        if self._awaited and self._awaited.epoch == epoch and EPOCH_STREAM in self._awaited.variables:
+            backend.active().restore_stream(self._awaited.variables[EPOCH_STREAM])
+        self._epoch_stream = backend.active().stream_state()
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         if not self._awaited:
@@ -114,6 +120,8 @@ class Checkpointer(keras.callbacks.Callback):
 
     def _save(self, batch: int | None) -> None:
         start, variables = time.monotonic(), state_of(self._variables())
+        if self._epoch_stream is not None:
+            variables |= {STREAM: backend.active().stream_state(), EPOCH_STREAM: self._epoch_stream}
         states, stopped = list(map(_state_of_callback, self._others)), bool(self._trained.stop_training)
         Checkpoint(self._keeping.owner, self._epoch, batch, stopped, variables, states).save(self._keeping.path)
         self._saved = time.monotonic()
@@ -122,6 +130,8 @@ class Checkpointer(keras.callbacks.Callback):
     def _restore(self, checkpoint: Checkpoint) -> None:
         self._undo.close()
         self._awaited, variables = None, self._variables()
+        if checkpoint.variables.pop(EPOCH_STREAM, None) is not None:
+            backend.active().restore_stream(checkpoint.variables.pop(STREAM))
         shapes = {name: tuple(variable.shape) for name, variable in variables.items()}
         for name, _ in sorted(shapes.items() ^ {key: np.shape(a) for key, a in checkpoint.variables.items()}.items()):
             raise ModelError(

@@ -16,6 +16,7 @@ from mpexp.backend.protocol import Function
 from mpexp.errors import ModelError
 from mpexp.evidence import Run, State
 from mpexp.keras_support import internals
+from mpexp.keras_support.float8 import scale_paths
 from mpexp.keras_support.logs import logged_loss
 from mpexp.keras_support.paths import layer_paths, recurrent_paths, trained_paths, variable_paths
 from mpexp.numerics.formats import HALF
@@ -34,11 +35,13 @@ UNSEEDED = "/unseeded"
 class Runner:
     """Trains and evaluates one model, and keeps its compiled steps for each execution mode."""
 
-    def __init__(self, model: keras.Model, feed: Feed) -> None:
-        self.model, self.feed = model, feed
+    def __init__(self, model: keras.Model, feed: Feed, arithmetic: backend.Arithmetic) -> None:
+        self.model, self.feed, self.arithmetic = model, feed, arithmetic
         self.layers = layer_paths(model)
         self.variables = variable_paths(model) | recurrent_paths(model)
         self.weights = trained_paths(model)
+        self.first_scales = state_of(scale_paths(model))
+        """Of its float8 layers. They stand in for those that a state lacks."""
         self._optimizers = optimizers_of(model) if feed.trains else []
         if feed.trains and not self.weights:
             advice = "Unfreeze a layer." if all(layer.built for layer in self.layers.values()) else BUILD
@@ -51,10 +54,11 @@ class Runner:
         if feed.trains:
             self._tap = backend.active().tap_gradients(model)
         self._functions: dict[Execution, tuple[Any, Any, Any]] = {}
+        self._train_steps: dict[Execution, Function] = {}
         self._predict_steps: dict[Execution, Function] = {}
         self._trained = False
         self._last_skip: tuple[list[float], int, State] | None = None
-        self.prefers_eager = bool(model.run_eagerly)
+        self.prefers_eager, self.prefers_compiled = bool(model.run_eagerly), bool(model.jit_compile)
         self.execution = Execution.EAGER
         """The mode last used."""
         self.steps_taken = 0
@@ -67,7 +71,13 @@ class Runner:
 
     @property
     def supports_xla(self) -> bool:
-        return all(layer.supports_jit for layer in (self.model, *self.layers.values()))
+        return internals.model_supports_jit(self.model)
+
+    @property
+    def variable_bytes(self) -> int:
+        """Of the model and its optimizers."""
+        variables = [*self.variables.values(), *(variable for variable, _ in self._optimizer_start)]
+        return sum(math.prod(one.shape) * np.dtype(one.dtype).itemsize for one in variables)
 
     @property
     def has_loss(self) -> bool:
@@ -88,10 +98,12 @@ class Runner:
 
     def eager_step(self, batch: Batch) -> dict[str, Any]:
         """The logs of one training step, which may change the variables."""
-        return backend.active().eager_train_step(self.model, batch[0] if self.feed.bare else batch)
+        with self.arithmetic():
+            return backend.active().eager_train_step(self.model, batch[0] if self.feed.bare else batch)
 
     def eager_predict(self, batch: Batch) -> Any:
-        return backend.active().eager_predict_step(self.model, keras.utils.pack_x_y_sample_weight(batch[0]))
+        with self.arithmetic():
+            return backend.active().eager_predict_step(self.model, keras.utils.pack_x_y_sample_weight(batch[0]))
 
     @property
     def seeds(self) -> set[str]:
@@ -101,11 +113,13 @@ class Runner:
 
     def load(self, state: State, seed: int = 0) -> None:
         """On a CPU, the variables use the state's own memory until a step changes them."""
+        state = self.first_scales | state
         for name, variable in self.variables.items():
             if name in state:
                 variable.assign(ops.cast(backend.active().shared(np.asarray(state[name])), variable.dtype))
         self._unseeded.state.assign(state.get(UNSEEDED, np.array([seed % 2**31, 0])))
         internals.use_for_unseeded_draws(self._unseeded)
+        backend.active().reseed(seed)
 
     def train(
         self,
@@ -139,7 +153,8 @@ class Runner:
         callbacks = list(filter(None, [between and BetweenSteps(between), recorder, epochs]))
         try:
             data = backend.active().feed(self.model, schedule)
-            self.feed.fit(self.model, data, epochs=1, shuffle=False, verbose=0, callbacks=callbacks)
+            with self.arithmetic():
+                self.feed.fit(self.model, data, epochs=1, shuffle=False, verbose=0, callbacks=callbacks)
         finally:
             self.steps_taken = len(recorder.losses)
         if between:
@@ -172,18 +187,25 @@ class Runner:
             epochs=epochs.logs if epochs else [],
         )
 
-    def state_at(self, run: Run, step: int, schedule: Schedule, epochs: Epochs | None) -> State:
-        """The weights that `step` of one of its trainings saw."""
+    def state_at(self, run: Run, step: int, schedule: Schedule, epochs: Epochs | None) -> tuple[int, State]:
+        """`step` of one of its trainings, or an earlier one that breaks this time, and the weights that it saw."""
         (losses, skip, state), self._last_skip = self._last_skip or ([], None, {}), None
         kept = skip == step and np.array_equal(losses, run.losses)
         # A NaN in the skipped step may have spoilt the weights that are not trained.
         if kept and all(np.isfinite(value).all() for value in state.values()):
-            return state
-        # Training is deterministic, so it can be stopped short.
+            return step, state
         scale = float(run.loss_scales[0])
-        return self.train(
-            schedule.first(step), run.initial_state, run.execution, Silent(), scale, None, epochs
-        ).final_state
+        again = self.train(schedule.first(step), run.initial_state, run.execution, Silent(), scale, None, epochs)
+        # A GPU's sums have no fixed order. Weights that an earlier fault has spoilt would put it down to the optimizer.
+        if (earlier := again.first_broken) and earlier < (run.first_broken or math.inf):
+            return self.state_at(again, earlier, schedule, None)
+        return step, again.final_state
+
+    def compiled_memory(self, batch: Batch) -> int | None:
+        """The bytes of a training step, by XLA's own analysis. Only after a training with XLA."""
+        self._use(Execution.XLA)
+        with self.arithmetic():
+            return backend.active().compiled_memory(self.model, self._train_steps[Execution.XLA], batch)
 
     def validate(self, execution: Execution) -> dict[str, float]:
         """In the middle of a training, whose random streams and recurrent states it leaves as they were."""
@@ -206,9 +228,10 @@ class Runner:
         """Of the model's own `evaluate`. A metric's value may be an array."""
         self._use(execution)
         data, options = Schedule(batches, len(batches)), {"verbose": 0, "return_dict": True, "callbacks": [*callbacks]}
-        if self.runs_own("evaluate"):
-            return self.model.evaluate(data, **options)
-        return keras.Model.evaluate(self.model, backend.active().feed(self.model, data), **options)
+        with self.arithmetic():
+            if self.runs_own("evaluate"):
+                return self.model.evaluate(data, **options)
+            return keras.Model.evaluate(self.model, backend.active().feed(self.model, data), **options)
 
     def runs_own(self, method: str) -> bool:
         """Not on data that the model has prepared already."""
@@ -219,9 +242,10 @@ class Runner:
         model = self.model
         self._use(execution)
         if self.runs_own("predict"):
-            outputs = model.predict(batch[0], batch_size=rows_of(batch), verbose=0)
+            with self.arithmetic():
+                outputs = model.predict(batch[0], batch_size=rows_of(batch), verbose=0)
         else:
-            with internals.replaced(model, "predict_step", lambda _: self._predict_steps[execution]):
+            with self.arithmetic(), internals.replaced(model, "predict_step", lambda _: self._predict_steps[execution]):
                 outputs = keras.Model.predict(model, backend.active().feed(model, Schedule([batch[:1]], 1)), verbose=0)
         arrays = {"/".join(map(str, path)): leaf for path, leaf in keras.tree.flatten_with_path(outputs)}
         return {name: a for name, a in arrays.items() if isinstance(a, np.ndarray) and a.dtype.kind not in "OSU"}
@@ -262,7 +286,7 @@ class Runner:
         """Nothing reads an optimizer's moments after a training. On a CPU they can share one array of zeros."""
         slots = [variable for variable, value in self._optimizer_start if value is None and variable.ndim]
         sizes = [math.prod(slot.shape) for slot in slots]
-        zeros = np.asarray(ops.zeros(max(sizes, default=0), "float32"))
+        zeros = backend.active().as_array(ops.zeros(max(sizes, default=0), "float32"))
         for slot, size in zip(slots, sizes, strict=True):
             slot.assign(ops.cast(backend.active().shared(zeros[:size].reshape(slot.shape)), slot.dtype))
 
@@ -278,11 +302,15 @@ class Runner:
                         hooks.enter_context(internals.replaced(model, step, _unwrapping))
                     if execution == Execution.UNFUSED:
                         hooks.enter_context(internals.replaced(model, step, framework.unfused))
+                self._train_steps[execution] = model.train_step
                 model.make_train_function(force=True)
                 model.make_test_function(force=True)
-            model.make_predict_function(force=True)
             predict = framework.unfused(model.predict_step) if execution == Execution.UNFUSED else model.predict_step
             self._predict_steps[execution] = _given_x_alone(predict)
+            # PyTorch takes the step as the function is made, and the others as it is traced.
+            stepping = model.predict_step if self.runs_own("predict") else self._predict_steps[execution]
+            with internals.replaced(model, "predict_step", lambda _: stepping):
+                model.make_predict_function(force=True)
             if self.feed.trains:
                 self._tap.attach()
             self._functions[execution] = model.train_function, model.test_function, model.predict_function
@@ -299,9 +327,9 @@ def _unwrapping(step: Function) -> Function:
 
 
 def _read(variable: keras.Variable) -> np.ndarray:
-    """In float32 at least. On a CPU it is no copy, and a step that changes the variable leaves it as it is."""
+    """In float32 at least. Where it can it is no copy, yet a step that changes the variable leaves it as it is."""
     tensor = backend.active().as_tensor(variable.value)
-    return np.asarray(ops.cast(tensor, "float32") if variable.dtype in HALF else tensor)
+    return backend.active().as_array(ops.cast(tensor, "float32") if variable.dtype in HALF else tensor)
 
 
 def state_of(variables: dict[str, keras.Variable], earlier: State | None = None) -> State:

@@ -9,6 +9,7 @@ from typing import Any
 import keras
 
 from mpexp.keras_support import internals
+from mpexp.keras_support.float8 import compute_name
 from mpexp.keras_support.paths import layer_paths
 from mpexp.settings import Policy
 
@@ -26,7 +27,8 @@ def save_model(model: keras.Model, policy: Policy, folder: Path) -> tuple[Path, 
         cautions = []
     whole = f"Keras cannot save this model whole, so only {WEIGHTS_FILE} was written. {failure}"
     if problem := whole if failure else _lost_on_loading(model, policy, path):
-        rebuilt = f"mpexp.build_model(build, {policy.name!r}, {list(policy.keep_float32)})"
+        kept = f", keep_bfloat16={list(policy.keep_bfloat16)}" * bool(policy.keep_bfloat16)
+        rebuilt = f"mpexp.build_model(build, {policy.name!r}, {list(policy.keep_float32)}{kept})"
         cautions += [problem, f"To get it as it was trained, load_weights({path.name!r}) into {rebuilt}, once built."]
     return path, "\n".join(cautions) or None
 
@@ -59,7 +61,7 @@ def _with_real_optimizer(model: keras.Model, get_config: Callable[[], Any]) -> C
 
 def dtypes_of(model: keras.Model) -> list[dict[str, str]]:
     return [
-        {"where": where, "kind": type(one).__name__, "compute": one.compute_dtype, "variable": one.variable_dtype}
+        {"where": where, "kind": type(one).__name__, "compute": compute_name(one), "variable": one.variable_dtype}
         for where, one in layer_paths(model).items()
     ]
 
@@ -68,7 +70,8 @@ def _lost_on_loading(model: keras.Model, policy: Policy, path: Path) -> str | No
     layers = {"": model, **layer_paths(model)}
     own = {type(layer) for layer in layers.values() if not type(layer).__module__.startswith("keras.")}
     # Keras's own layers store their dtype and hand it to their sublayers.
-    if not own and not policy.keep_float32 and not any(type(one) is keras.layers.Lambda for one in layers.values()):
+    uniform = not policy.keep_float32 and policy.name != "float8"
+    if not own and uniform and not any(type(one) is keras.layers.Lambda for one in layers.values()):
         return None
     try:
         with warnings.catch_warnings(action="ignore"):

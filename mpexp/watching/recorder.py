@@ -96,15 +96,15 @@ class Recorder:
         return reason != OVERFLOW
 
     def _incident(self, reason: str, overflowed: Probe | None) -> Incident:
-        model, stepper = self._model, self._stepper
+        model, stepper, as_array = self._model, self._stepper, backend.active().as_array
         variables, slots, unseeded = _variables(model)
         every = [*variables.values(), *(slot for group in slots for slot in group), *unseeded]
         for start in reversed(self._starts):
-            values = {id(one): np.asarray(value) for one, value in zip(start.variables, start.values, strict=True)}
+            values = {id(one): as_array(value) for one, value in zip(start.variables, start.values, strict=True)}
             if all(np.isfinite(values.get(id(weight), 0)).all() for weight in model.trainable_weights):
                 break
         for one in (one for one in every if id(one) not in values):
-            value = np.asarray(stepper.copier([one])()[0])
+            value = as_array(stepper.copier([one])()[0])
             values[id(one)] = None if np.isnan(value).any() else value  # type: ignore[assignment]
         batch = keras.tree.map_structure(self._storable, start.batch, none_is_leaf=False)
         return Incident(

@@ -1,6 +1,8 @@
 """What every backend must do. It runs on the active one, and CI runs it on each."""
 
 import inspect
+import subprocess
+import sys
 from functools import partial
 
 import keras
@@ -15,6 +17,7 @@ from mpexp.keras_support.tensors import to_array
 from mpexp.settings import Execution
 from mpexp.training.batches import Schedule
 from mpexp.training.runner import state_of
+from tests.small import users_tensor_float32
 
 ACTIVE = backend.active()
 X, Y = np.array([[1, 2], [3, -1], [0, 2], [1, 1]], "float32"), np.array([[1], [0], [2], [-1]], "float32")
@@ -66,11 +69,78 @@ def test_it_describes_itself():
 def test_on_its_device_float32_keeps_its_digits():
     device = backend.select_device()
     left = np.random.default_rng(0).uniform(1, 2, (64, 64)).astype("float32")
-    with ACTIVE.running_on(device.kind) as cautions:
+    with ACTIVE.running_on(device.kind) as cautions, ACTIVE.exact_float32():
         product = number(ops.matmul(left, left))
-        assert device.kind == "cpu" or (ACTIVE.take_peak_memory() or 1) > 0
+        assert device.kind == "cpu" or (memory := ACTIVE.take_memory()) is None or memory.peak >= memory.used > 0
     np.testing.assert_allclose(product, left.astype("float64") @ left, rtol=2e-6)
     assert cautions == set()
+
+
+def test_the_code_that_it_gives_turns_tensor_float32_off():
+    program = (
+        f"import {keras.backend.backend()}, sys; tf = sys.modules.get('tensorflow'); from mpexp.backend import active\n"
+        f"print(active().uses_tensor_float32()); {ACTIVE.tensor_float32_off}; print(active().uses_tensor_float32())"
+    )
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout.split() == [
+        "True",
+        "False",
+    ]
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, ACTIVE.compiled], ids=["eager", "compiled"])
+@pytest.mark.parametrize("product", ["matmul", "einsum", "conv"])
+def test_imitated_tensor_float32_rounds_operands_as_float16_does_forward_and_backward(product, wrap):
+    x, kernel, incoming = np.random.default_rng(0).uniform(1, 2, (3, 8, 8)).astype("float32")
+    multiply = {
+        "matmul": ops.matmul,
+        "einsum": partial(ops.einsum, "ab,bc->ac"),
+        "conv": lambda x, kernel: ops.conv(x[None], kernel[None], data_format="channels_last")[0],
+    }[product]
+
+    def both(*primals):
+        def weighted(primals):
+            return ops.sum(ops.multiply(result := multiply(*primals), incoming)), result
+
+        result, gradients = ACTIVE.differentiate(weighted, list(primals))
+        return result, *gradients
+
+    def expected(narrow):
+        a, b, c = (array.astype(narrow).astype("float64") for array in (x, kernel, incoming))
+        return a @ b, c @ b.T, a.T @ c
+
+    tensors = list(map(ops.convert_to_tensor, (x, kernel)))
+    with users_tensor_float32(), ACTIVE.imitated_tensor_float32():
+        imitated = list(map(number, wrap(partial(both))(*tensors)))
+    np.testing.assert_allclose(imitated[0], expected("float16")[0], rtol=1e-6)
+    # JAX also rounds a gradient on its way out.
+    np.testing.assert_allclose(imitated[1:], expected("float16")[1:], rtol=2**-11)
+    assert not np.allclose(imitated[1:], expected("float32")[1:], rtol=1e-5)
+    with ACTIVE.exact_float32():
+        np.testing.assert_allclose(list(map(number, wrap(partial(both))(*tensors))), expected("float32"), rtol=1e-6)
+
+
+def test_a_protected_tensor_keeps_its_values_and_its_copy():
+    protect, tensor = ACTIVE.protector(), ops.ones(2)
+    kept = protect(tensor)
+    assert protect(tensor) is kept and protect(None) is None
+    tensor += 1
+    assert (ACTIVE.as_array(kept).tolist(), ACTIVE.as_array(protect(tensor)).tolist()) == ([1, 1], [2, 2])
+
+
+def test_its_own_stream_can_be_restarted_and_restored():
+    def draw():
+        return number(
+            keras.random.dropout(ops.ones(64), 0.5, seed=keras.random.SeedGenerator(None if state is not None else 1))
+        ).tolist()
+
+    ACTIVE.reseed(3)
+    state = ACTIVE.stream_state()
+    first = draw()
+    ACTIVE.restore_stream(state)
+    assert draw() == first
+    assert (draw() == first) == (state is None)
+    ACTIVE.reseed(3)
+    assert draw() == first
 
 
 @pytest.mark.parametrize("seed", [7, None])
@@ -84,7 +154,7 @@ def test_tensorflows_seed_and_its_stream_are_preserved(seed):
         return first, float(tf.random.uniform(()))
 
     def reseed():
-        with ACTIVE.preserved_seed():
+        with backend.preserved_seeds():
             keras.utils.set_random_seed(7)
             tf.random.uniform(()), tf.random.uniform(())
 
@@ -111,7 +181,7 @@ def test_gradients_are_dense_and_zero_where_unconnected():
 
 
 @pytest.mark.parametrize("wrap", ["compiled", "unfused"])
-def test_a_compiled_function_is_traced_and_gives_a_concrete_result(wrap):
+def test_a_function_is_traced_where_there_is_a_compiler_and_gives_a_concrete_result(wrap):
     seen = []
 
     def double(x):
@@ -119,7 +189,7 @@ def test_a_compiled_function_is_traced_and_gives_a_concrete_result(wrap):
         return 2 * x
 
     result = getattr(ACTIVE, wrap)(double)(ops.convert_to_tensor(X))
-    assert (set(seen), ACTIVE.is_concrete(result)) == ({False}, True)
+    assert (set(seen), ACTIVE.is_concrete(result)) == ({Execution.XLA not in ACTIVE.executions}, True)
     np.testing.assert_array_equal(number(result), 2 * X)
 
 

@@ -76,8 +76,8 @@ def test_a_collapse_of_the_loss_scale_is_traced_to_the_backward_pass_that_overfl
         return model
 
     x = np.random.default_rng(0).normal(0, 3, (384, 24))
-    # JAX trains on until the product itself rounds to zero.
-    cause = "underflow" if keras.backend.backend() == "jax" else "overflow"
+    # The other backends train on until the product itself rounds to zero.
+    cause = "overflow" if keras.backend.backend() == "tensorflow" else "underflow"
     assert blamed(mpexp.audit(build, (x, x))) == [("flow", cause)]
 
 

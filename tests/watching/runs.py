@@ -29,7 +29,9 @@ def watch(build, rows, policy="mixed_float16", *, epochs=1, batch_size=32, group
     reader = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: steps.append(dict(logs)))
     with warnings.catch_warnings(record=True, action="always") as caught:
         logs = model.fit(*rows, batch_size, epochs, shuffle=False, verbose=0, callbacks=[monitor, reader]).history
-    return Watched(model, monitor, steps, logs, [one.message for one in caught])
+    return Watched(
+        model, monitor, steps, logs, [one.message for one in caught if one.category is not DeprecationWarning]
+    )
 
 
 def squaring(optimizer=None):

@@ -10,14 +10,24 @@ _UPDATES = ("optimizer", "schedule", "callbacks", "train.epochs")
 _FITTING = ("train.shuffle", "train.distribute", "checkpoint", "monitor")
 _TRAINING = (*_UPDATES, *_FITTING)
 _SUBJECT = ("model", "dataset", "train.batch_size", "train.steps_per_epoch", "train.metrics")
-_PINS = ("policy.loss_scale", "policy.keep_float32")
+_PINS = ("policy.loss_scale", "policy.keep_float32", "policy.keep_bfloat16")
 _JUDGING = ("checks", "margin", "strict", "compare")
 NOT_READ = {
     "audit": (*_CALIBRATION, *_FITTING, "compare", "incident"),
-    "scan": (*_CALIBRATION, *_TRAINING, "rank", "compare", "incident"),
-    "train": (*_CALIBRATION, *_JUDGING, "repair", "incident"),
-    "diagnose": (*_CALIBRATION, *_FITTING, *_JUDGING, "rank", "policy", "callbacks", "train.epochs", "train.execution"),
-    "calibrate": (*_SUBJECT, *_TRAINING, *_PINS, *_JUDGING, "repair", "rank", "incident"),
+    "scan": (*_CALIBRATION, *_TRAINING, "memory", "rank", "compare", "incident"),
+    "train": (*_CALIBRATION, *_JUDGING, "memory", "repair", "incident"),
+    "diagnose": (
+        *_CALIBRATION,
+        *_FITTING,
+        *_JUDGING,
+        "memory",
+        "rank",
+        "policy",
+        "callbacks",
+        "train.epochs",
+        "train.execution",
+    ),
+    "calibrate": (*_SUBJECT, *_TRAINING, *_PINS, *_JUDGING, "memory", "repair", "rank", "incident"),
     "compare": (
         *_CALIBRATION,
         *_SUBJECT,
@@ -25,6 +35,7 @@ NOT_READ = {
         "train",
         "policy",
         "checks",
+        "memory",
         "repair",
         "seed",
         "resume",

@@ -25,6 +25,7 @@ NOT_SETTINGS = (
     "task",
     "seed",
     "repair",
+    "memory",
     "resume",
     "checkpoint",
     "monitor",
@@ -46,6 +47,8 @@ STORED_DEFAULTS = {
 ADDED_DEFAULTS = {
     ("train.steps_per_epoch", "null"),
     ("train.metrics", "[]"),
+    ("policy.keep_bfloat16", "[]"),
+    ("model.block_rows", "auto"),
     ("train.distribute", "false"),
     *(("callbacks", value) for value in ("none", "null")),
     *(("schedule", value) for value in ("constant", "null")),

@@ -51,7 +51,9 @@ def _audit(job: Job) -> Report:
         parts.warn_of_unlogged_metrics(baseline.epochs[-1])
         return baseline
 
-    report = run_audit(trainer, config.policy.policy(), request.checks, config.repair, job, obtain_baseline)
+    report = run_audit(
+        trainer, config.policy.policy(), request.checks, config.repair, job, obtain_baseline, config.memory
+    )
     job.run.log_metrics(report.metrics.get("candidate", {}))
     if report.evidence:
         job.save("dtypes.json", [asdict(layer) for layer in report.evidence.dtypes])

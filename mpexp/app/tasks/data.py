@@ -13,6 +13,7 @@ from mpexp.app.config.targets import bind
 from mpexp.app.tasks.job import Job
 from mpexp.data.dataset import Dataset
 from mpexp.errors import DataError
+from mpexp.keras_support import internals
 from mpexp.parts.sources import load_function
 from mpexp.tracking import history
 from mpexp.tracking.tracker import TrackedRun
@@ -28,7 +29,8 @@ def load_dataset(job: Job) -> Dataset:
     request = job.request
     python, numpy = _state_after_import(request.params["dataset._target_"], request.params.get("dataset.source", ""))
     make = bind("dataset", request.composed.dataset)
-    keras.utils.set_random_seed(request.config.seed)
+    with internals.sparing_tensorflow():
+        keras.utils.set_random_seed(request.config.seed)
     random.setstate(python)
     np.random.set_state(numpy)
     if not isinstance(dataset := make(), Dataset):
@@ -39,7 +41,8 @@ def load_dataset(job: Job) -> Dataset:
 @cache
 def _state_after_import(target: str, source: str) -> tuple[Any, Any]:
     """A module may seed them, or draw its data, when it is imported, which happens once in a process."""
-    keras.utils.set_random_seed(0)
+    with internals.sparing_tensorflow():
+        keras.utils.set_random_seed(0)
     bind("dataset", OmegaConf.create({"_target_": target}))
     if target == "mpexp.data.custom.custom":
         load_function(source)

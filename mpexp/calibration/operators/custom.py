@@ -197,13 +197,17 @@ class Custom(Operator):
     def vet(self, dtype: str) -> tuple[str, ...]:
         import keras
 
+        from mpexp.keras_support.tensors import to_array
+
         for name in self.inputs.keys() - self.shapes().keys():
             known = ", ".join(self.shapes())
             raise MpexpError(f"operator.inputs.{name} is not an input of this layer. Choose from: {known}.")
         rng = np.random.default_rng(0)
         trial, (layer, shape) = self.draw(rng), self._built
         with keras.StatelessScope():
-            twice = [widen(self.call(layer, [keras.ops.array(trial[name]) for name in self.arguments()])) for _ in "ab"]
+            twice = [
+                to_array(self.call(layer, [keras.ops.array(trial[name]) for name in self.arguments()])) for _ in "ab"
+            ]
         if np.isfinite(twice[0]).all() and relative_error(twice[0], twice[1]) > 1e-5:
             raise ModelError(
                 "Two calls of the layer on the same input differ, so no reference can match it. "

@@ -30,6 +30,7 @@ def spconv(
     momentum: float = 0.8,
     class_balance: float = 0.5,
     focal_gamma: float = 0.0,
+    block_rows: int | str | None = "auto",
 ) -> keras.Model:
     """A compiled model from a cloud batch to `(rows, classes)` probabilities, as deep as the dataset's hierarchy.
 
@@ -56,7 +57,10 @@ def spconv(
     inputs = {name: keras.Input(array.shape[1:], dtype=array.dtype.name, name=name) for name, array in example.items()}
     widths = [filters * (depth + 1) for depth in range(len(batches.rows))]
     gathered = max(example[f"submanifold_{t}"].size * width for t, width in enumerate(widths))
-    block_rows = BLOCK_ROWS if gathered > SMALL_GATHER else None
+    if block_rows == "auto":
+        block_rows = BLOCK_ROWS if gathered > SMALL_GATHER else None
+    elif block_rows is not None:
+        require_integer("model.block_rows", block_rows, 1)
     block: dict[str, Any] = {
         "convolutions": convolutions,
         "residual": residual,

@@ -1,5 +1,4 @@
 import keras
-import numpy as np
 import pytest
 from keras import ops
 
@@ -32,6 +31,11 @@ def differentiate():
 
             output, pull_back = jax.vjp(forward, *values)
             gradients = pull_back(incoming)
+        elif keras.backend.backend() == "torch":
+            import torch
+
+            output = forward(*(value.requires_grad_() for value in values))
+            gradients = torch.autograd.grad(output, values, torch.tensor(incoming))
         else:
             import tensorflow as tf
 
@@ -39,6 +43,6 @@ def differentiate():
                 tape.watch(values)
                 output = forward(*values)
             gradients = tape.gradient(output, values, tf.constant(incoming))
-        return [np.asarray(value, np.float32) for value in (output, *gradients)]
+        return [ops.convert_to_numpy(ops.cast(value, "float32")) for value in (output, *gradients)]
 
     return run

@@ -64,12 +64,15 @@ class Spconv:
     momentum: float
     class_balance: float
     focal_gamma: float
+    block_rows: Any = "auto"
 
     def __post_init__(self) -> None:
         require_integer("model.filters", self.filters, 1)
         require_integer("model.convolutions", self.convolutions, 1)
         require_number("model.momentum", self.momentum, below=1)
         require_number("model.focal_gamma", self.focal_gamma)
+        if self.block_rows not in ("auto", None):
+            require_integer("model.block_rows", self.block_rows, 1)
         if not 0 <= self.class_balance <= 1:
             raise MpexpError(f"model.class_balance={self.class_balance!r} is not valid. Give a number from 0 to 1.")
 

@@ -10,6 +10,7 @@ from mpexp.calibration.trials import Plan
 from mpexp.errors import MpexpError
 from mpexp.settings import (
     BACKENDS,
+    CALIBRATION_OF_FLOAT8,
     DEVICES,
     SCAN_OF_FLOAT32,
     TASKS,
@@ -30,14 +31,16 @@ class PolicyConfig:
     name: str
     loss_scale: Any
     keep_float32: Any
+    keep_bfloat16: Any = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        if not isinstance(self.keep_float32, str | list):
-            raise MpexpError(f"policy.keep_float32={self.keep_float32!r} is not valid. Give a list of layer paths.")
+        for key in ("keep_float32", "keep_bfloat16"):
+            if not isinstance(pins := getattr(self, key), str | list):
+                raise MpexpError(f"policy.{key}={pins!r} is not valid. Give a list of layer paths.")
         self.policy()
 
     def policy(self) -> Policy:
-        return Policy(self.name, self.loss_scale, self.keep_float32)
+        return Policy(self.name, self.loss_scale, self.keep_float32, self.keep_bfloat16)
 
 
 @dataclass
@@ -141,6 +144,7 @@ class Config:
     rank: RankConfig = field(default_factory=RankConfig)
     monitor: MonitorConfig = field(default_factory=MonitorConfig)
     incident: str | None = None
+    memory: bool = False
 
     def __post_init__(self) -> None:
         require_choice("task", self.task, TASKS)
@@ -175,6 +179,8 @@ class Config:
     def _require_calibration(self) -> None:
         if self.operator is None:
             raise MpexpError(f"task=calibrate needs operator=NAME. Choose from: {', '.join(OPERATORS)}.")
+        if self.policy.name == "float8":
+            raise MpexpError(CALIBRATION_OF_FLOAT8)
         if self.repair or self.policy.keep_float32 or self.policy.loss_scale != "auto":
             raise MpexpError(
                 "task=calibrate runs one layer and trains nothing, so it takes no repair, policy.keep_float32 or "

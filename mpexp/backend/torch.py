@@ -1,0 +1,288 @@
+"""The PyTorch backend. It runs eagerly, and its tensors change in place."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import keras
+import numpy as np
+import torch
+from keras import ops
+from torch.utils.flop_counter import flop_registry
+
+from mpexp.backend.probes import Probes
+from mpexp.backend.protocol import Around, Backend, Function, Gpu, GradientTap, Memory, Operation, Stepper
+from mpexp.backend.torch_taps import ListStepper, OptimizerTap, Primitives, array_of, name_of, operands_of, probed
+from mpexp.errors import MpexpError
+from mpexp.keras_support import internals
+from mpexp.keras_support.tensors import dtype_of, keep_mask
+from mpexp.parts.sources import stack_lines, telling_line
+from mpexp.settings import Execution
+
+PRECISIONS = {
+    "matmul": torch.backends.cuda.matmul,
+    "conv2d": torch.backends.cudnn.conv,
+    "rnn": torch.backends.cudnn.rnn,
+}
+"""What holds the setting of TensorFloat-32, for each kind of product."""
+
+
+class TorchBackend:
+    version: str = str(torch.__version__)
+    executions: tuple[Execution, ...] = (Execution.EAGER,)
+    gpu_fix = 'Replace a CPU build of PyTorch with pip install ".[torch-gpu]", and check CUDA_VISIBLE_DEVICES.'
+    tensor_float32_off = "torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False"
+    accumulates_in_half = False
+    analyses_freely = False
+    splits_evenly = False
+
+    def first_gpu(self) -> Gpu | None:
+        if not torch.cuda.is_available():
+            return None
+        return torch.cuda.get_device_name(), torch.cuda.get_device_capability()
+
+    @contextmanager
+    def running_on(self, kind: str) -> Iterator[set[str]]:
+        with (
+            keras.device("cuda" if kind == "gpu" else "cpu"),
+            internals.replaced(keras.layers.TorchModuleWrapper, "call", _following_scopes),
+            internals.replaced(torch.nn.functional, "binary_cross_entropy", _passing_nan),
+        ):
+            yield set()
+
+    def uses_tensor_float32(self) -> bool:
+        return any(owner.fp32_precision == "tf32" for owner in PRECISIONS.values())
+
+    @contextmanager
+    def exact_float32(self) -> Iterator[None]:
+        loose = [owner for owner in PRECISIONS.values() if owner.fp32_precision == "tf32" and torch.cuda.is_available()]
+        for owner in loose:
+            owner.fp32_precision = "ieee"
+        try:
+            yield
+        finally:
+            for owner in loose:
+                owner.fp32_precision = "tf32"
+
+    def imitated_tensor_float32(self) -> AbstractContextManager[Any]:
+        kinds = {kind for kind, owner in PRECISIONS.items() if owner.fp32_precision == "tf32"}
+
+        def run(primitive: Any, args: tuple, kwargs: dict) -> Any:
+            if name_of(primitive).replace("convolutionbackward", "conv2d") in kinds:
+                args = tuple(_ten_bits(one) if getattr(one, "ndim", 0) > 1 else one for one in args)  # Not a bias.
+            return primitive(*args, **kwargs)
+
+        return Primitives(run)
+
+    def preserved_seed(self) -> AbstractContextManager[None]:
+        return torch.random.fork_rng(devices=_gpus())
+
+    def reseed(self, seed: int) -> None:
+        torch.default_generator.manual_seed(seed)
+        if torch.cuda.is_available():
+            torch.cuda.manual_seed(seed)
+
+    def stream_state(self) -> np.ndarray:
+        """The CPU's, and then the GPU's."""
+        return torch.cat([torch.get_rng_state(), *[torch.cuda.get_rng_state() for _ in _gpus()]]).numpy()
+
+    def restore_stream(self, state: np.ndarray) -> None:
+        size = len(torch.get_rng_state())
+        torch.set_rng_state(torch.tensor(state[:size]))
+        if _gpus() and len(state) > size:
+            torch.cuda.set_rng_state(torch.tensor(state[size:]))
+
+    def take_memory(self) -> Memory | None:
+        memory = Memory(torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated())
+        torch.cuda.reset_peak_memory_stats()
+        return memory
+
+    def allow_float64(self) -> AbstractContextManager[None]:
+        return internals.explicit_float64()
+
+    def is_concrete(self, tensor: Any) -> bool:
+        return isinstance(tensor, torch.Tensor) and not tensor.is_meta
+
+    def as_tensor(self, value: Any) -> Any:
+        return value.to_dense() if value.is_sparse else value
+
+    def as_array(self, tensor: Any) -> np.ndarray:
+        return array_of(tensor)
+
+    def shared(self, array: np.ndarray) -> Any:
+        return ops.convert_to_tensor(array.copy(), array.dtype.name)
+
+    def protector(self) -> Function:
+        copies: dict[tuple[int, int, bool], tuple[Any, Any]] = {}
+
+        def protect(leaf: Any) -> Any:
+            if not isinstance(leaf, torch.Tensor):
+                return leaf
+            if (key := (id(leaf), leaf._version, internals.get_mask(leaf) is None)) not in copies:
+                copies[key] = leaf, keep_mask(leaf, leaf.clone())  # Holding the original keeps its id taken.
+            return copies[key][1]
+
+        return protect
+
+    def differentiate(self, function: Callable[[list], tuple], primals: list) -> tuple[Any, list]:
+        primals = [primal.detach().requires_grad_() for primal in primals]
+        with torch.enable_grad():
+            scalar, extra = function(primals)
+        if not primals or not getattr(scalar, "requires_grad", False):
+            return extra, list(map(torch.zeros_like, primals))
+        # A layer may read a tensor of an earlier pass, whose graph a later replay needs again.
+        return extra, list(
+            map(self.as_tensor, torch.autograd.grad(scalar, primals, None, True, materialize_grads=True))
+        )
+
+    def operations(self, function: Callable[[], Any], most: int) -> list[Operation]:
+        seen: list[Operation] = []
+        callers = set(stack_lines())
+        forward: dict[int, str | None] = {}
+
+        def note(primitive: Any, args: tuple, kwargs: dict) -> Any:
+            if len(seen) >= most or primitive.is_view:
+                return primitive(*args, **kwargs)
+            inputs, outputs = _numbers(operands_of(primitive, args)), primitive(*args, **kwargs)
+            lines, node = stack_lines(), torch._C._current_autograd_node()
+            source = forward.get(node._sequence_nr()) if node else telling_line(lines, callers)
+            # Autograd numbers an operation's node just before it gets here.
+            forward.setdefault(torch.autograd._get_sequence_nr() - 1, source)
+            in_layer = node is not None or internals.passes_through_layer(lines, callers)
+            seen.append(Operation(name_of(primitive), inputs, _numbers([outputs]), source, in_layer))
+            return outputs
+
+        with Primitives(note):
+            function()
+        return seen
+
+    def multiply_adds(self, function: Callable[[], Any]) -> Counter[str]:
+        counts: Counter[str] = Counter()
+
+        def note(primitive: Any, args: tuple, kwargs: dict) -> Any:
+            outputs = primitive(*args, **kwargs)
+            if count := _multiply_adds(primitive, args, kwargs, outputs):
+                counts[dtype_of(args[0])] += count
+            return outputs
+
+        # On "cpu" alone, Keras widens the operands of a float16 product, which rounds alike.
+        with Primitives(note), keras.device("cpu:0") if internals.torch_device() == "cpu" else nullcontext():
+            function()
+        return counts
+
+    def compiled_memory(self, model: keras.Model, train_step: Function, batch: tuple) -> int | None:
+        """None, because nothing is compiled."""
+        return None
+
+    def lacks_kernel(self, error: BaseException) -> bool:
+        """Never: there is no other way to run."""
+        return False
+
+    def compiled(self, function: Function) -> Function:
+        return function
+
+    def unfused(self, function: Function, sums_as_xla: bool = True) -> Function:
+        return function
+
+    def mapped(self, function: Callable[..., list], execution: Execution) -> Callable[..., list]:
+        def loop(*arrays: np.ndarray) -> list:
+            rows = [function(*row) for row in zip(*map(self.shared, arrays), strict=True)]
+            return [self.as_array(torch.stack(results)) for results in zip(*rows, strict=True)]
+
+        return loop
+
+    def feed(self, model: keras.Model, batches: keras.utils.PyDataset) -> Any:
+        # A layer may change its input in place.
+        return internals.DirectFeed(batches, lambda array: ops.convert_to_tensor(array).clone())
+
+    def reshuffling(self, arrays: Any, batch_size: int, seed: int) -> None:
+        return None
+
+    def fresh_logs(self, model: keras.Model, train_step: Function) -> Function:
+        def step(data: Any) -> Any:
+            model.reset_metrics()
+            return train_step(data)
+
+        return step
+
+    def eager_train_step(self, model: keras.Model, batch: tuple) -> dict[str, Any]:
+        return model.train_step(batch)
+
+    def eager_predict_step(self, model: keras.Model, data: Any) -> Any:
+        return model.predict_step(data)
+
+    def tap_gradients(self, model: keras.Model, tiny: float | None = None) -> GradientTap:
+        return OptimizerTap(model, tiny)
+
+    def probed(self, model: keras.Model, train_step: Function, probes: Probes) -> Function:
+        return probed(train_step, probes)
+
+    def step_by_step(self, model: keras.Model, make: Callable[[], None], around: Around) -> Stepper:
+        return ListStepper(model, make, around)
+
+    def on_every_device(self, kind: str) -> AbstractContextManager[int]:
+        if kind == "gpu" and torch.cuda.device_count() > 1:
+            raise MpexpError("train.distribute needs backend=tensorflow or jax: PyTorch takes a process for each GPU.")
+        return nullcontext(1)
+
+    def on_one_device(self) -> AbstractContextManager[None]:
+        return internals.without_distribution()
+
+
+BACKEND: Backend = TorchBackend()
+
+
+def _gpus() -> list[int]:
+    return [torch.cuda.current_device()] if torch.cuda.is_available() else []
+
+
+def _following_scopes(call: Function) -> Function:
+    """A wrapped module reads its own tensors, and so would neither see a replay's weights nor spare its buffers."""
+
+    def in_scope(layer: Any, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
+        if not internals.in_stateless_scope():
+            return call(layer, *args, training=training, **kwargs)
+        given = internals.scoped_values(layer)
+        weights = {name: given[id(weight)] for name, weight in layer.module.named_parameters()}
+        buffers = {name: buffer.clone() for name, buffer in layer.module.named_buffers()}
+        layer.train(training is not False)
+        return torch.func.functional_call(layer.module, weights | buffers, args, kwargs)
+
+    return in_scope
+
+
+def _passing_nan(loss: Function) -> Function:
+    """It raises on a NaN, and on a GPU ends the process, which would hide the layer that made the NaN."""
+
+    def tolerant(shares: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return loss(shares.nan_to_num(0.5), *args, **kwargs) + (shares * 0).sum()
+
+    return tolerant
+
+
+def _ten_bits(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.dtype != torch.float32:
+        return tensor
+    return torch.where(tensor.isfinite(), ((tensor.view(torch.int32) + 0x1000) & -0x2000).view(torch.float32), tensor)
+
+
+def _multiply_adds(primitive: Any, args: tuple, kwargs: dict, outputs: Any) -> int:
+    if formula := flop_registry.get(primitive.overloadpacket):
+        return formula(*args, **kwargs, out_val=outputs) // 2
+    if name_of(primitive) == "scaleddotproductflashattentionforcpu":
+        query, key, value = args[:3]
+        return math.prod(query.shape[:-1]) * key.shape[-2] * (query.shape[-1] + value.shape[-1])
+    return 0
+
+
+def _numbers(values: list[Any]) -> list[np.ndarray]:
+    """Copies, in their own dtype."""
+    arrays = []
+    for leaf in keras.tree.flatten(values):
+        if isinstance(leaf, torch.Tensor) and not leaf.is_meta and not leaf.is_complex() and leaf.dtype != torch.bool:
+            arrays.append(array_of(leaf))
+        elif type(leaf) in (int, float):
+            arrays.append(np.asarray(leaf))
+    return arrays

@@ -1,0 +1,50 @@
+"""Keras's float8 training: which layers take it, and the scales that they keep."""
+
+import keras
+
+from mpexp.errors import ModelError
+from mpexp.keras_support import internals
+from mpexp.keras_support.paths import layer_paths
+
+TENSORS = ("inputs", "kernel", "outputs_grad")
+"""Each has a scale, which follows the largest magnitude in its history."""
+SCALE_NAMES = tuple(f"{tensor}_{part}" for tensor in TENSORS for part in ("scale", "amax_history"))
+
+
+def is_float8(layer: keras.Layer) -> bool:
+    return layer.dtype_policy.name.startswith("float8_from_") and isinstance(layer, _KINDS)
+
+
+def takes_float8(layer: keras.Layer) -> bool:
+    """A subclass does not: Keras would go round its `call`."""
+    return type(layer) in _KINDS and not layer.lora_enabled and layer.dtype_policy.name == "mixed_bfloat16"
+
+
+def quantized_layers(model: keras.Layer) -> dict[str, keras.Layer]:
+    return {path: layer for path, layer in layer_paths(model).items() if is_float8(layer)}
+
+
+def scale_paths(model: keras.Layer) -> dict[str, keras.Variable]:
+    layers = quantized_layers(model).items()
+    return {f"{path}/{name}": getattr(layer, name) for path, layer in layers for name in SCALE_NAMES}
+
+
+def dequantize(layer: keras.Layer) -> None:
+    """Float8 leaves the kernel as it is, so nothing is lost."""
+    internals.forget_quantization(layer, [getattr(layer, name) for name in SCALE_NAMES])
+    layer.dtype_policy = layer.dtype_policy.name.removeprefix("float8_from_")
+
+
+def compute_name(layer: keras.Layer) -> str:
+    return "float8" if is_float8(layer) else layer.compute_dtype
+
+
+def require_quantized(model: keras.Model) -> None:
+    if not quantized_layers(model):
+        raise ModelError(
+            "The model has no layer that float8 reaches. Keras quantizes only Dense and EinsumDense (so also "
+            "attention), and neither a subclass, nor one with LoRA or a dtype= of its own. Use policy=mixed_bfloat16."
+        )
+
+
+_KINDS = (keras.layers.Dense, keras.layers.EinsumDense)
