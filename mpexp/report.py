@@ -176,7 +176,7 @@ class Report:
             lines.append(f"{share_text(share)} of the multiply-adds run in {precision_name(self.policy)}.")
         for one in self.cost.misfits:
             lines.append(
-                f"{one.where} does {share_text(one.share)} of them from {one.sizes[0]} channels to {one.sizes[1]}, "
+                f"{one.where} does {share_text(one.share)} of them with {one.sizes[0]} x {one.sizes[1]} channels, "
                 f"and tensor cores want multiples of {one.multiple}."
             )
         if self.cost.casts:

@@ -1,9 +1,9 @@
 """Runs an audit, a scan, the seven smoke checks and TensorFlow's `enable_check_numerics` on scripts/faults.
 
-    python scripts/benchmark_faults.py [--tools mpexp,smoke] [--verbose] [core | extra | more | NAME ...]
+    python scripts/benchmark_faults.py [--tools mpexp,smoke] [--verbose] [core | extra | more | float8 | NAME ...]
     python scripts/benchmark_faults.py --gate
 
-Set KERAS_BACKEND=jax for the other backend. Exits 1 if mpexp misses or misplaces a fault, raises a false alarm, or
+Set KERAS_BACKEND for another backend. Exits 1 if mpexp misses or misplaces a fault, raises a false alarm, or
 confirms no repair where there is one. `--gate` is CI's share: mpexp alone, on every case under TensorFlow. It repairs
 only the cases whose `gate` in truth.json lists "repair", and another backend runs only those that list its name.
 """

@@ -9,7 +9,8 @@ import keras
 from mpexp.data import synthetic
 from mpexp.data.clouds.scenes import scenes
 from mpexp.models.cnn import cnn
-from mpexp.models.recurrent import lstm
+from mpexp.models.mlp import mlp
+from mpexp.models.recurrent import gru, lstm
 from mpexp.models.spconv.network import spconv
 from mpexp.models.transformer import transformer
 
@@ -18,6 +19,8 @@ MODELS = {
     "cnn": (cnn, synthetic.images),
     "lstm": (lstm, synthetic.sequences),
     "transformer": (transformer, synthetic.sequences),
+    "gru": (gru, synthetic.sequences),
+    "mlp": (mlp, synthetic.vectors),
 }
 
 

@@ -1,83 +1,231 @@
-"""Checks a GPU end to end: placement, then the verdict, step time and peak memory of each policy.
+"""Checks mpexp on a GPU within ten minutes, and prints one Markdown table for docs/hardware.md.
 
-    python scripts/check_gpu.py [--device cpu] [MODEL ...]
+    KERAS_BACKEND=jax python scripts/check_gpu.py [--minutes 10] [--device cpu] [MODEL ...]
 
-Each model must pass under each policy, and the fault in examples/rms_norm.py must be found. Exits 1 otherwise.
-`--device cpu` rehearses the same steps without a GPU.
+It times each built-in model under each policy and under the monitor, and the sparse convolution at each block size. The
+timings take turns, with the device otherwise idle. Then it audits those models and the fault cases, several at a time.
+It exits 1 if a verdict is wrong, or the time ran out. `--device cpu` rehearses the same steps without a GPU.
 """
 
 import argparse
+import io
+import json
+import multiprocessing
 import os
-import runpy
+import statistics
 import sys
-from pathlib import Path
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from functools import partial
+from multiprocessing.pool import AsyncResult
+from typing import Any
 
+# Several processes share the device.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
+import benchmark_faults
 import keras
+import numpy as np
 from built_in import MODELS, built_in
-from rich.console import Console
-from rich.table import Table
 
 import mpexp
 from mpexp import backend
+from mpexp.data.clouds.tables import neighbours
+from mpexp.keras_support.float8 import quantized_layers
+from mpexp.models.spconv import SubmanifoldSpConv3DLayer
+from mpexp.training.batches import read_epoch
 
-POLICIES = ("float32", "mixed_float16", "mixed_bfloat16")
+POLICIES = ("float32", "mixed_float16", "mixed_bfloat16", "float8")
+WATCHED = {"the monitor": {}, "the monitor with headroom and incidents": {"headroom": True}}
+MONITORED = ("cnn", "transformer")
+BLOCKS, CELLS, CHANNELS = (1024, 8192, 65536, None), 100_000, 32
+TIMED_STEPS, TURNS = 16, 5
+COLUMNS = ("Subject", "Setting", "Result", "Step", "Of the first", "Memory, of float32's")
+LATE = "NOT RUN: out of time"
+
+Row = dict[str, str]
+Step = Callable[[], float]
+"""Trains a little, and gives the seconds of a step."""
 
 
-def placed_on(device: backend.Device) -> str:
-    """Where a layer's weight and output really live during an audit."""
-    with backend.active().running_on(device.kind):
-        layer = keras.layers.Dense(2)
-        output = layer(keras.ops.ones((2, 2)))
-    return " ".join(
-        sorted({str(getattr(tensor.device, "platform", tensor.device)) for tensor in (layer.kernel.value, output)})
-    )
+class Stopwatch(keras.callbacks.Callback):
+    """Starts after the first step, which may compile."""
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        if batch == 0:
+            float(logs["loss"])
+            self.start = time.perf_counter()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self.seconds = (time.perf_counter() - self.start) / (TIMED_STEPS - 1)
 
 
-def row(name: str, report: mpexp.Report) -> list[str]:
-    metrics = report.metrics.get("candidate", {})
-    step, memory = metrics.get("step_seconds"), metrics.get("peak_memory_bytes")
+def fitting(model: keras.Model, batch: tuple, *callbacks: keras.callbacks.Callback) -> Step:
+    def step() -> float:
+        batches, watch = (batch for _ in range(TIMED_STEPS)), Stopwatch()
+        model.fit(batches, steps_per_epoch=TIMED_STEPS, shuffle=False, verbose=0, callbacks=[*callbacks, watch])
+        return watch.seconds
+
+    return step
+
+
+def model_steps(name: str) -> dict[str, Step]:
+    """As a user's own `fit` runs it, so with TensorFloat-32 as the backend has it."""
+    build, data = built_in(name)
+    batch, models = read_epoch(data, 32, 0).batches[0], {one: mpexp.build_model(build, one) for one in POLICIES}
+    return {one: fitting(model, batch) for one, model in models.items() if one != "float8" or quantized_layers(model)}
+
+
+def monitor_steps(name: str) -> dict[str, Step]:
+    build, data = built_in(name)
+    batch, folder = read_epoch(data, 32, 0).batches[0], tempfile.gettempdir()
+    steps = {"mixed_float16": fitting(mpexp.build_model(build), batch)}
+    for setting, options in WATCHED.items():
+        monitor = mpexp.PrecisionMonitor(**options, incident_dir=folder if options else None)
+        steps[setting] = fitting(mpexp.build_model(build), batch, monitor)
+    return steps
+
+
+def block_steps(cells: int) -> dict[str, Step]:
+    """Forward and backward, on a slab of which half the cells are active."""
+    rng, side = np.random.default_rng(0), round((cells / 4) ** 0.5) + 1
+    chosen = np.sort(rng.choice(side * side * 8, cells, replace=False))
+    table = neighbours(np.column_stack(np.unravel_index(chosen, (side, side, 8))))
+    features = rng.normal(size=(1 + cells, CHANNELS)).astype("float16")
+    given = [keras.ops.convert_to_tensor(array) for array in (features, table)]
+
+    def timing(block_rows: int | None) -> Step:
+        layer = SubmanifoldSpConv3DLayer(CHANNELS, block_rows=block_rows, dtype="mixed_float16")
+        layer.build([features.shape, table.shape])
+
+        def gradients(features: Any, table: Any, kernel: Any) -> list[Any]:
+            def total(primals: list[Any]) -> tuple[Any, None]:
+                output = layer.stateless_call(primals[1:], [], [primals[0], table])[0]
+                return keras.ops.mean(keras.ops.square(keras.ops.cast(output, "float32"))), None
+
+            return backend.active().differentiate(total, [features, kernel])[1]
+
+        compiled, kernel = backend.active().compiled(gradients), backend.active().as_tensor(layer.kernel.value)
+
+        def step() -> float:
+            start = time.perf_counter()
+            backend.active().as_array(compiled(*given, kernel)[1])
+            return time.perf_counter() - start
+
+        return step
+
+    return {f"block_rows={rows}": timing(rows) for rows in BLOCKS}
+
+
+def timed(subject: str, make: Callable[[], dict[str, Step]], ready: Any, turn: Any) -> list[Row]:
+    """Compiles beside the other processes, waits for them all, and then has the device to itself."""
+    try:
+        steps = make()
+        for step in steps.values():
+            step()
+    finally:
+        ready.wait()
+    with turn:
+        # A monitor compiles again in each `fit`.
+        turns = [[step() for step in steps.values()] for _ in range(1 if make.func is monitor_steps else TURNS)]
+    seconds = list(map(statistics.median, zip(*turns, strict=True)))
     return [
-        name,
-        report.policy,
-        report.verdict + "".join(f" at {culprit.where}" for culprit in report.culprits[:1]),
-        report.execution or "",
-        f"{step * 1e3:.2f} ms" if step else "",
-        f"{step / report.metrics['baseline']['step_seconds']:.2f}x" if step else "",
-        f"{memory / 2**20:.0f} MiB" if memory else "not reported",
+        dict(zip(COLUMNS, (subject, setting, "", f"{own * 1e3:.3g} ms", f"{own / seconds[0]:.2f}x"), strict=False))
+        for setting, own in zip(steps, seconds, strict=True)
     ]
+
+
+def audited(name: str, policy: str) -> list[Row]:
+    report = mpexp.audit(*built_in(name), policy)
+    row = {"Subject": name, "Setting": policy, "Result": "passes" if report.passed else f"WRONG: {report!r}"}
+    own, exact = (report.metrics.get(side, {}) for side in ("candidate", "baseline"))
+    for key, kind in ("compiled_memory_bytes", "compiled"), ("peak_memory_bytes", "peak"):
+        if own.get(key) and exact.get(key):
+            row[COLUMNS[-1]] = f"{own[key] / 2**20:.1f} MiB {kind}, {own[key] / exact[key]:.2f}x"
+    return [row]
+
+
+def fault_case(case: dict[str, Any]) -> list[Row]:
+    totals: Counter[str] = Counter()
+    options = argparse.Namespace(cases=benchmark_faults.FOLDER, gate=True, verbose=False)
+    with redirect_stdout(io.StringIO()) as detail:
+        words = benchmark_faults.score("mpexp", case, totals, options)
+    print(detail.getvalue(), end="", file=sys.stderr)
+    return [{"Subject": case["name"], "Setting": case["policy"], "Result": "WRONG: " * totals["wrong"] + words}]
+
+
+def placement(kind: str) -> str:
+    """Where a layer's weight and output really live during an audit."""
+    with backend.active().running_on(kind):
+        layer = keras.layers.Dense(2)
+        tensors = layer(keras.ops.ones((2, 2))), layer.kernel.value
+    names = {str(getattr(one.device, "platform", one.device)).lower().replace("cuda", "gpu") for one in tensors}
+    return f"on the {kind}" if all(kind in name for name in names) else f"WRONG: on {', '.join(sorted(names))}"
+
+
+def collected(jobs: dict[tuple[str, str], AsyncResult], deadline: float) -> list[Row]:
+    rows = []
+    for (subject, setting), job in jobs.items():
+        try:
+            rows += job.get(max(deadline - time.monotonic(), 0))
+        except Exception as error:
+            result = LATE if isinstance(error, multiprocessing.TimeoutError) else f"WRONG: raised {error!r:.200}"
+            rows.append({"Subject": subject, "Setting": setting, "Result": result})
+    return rows
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="*", default=list(MODELS))
     parser.add_argument("--device", choices=["gpu", "cpu"], default="gpu")
+    parser.add_argument("--minutes", type=float, default=10)
+    parser.add_argument("--faults", default="core,float8", help="sets or names of scripts/faults")
+    parser.add_argument("--cells", type=int, default=CELLS, help="of the sparse convolution")
     args = parser.parse_args()
+    # The margin is for starting and for ending the processes.
+    start, seconds = time.monotonic(), 0.95 * 60 * args.minutes
     if unknown := set(args.models) - set(MODELS):
         parser.error(f"no such model: {', '.join(sorted(unknown))}. Choose from: {', '.join(MODELS)}")
+    if args.device == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     try:
         device = backend.select_device(args.device)
     except mpexp.MpexpError as error:
         sys.exit(str(error))
-    place = placed_on(device)
-    print(f"{device.name}, {backend.versions()}. Tensors live on {place}.")
-    problems = [f"Tensors are not on the {device.kind}."] * any(
-        device.kind not in part.lower() for part in place.split()
-    )
-    table = Table("Model", "Policy", "Verdict", "Mode", "Step", "Of float32", "Peak memory")
-    for name in args.models:
-        for policy in POLICIES:
-            report = mpexp.audit(*built_in(name), policy, device=args.device)
-            table.add_row(*row(name, report))
-            problems += [f"{name} is healthy, but:\n{report}"] * (not report.passed)
-    example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "rms_norm.py"))
-    report = mpexp.audit(example["build"], example["data"](), "mixed_float16", device=args.device)
-    table.add_row(*row("rms_norm", report))
-    problems += [f"The fault in norm was not named:\n{report}"] * ([one.where for one in report.culprits] != ["norm"])
-    Console(markup=False, width=120).print(table)
-    print(*filter(None, map(device.slow_path, ("float16", "bfloat16"))), *problems or ["All as expected."], sep="\n")
-    return int(bool(problems))
+    rows, spawn = [{"Subject": "tensors", "Result": placement(device.kind)}], multiprocessing.get_context("spawn")
+
+    timings = {name: partial(model_steps, name) for name in args.models}
+    timings |= {f"{name}, watched": partial(monitor_steps, name) for name in args.models if name in MONITORED}
+    timings[f"submanifold convolution, {args.cells:,} cells"] = partial(block_steps, args.cells)
+    with spawn.Manager() as manager, spawn.Pool(len(timings)) as pool:
+        shared = manager.Barrier(len(timings)), manager.Lock()
+        jobs = {(name, "timing"): pool.apply_async(timed, (name, make, *shared)) for name, make in timings.items()}
+        rows += collected(jobs, start + seconds / 2)
+
+    cases = json.loads((benchmark_faults.FOLDER / "truth.json").read_text())
+    cases = [case for case in cases if {case["set"], case["name"]} & set(args.faults.split(","))]
+    cases = [case for case in cases if keras.backend.backend() in case.get("backends", [keras.backend.backend()])]
+    quantized = {name for name in args.models if quantized_layers(mpexp.build_model(built_in(name)[0], "float8"))}
+    audits = [(name, one) for name in args.models for one in POLICIES[1:] if one != "float8" or name in quantized]
+    with spawn.Pool(max((os.cpu_count() or 1) * 3 // 4, 2)) as pool:
+        jobs = {audit: pool.apply_async(audited, audit) for audit in audits}
+        jobs |= {(case["name"], case["policy"]): pool.apply_async(fault_case, (case,)) for case in cases}
+        rows += collected(jobs, start + seconds)
+
+    table: dict[tuple[str, str], Row] = {}
+    for row in rows:
+        table.setdefault((row["Subject"], row.get("Setting", "")), {}).update(row)
+    versions = ", ".join(map(" ".join, backend.versions().items()))
+    print(f"{device.name}, {versions}, TensorFloat-32 {'on' if device.tensor_float32 else 'off'}.", end=" ")
+    print(f"It took {time.monotonic() - start:.0f} s.\n\n| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|")
+    for row in table.values():
+        print("|", " | ".join(" ".join(row.get(column, "").split()) for column in COLUMNS), "|")
+    return int(any(row.get("Result", "").startswith(("WRONG", LATE)) for row in table.values()))
 
 
 if __name__ == "__main__":

@@ -49,5 +49,5 @@ def test_the_compilers_memory_holds_the_weights_and_grows_with_the_batch(report)
 
 def test_it_is_said_beside_the_verdict_and_stored(report):
     for text in (str(report), report_markdown(report), report._repr_html_()):
-        assert "Is it worth it?" in text and "from 64 channels to 100" in text and "A step takes" in text
+        assert "Is it worth it?" in text and "with 64 x 100 channels" in text and "A step takes" in text
     assert Outcome.from_json(Outcome("audit", "name", report, {}).to_json()).report.cost == report.cost

@@ -19,6 +19,10 @@ def coverage_of(evidence: Evidence, reference: Runner, needs: Needs) -> Coverage
         evidence = evidence.without("predict_step", STOPPED if needs.predictions else UNASKED)
     if evidence.is_scan:
         evidence = evidence.without(TRAINING, "A scan runs no loss, metric, gradient or update. An audit does.")
+        if evidence.quantized:
+            evidence = evidence.without(
+                "float8 scales", "Those not yet learnt were set to what these rows would teach."
+            )
     else:
         evidence = _without_steps(evidence, reference, needs)
     if reference.prefers_compiled and Execution.XLA not in backend.active().executions:

@@ -1,6 +1,9 @@
 """Gathers the evidence that depends on the device: TensorFloat-32, cuDNN and memory."""
 
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
+from typing import Any
 
 import keras
 import numpy as np
@@ -11,7 +14,9 @@ from mpexp.evidence import FLOOR_FACTOR, Evidence
 from mpexp.keras_support import internals
 from mpexp.keras_support.tensors import flat
 from mpexp.numerics.closeness import relative_error
+from mpexp.numerics.formats import HALF
 from mpexp.replay.capture import Capture
+from mpexp.replay.crashes import definition_of
 from mpexp.replay.scales import with_scales
 from mpexp.replay.snapshots import trained_state
 from mpexp.training.paired import PairedTrainer
@@ -34,8 +39,14 @@ def with_tensor_float32(evidence: Evidence, trainer: PairedTrainer, candidate: R
         capture = Capture(runner, batch, not evidence.is_scan)
         return np.r_[capture.loss, flat(capture.outputs)]
 
+    def imitating(layer: keras.Layer, call: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
+        # JAX compiles each operation again under it, so it is spared a library's half-precision layers.
+        plain = layer.compute_dtype in HALF and definition_of(layer) is None
+        with nullcontext() if plain else trainer.device.arithmetic(True)():
+            return call(*args, **kwargs)
+
     exact, own = results(trainer.reference), results(candidate)
-    with internals.replaced(candidate, "arithmetic", lambda _: trainer.device.arithmetic(True)):
+    with internals.intercepting_calls(imitating):
         imitated = results(candidate)
     # The loss and the outputs are judged apart. A single number may be close by luck, so it gets a floor.
     errors = [[relative_error(exact[part], side[part]) for side in (own, imitated)] for part in (np.s_[:1], np.s_[1:])]

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import keras
 import numpy as np
 from keras import ops
 
@@ -16,6 +17,7 @@ from mpexp.replay.stage import Result
 
 FLUSHED, SATURATED = "flushed to zero", "saturation"
 SCALED = "Float8 scales it as a whole"
+NOT_TOLD = "because the layer is not told that it trains (give the model's call a training argument)"
 
 
 def float8_loss(pair: StagePair, result: Result) -> tuple[Float8Loss, Mechanism]:
@@ -57,7 +59,7 @@ def float8_loss(pair: StagePair, result: Result) -> tuple[Float8Loss, Mechanism]
         return loss, digits
     alone = {"input": run(kept["input"], operands["kernel"]), "kernel": run(operands["input"], kept["kernel"])}
     name = max(alone, key=lambda name: relative_error(exact[used], alone[name][used]))
-    return loss, _mechanism(name, operands[name], scales[name], layer.inputs_scale.trainable)
+    return loss, _mechanism(name, operands[name], scales[name], _origin(layer))
 
 
 def within_range(values: np.ndarray, scale: float) -> np.ndarray:
@@ -68,10 +70,9 @@ def within_range(values: np.ndarray, scale: float) -> np.ndarray:
     return np.where(inside, values, scale * np.round(scaled / step) * step)
 
 
-def _mechanism(name: str, values: np.ndarray, scale: float, follows: bool) -> Mechanism:
+def _mechanism(name: str, values: np.ndarray, scale: float, origin: str) -> Mechanism:
     format_, sizes = format_of(E4M3), np.abs(values[values != 0])
     top, bottom = scale * format_.largest, scale * format_.smallest_subnormal / 2
-    origin = "by the largest value of earlier steps" if follows else "and a frozen layer's scale never leaves its start"
     if sizes.max() > top * (1 + 2 * format_.roundoff):
         detail = f"Its {name} reaches {sizes.max():.3g}. {SCALED}, {origin}, so e4m3 clips it at {top:.3g}."
         return Mechanism(SATURATED, detail)
@@ -79,6 +80,25 @@ def _mechanism(name: str, values: np.ndarray, scale: float, follows: bool) -> Me
         FLUSHED,
         f"Its {name} is mostly near {np.median(sizes):.2g}. {SCALED}, {origin}, so e4m3 reaches from {bottom:.2g} to "
         f"{top:.3g}, and {np.mean(sizes <= bottom):.0%} of its values become zero.",
+    )
+
+
+def stuck_scale(layer: keras.Layer) -> Mechanism | None:
+    """On JAX such a scale becomes zero, and everything NaN."""
+    return (
+        Mechanism("underflow", f"Its scale is 0, {NOT_TOLD}.")
+        if is_float8(layer) and not _number(layer.inputs_scale)
+        else None
+    )
+
+
+def _origin(layer: keras.Layer) -> str:
+    if not layer.inputs_scale.trainable:
+        return "and a frozen layer's scale never leaves its start"
+    return (
+        "by the largest value of earlier steps"
+        if to_array(layer.inputs_amax_history).any()
+        else f"by a scale that never moved, {NOT_TOLD}"
     )
 
 

@@ -21,7 +21,7 @@ from mpexp.numerics.closeness import relative_error
 from mpexp.replay import measures
 from mpexp.replay.capture import LOSS, MODEL
 from mpexp.replay.crashes import definition_of, summarise
-from mpexp.replay.float8 import float8_loss
+from mpexp.replay.float8 import float8_loss, stuck_scale
 from mpexp.replay.mechanisms import find_mechanism, unless_shared
 from mpexp.replay.pair import Probe, StagePair
 from mpexp.replay.shaking import NUDGE, SHAKE
@@ -84,6 +84,8 @@ def _measure(pair: StagePair, look_closer: bool = True) -> Replay:
     probe = pair.probe
     result, scale = pair.run_candidate()
     replay = _describe(pair, result)
+    if stuck := stuck_scale(pair.candidate_stage.layer):
+        return replace(replay, mechanism=stuck)
     if _holds_float8(pair) and math.isfinite(_excess(replay, probe)):
         loss, mechanism = float8_loss(pair, result)
         return replace(replay, float8=loss, mechanism=mechanism)

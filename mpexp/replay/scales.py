@@ -25,7 +25,9 @@ def with_scales(state: State, reference: Runner, candidate: Runner, batches: Ite
     layers = {
         path: layer
         for path, layer in quantized_layers(candidate.model).items()
-        if layer.inputs_scale.trainable and not (candidate.first_scales | state)[f"{path}/inputs_amax_history"].any()
+        if layer.inputs_scale.trainable
+        and f"{path}/inputs_scale" not in state
+        and not candidate.first_scales[f"{path}/inputs_amax_history"].any()
     }
     if not layers:
         return state

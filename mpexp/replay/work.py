@@ -70,13 +70,13 @@ def _sizes(layer: keras.Layer) -> tuple[int, ...]:
 
 
 def _casts(capture: Capture, policy: Policy) -> tuple[int, int]:
-    """How many tensors Keras casts on their way into or out of a pinned layer, and their values in all."""
+    """How many tensors are cast on their way into or out of a pinned layer, and their values in all."""
     layers = capture.runner.layers
     pinned = covered_by(policy.keep_float32, {path: type(layer).__name__ for path, layer in layers.items()})
     sizes = [
         math.prod(tensor.shape)
         for (path, _), call in capture.calls.items()
-        if path in layers and internals.casts_inputs(layers[path])
+        if path in layers and (internals.casts_inputs(layers[path]) or not internals.sublayers(layers[path]))
         for tensor, source in zip(floats_in((call.args, call.kwargs)), call.sources, strict=True)
         if dtype_of(tensor) != layers[path].compute_dtype and (path in pinned) != (source in pinned)
     ]

@@ -2,11 +2,13 @@
 
 import inspect
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from typing import Any
 
 import keras
 import numpy as np
 
+from mpexp import backend
 from mpexp.data.dataset import Dataset
 from mpexp.errors import ModelError
 from mpexp.keras_support import internals
@@ -85,7 +87,10 @@ class Feed:
         return self._dataset.validation_steps, "validation_steps"
 
     def _read(self, data: Any, steps: int | None, key: str) -> Epoch:
-        with preserved_random_state():
+        framework = backend.active()
+        with preserved_random_state(), ExitStack() as undo:
+            undo.callback(framework.restore_stream, framework.stream_state())
+            framework.reseed(self._training.seed)  # A DataLoader draws its order from that stream.
             return read_epoch(data, self._training.batch_size, self._training.seed, steps, key)
 
     def _hold(self, epoch: Epoch, class_weight: Any) -> None:

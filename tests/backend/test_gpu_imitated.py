@@ -112,7 +112,7 @@ def test_a_float32_tolerance_that_tensor_float32_misses_says_so():
     with mock.patch("mpexp.backend.select_device", lambda choice: AMPERE):
         dense, relu = (calibrate(name, "float32", trials=60) for name in ("dense", "relu"))
     (caution,) = [one.message for one in dense.findings if one.check == "device"]
-    assert "20 of 20 trials miss it" in caution and "device" not in statuses(relu)
+    assert "50 of 50 trials miss it" in caution and "device" not in statuses(relu)
 
 
 def test_the_peak_memory_of_a_side_leaves_out_the_other():
@@ -128,8 +128,11 @@ def test_the_peak_memory_of_a_side_leaves_out_the_other():
 
 def noisy_sums(fault):
     class Unordered(layers.Layer):
+        def build(self, shape):
+            self.order = keras.random.SeedGenerator(0)
+
         def call(self, x):
-            noise = keras.random.uniform(ops.shape(x), -1e-6, 1e-6)
+            noise = keras.random.uniform(ops.shape(x), -1e-6, 1e-6, seed=self.order)
             return ops.cast(ops.cast(x, "float32") * (1 + noise), x.dtype)
 
     energy = layers.Lambda(lambda x: ops.log1p(ops.square(x * (1e3 if fault else 1))), name="energy")
@@ -138,8 +141,12 @@ def noisy_sums(fault):
 
 @pytest.mark.parametrize("fault", [False, True])
 def test_sums_without_a_fixed_order_change_no_verdict(fault):
-    load, loads = Runner.load, iter(range(10**6))
-    with mock.patch.object(Runner, "load", lambda runner, state, seed=0: load(runner, state, next(loads))):
+    load, counts = Runner.load, iter(range(10**6))
+
+    def load_but_for_the_order(runner, state, seed=0):
+        load(runner, state | {name: np.array([next(counts), 0], "int32") for name in runner.seeds}, seed)
+
+    with mock.patch.object(Runner, "load", load_but_for_the_order):
         report = mpexp.audit(lambda: noisy_sums(fault), data(), epochs=2)
     assert (report.passed, blamed(report)) == (not fault, [("energy", "overflow")] * fault)
 

@@ -95,13 +95,26 @@ def test_layers_that_are_built_at_the_first_call_are_quantized_unless_kept():
             super().__init__()
             self.attend, self.head = layers.MultiHeadAttention(1, 4, name="attend"), layers.Dense(3, name="head")
 
-        def call(self, x):
+        def call(self, x, training=False):
             return self.head(self.attend(x[:, None], x[:, None])[:, 0])
 
     model = mpexp.build_model(lambda: compiled(Net()), "float8", ["head"], keep_bfloat16=["attend/key"])
     model.fit(*data(), verbose=0)
     assert set(quantized_layers(model)) == {"attend/query", "attend/value", "attend/attention_output"}
     assert float(model.attend.value_dense.inputs_scale) == pytest.approx(np.abs(data()[0]).max() / 448, rel=0.3)
+
+
+def test_a_model_that_never_tells_its_layers_that_they_train_is_told_so():
+    class Net(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.hidden, self.head = layers.Dense(8, name="hidden"), layers.Dense(3, dtype="float32")
+
+        def call(self, x):
+            return self.head(self.hidden(x * 5000) / 5000)
+
+    (culprit,) = mpexp.audit(lambda: compiled(Net()), data(), "float8", epochs=2).culprits
+    assert culprit.where == "hidden" and "a training argument" in culprit.message
 
 
 def test_an_incident_is_replayed_with_the_scales_of_its_run(tmp_path):

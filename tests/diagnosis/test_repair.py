@@ -9,6 +9,7 @@ from keras import layers, ops
 
 import mpexp
 from mpexp.diagnosis import halving
+from mpexp.keras_support.tensors import to_array
 from mpexp.parts.sources import telling_line
 from mpexp.settings import Policy
 from tests.small import blamed, data, line_of, stack
@@ -40,12 +41,12 @@ def test_the_advice_is_a_program_that_works_without_mpexp(repaired, tmp_path):
     exact, model = mpexp.build_model(loaded, "float32"), mpexp.build_model(loaded)
     model.set_weights(exact.get_weights())
     x = data()[0]
-    assert not np.allclose(model(x), exact(x), atol=0.02)
+    assert not np.allclose(to_array(model(x)), to_array(exact(x)), atol=0.02)
     code = "\n".join(repaired.repair.advice)
     assert "mpexp" not in code
     (tmp_path / "pasted.py").write_text(code)
     runpy.run_path(str(tmp_path / "pasted.py"), {"model": model})
-    np.testing.assert_allclose(model(x), exact(x), atol=0.02)
+    np.testing.assert_allclose(to_array(model(x)), to_array(exact(x)), atol=0.02)
 
 
 def test_code_to_paste_is_not_offered_where_it_comes_too_late():
