@@ -12,9 +12,10 @@ from mpexp.auditing.procedure import run_audit
 from mpexp.backend import Device
 from mpexp.backend.gradients import optimizers_of, slots_of
 from mpexp.checks.check import select
+from mpexp.checks.grades import LayerLimits
 from mpexp.data.dataset import Dataset, check_finite
 from mpexp.errors import DataError, ModelError
-from mpexp.evidence import Run, State
+from mpexp.evidence import Evidence, Run, State
 from mpexp.keras_support.building import Builder
 from mpexp.keras_support.float8 import SCALE_NAMES
 from mpexp.report import INCIDENT, Culprit, Finding, Repair, Report
@@ -45,7 +46,7 @@ def diagnose_incident(build: Builder, incident: Incident, device: Device, repair
         for name, array in by_name(batch).items():
             check_finite(name, array)
         trainer = IncidentTrainer(build, incident, batch, device)
-        report = run_audit(trainer, policy, select(CHECKS), repair, observer)
+        report = run_audit(trainer, policy, select([*CHECKS, error_with_harm]), repair, observer)
     except DataError as error:
         return replace(unexplained, error=f"{event}. Its batch fails in float32 too, {NOT_THE_CAUSE}. {error}")
     if report.evidence is None:
@@ -66,6 +67,21 @@ def diagnose_incident(build: Builder, incident: Incident, device: Device, repair
     pin = Repair((), False, advice=(f'Build {where} with dtype="float32", or pin it with keep_float32.',))
     report = replace(report, verdict="fail", error=None, findings=findings, culprits=culprits)
     return replace(report, repair=pin) if repair else report
+
+
+def error_with_harm(evidence: Evidence) -> list[Finding]:
+    """Late in a run float32's gradient is near zero, so weighing an error by it can hide one that the loss shows."""
+    limits, run = LayerLimits(), evidence.candidate
+    own = [
+        one for one in limits.grades(evidence) if one.own and one.aspect == "output" and one.value > limits.fail_limit
+    ]
+    if run is None or not own or limits.failures(evidence):
+        return []
+    exact, loss = float(evidence.baseline.losses.mean()), float(run.losses.mean())
+    if loss - exact <= evidence.loss_margin * abs(exact):
+        return []
+    message = f"{own[0].message} The loss is {loss:.4g}, against {exact:.4g} in float32."
+    return [Finding("layer_error", "fail", message, own[0].value, limits.fail_limit, own[0].replay.where)]
 
 
 class RecordedFeed(Feed):

@@ -150,8 +150,11 @@ class TorchBackend:
             source = forward.get(node._sequence_nr()) if node else telling_line(lines, callers)
             # Autograd numbers an operation's node just before it gets here.
             forward.setdefault(torch.autograd._get_sequence_nr() - 1, source)
+            name = name_of(primitive, args)
             in_layer = node is not None or internals.passes_through_layer(lines, callers)
-            seen.append(Operation(name_of(primitive), inputs, _numbers([outputs]), source, in_layer))
+            seen.append(
+                Operation(name, inputs[:1] if name == "square" else inputs, _numbers([outputs]), source, in_layer)
+            )
             return outputs
 
         with Primitives(note):

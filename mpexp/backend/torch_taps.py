@@ -43,8 +43,13 @@ def array_of(tensor: torch.Tensor) -> np.ndarray:
     return (values.float() if is_foreign else values).numpy().astype(dtype_of(tensor))
 
 
+def name_of(primitive: Any, args: tuple = ()) -> str:
+    name = _plain_name(primitive)
+    return "square" if name == "pow" and [type(one) is int and one for one in args[1:]] == [2] else name
+
+
 @cache
-def name_of(primitive: Any) -> str:
+def _plain_name(primitive: Any) -> str:
     name = primitive.overloadpacket.__name__.replace("_", "")
     return NAMES.get(name, name)
 
@@ -147,7 +152,7 @@ def probed(train_step: Function, probes: Probes) -> Function:
             return outputs
 
         def note(primitive: Any, args: tuple, kwargs: dict) -> Any:
-            result, name = primitive(*args, **kwargs), name_of(primitive)
+            result, name = primitive(*args, **kwargs), name_of(primitive, args)
             if name in GROWING and half_tensors(result) and not isinstance(running[-1], keras.layers.RNN):
                 kind = growing_kind(
                     running[-1], name, [getattr(one, "shape", ()) for one in operands_of(primitive, args)]

@@ -13,7 +13,7 @@ from mpexp.errors import tolerated
 from mpexp.evidence import Gap, Mechanism, MetricGap, Run, State
 from mpexp.keras_support import internals
 from mpexp.keras_support.logs import loss_names
-from mpexp.keras_support.tensors import as_tensors, is_float
+from mpexp.keras_support.tensors import as_tensors, is_float, to_array
 from mpexp.numerics.closeness import relative_error, widen
 from mpexp.numerics.formats import Format
 from mpexp.replay.crashes import line_of
@@ -95,4 +95,4 @@ def _scores(runner: Runner, batches: list[Batch], outputs: list[Any]) -> dict[st
         for batch, predicted in zip(batches, outputs, strict=True):
             x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
             scores = model.compute_metrics(x, y, predicted, sample_weight)
-    return scores
+    return {name: to_array(score) for name, score in scores.items()}

@@ -167,6 +167,8 @@ def to_arrays(parts: Any, copy: bool = False) -> Batch:
             return None
         if hasattr(part, "iloc"):
             part = _from_pandas(part)
+        if hasattr(part, "detach"):  # PyTorch hands NumPy no tensor on a GPU, with a gradient, or in bfloat16.
+            part = (part.float() if part.is_floating_point() else part).detach().cpu().numpy()
         if issparse(part):
             part = part.toarray()
         if isinstance(part, Mapping):

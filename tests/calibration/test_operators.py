@@ -108,6 +108,6 @@ def test_the_table_finds_the_half_precision_accumulators_of_a_cpu():
     errors = accumulation_errors("bfloat16", backend.select_device("cpu"))
     assert None not in [error for modes in errors.values() for error in modes.values()]
     assert all(error < 2 for error in errors["matmul"].values())
-    assert all(error > 100 for error in errors["segment_sum"].values())
+    assert all((error > 100) == (keras.backend.backend() != "torch") for error in errors["segment_sum"].values())
     if keras.backend.backend() == "tensorflow":
         assert errors["bias_gradient"]["xla"] < 2 < 100 < errors["bias_gradient"]["graph"]

@@ -37,7 +37,7 @@ def test_a_saved_model_labels_a_tile_as_its_training_saw_it(write_tile, tmp_path
 
     expected = np.zeros(16 * 16 * 6, int)
     for index, patches in enumerate(dataset.validation.groups):
-        cells = np.argmax(model(dataset.validation[index][0]), axis=1)
+        cells = np.argmax(model.predict_on_batch(dataset.validation[index][0]), axis=1)
         for patch, own in zip(patches, np.split(cells, np.cumsum([len(one.cells) for one in patches])), strict=False):
             expected[patch.points] = np.array([6, 5, 2])[own[patch.point_cells]]
     loaded = keras.saving.load_model(tmp_path / "model.keras", compile=False)

@@ -9,6 +9,7 @@ from mpexp.data.clouds.sequencer import Sequencer
 from mpexp.data.dataset import Dataset
 from mpexp.errors import DataError, MpexpError
 from mpexp.keras_support.paths import layer_paths
+from mpexp.keras_support.tensors import to_array
 from mpexp.models.spconv import network
 from mpexp.models.spconv.network import spconv
 
@@ -67,7 +68,7 @@ def test_a_patch_predicts_the_same_alone_as_in_a_batch():
     model, patches = build(deep, convolutions=2, residual=False), deep.train.groups[0]
     together = ops.convert_to_numpy(model(deep.train[0][0]))
     alone = np.concatenate(
-        [model(Sequencer([[patch]], deep.train.rows)[0][0])[: len(patch.cells)] for patch in patches]
+        [to_array(model(Sequencer([[patch]], deep.train.rows)[0][0]))[: len(patch.cells)] for patch in patches]
     )
     assert len(patches) == 3
     assert alone.std(axis=0).min() > 1e-4
@@ -83,7 +84,7 @@ def test_survives_saving_and_loading(dataset, tmp_path):
     keras.config.set_dtype_policy("float32")
     loaded = keras.saving.load_model(tmp_path / "model.keras")
 
-    np.testing.assert_array_equal(loaded(x), model(x))
+    np.testing.assert_array_equal(to_array(loaded(x)), to_array(model(x)))
     assert float(loaded.loss(y, loaded(x), weight)) == float(model.loss(y, model(x), weight))
     assert loaded.get_layer("decoder_0").get_config() == model.get_layer("decoder_0").get_config()
     assert loaded.get_layer("decoder_0").upsample.compute_dtype == "bfloat16"
@@ -102,7 +103,7 @@ def test_pins_on_sublayers_survive_saving_and_loading(dataset, tmp_path, policy)
 
     assert {path for path, (name, _) in dtypes(loaded).items() if name != policy} == {*pins, "cwise_out"}
     assert dtypes(loaded) == dtypes(model)
-    np.testing.assert_array_equal(loaded(dataset.train[0][0]), model(dataset.train[0][0]))
+    np.testing.assert_array_equal(*(to_array(one(dataset.train[0][0])) for one in (loaded, model)))
 
 
 def test_fully_balanced_classes_weigh_the_same_in_all(dataset):
