@@ -9,8 +9,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from mpexp.evidence import Evidence, Misfit, Unexamined
+from mpexp.evidence import Evidence, Unexamined
 from mpexp.settings import Execution
+from mpexp.worth import WORTH, Cost, measured_lines
 
 SCHEMA_VERSION = 1
 PYTEST_REPR_LIMIT = 240
@@ -18,12 +19,6 @@ TRAINING = "training"
 """Among the unexamined places of a scan."""
 INCIDENT = "incident"
 """The finding that tells which step of a run was diagnosed."""
-WORTH = "Is it worth it?"
-MEASURED = {
-    "step_seconds": "A step takes",
-    "peak_memory_bytes": "Its memory peaks at",
-    "compiled_memory_bytes": "By XLA's analysis it needs",
-}
 
 Status = Literal["pass", "warn", "fail", "skip"]
 
@@ -66,16 +61,6 @@ class Repair:
 
 
 @dataclass(frozen=True)
-class Cost:
-    """What else decides whether the policy pays, beside the measured step time and the share of the work."""
-
-    misfits: tuple[Misfit, ...] = ()
-    casts: int = 0
-    """The tensors that pins have cast in a forward pass."""
-    cast_values: int = 0
-
-
-@dataclass(frozen=True)
 class Coverage:
     """What the verdict is about."""
 
@@ -85,7 +70,10 @@ class Coverage:
     """The rows whose predictions were compared."""
     unexamined: tuple[Unexamined, ...] = ()
 
-    def text(self, policy: str) -> str:
+    def __str__(self) -> str:
+        return self.text()
+
+    def text(self, policy: str = "") -> str:
         parts = [f"{self.rows:,} rows compared"] * bool(self.rows)
         if self.work_share is not None:
             parts.append(f"{share_text(self.work_share)} of the work in {precision_name(policy)}")
@@ -157,33 +145,13 @@ class Report:
         return framed_html(self)
 
     def worth(self) -> list[str]:
-        """What is known of the gain from a policy that passed, a line each. Nothing in it is a prediction."""
+        """What is known of the gain from a policy that passed, a line each."""
         if not self.passed or self.cost is None:
             return []
-        sides, lines = [self.metrics.get(side, {}) for side in ("candidate", "baseline")], []
-        for key, subject in MEASURED.items():
-            own, exact = (side.get(key, math.nan) for side in sides)
-            if own > 0 and exact > 0:
-                sizes = [
-                    f"{v * 1e3:.3g} ms" if key == "step_seconds" else f"{v / 2**20:,.2f} MiB" for v in (own, exact)
-                ]
-                lines.append(f"{subject} {sizes[0]}, against {sizes[1]} in float32 ({own / exact:.2f}x).")
-        if lines and self.device == "cpu":
-            lines.append("That is on a CPU, and does not predict a GPU.")
-        if lines and "compiled_memory_bytes" not in sides[0] and self.execution == Execution.XLA:
-            lines.append("memory=true adds XLA's analysis of the step's memory, which compiles it once more.")
+        lines = measured_lines(self.metrics, self.device == "cpu", self.execution == Execution.XLA)
         if self.coverage and (share := self.coverage.work_share) is not None:
             lines.append(f"{share_text(share)} of the multiply-adds run in {precision_name(self.policy)}.")
-        for one in self.cost.misfits:
-            lines.append(
-                f"{one.where} does {share_text(one.share)} of them with {one.sizes[0]} x {one.sizes[1]} channels, "
-                f"and tensor cores want multiples of {one.multiple}."
-            )
-        if self.cost.casts:
-            lines.append(
-                f"Casts that the pins add to a forward pass: {self.cost.casts}, of {self.cost.cast_values:,} values."
-            )
-        return lines
+        return lines + self.cost.lines()
 
     def to_dict(self) -> dict[str, Any]:
         """The content of `report.json`: strict JSON, with None for a non-finite number."""

@@ -24,11 +24,12 @@ from mpexp.keras_support import internals
 from mpexp.keras_support.building import check_pins, preserved_random_state
 from mpexp.keras_support.float8 import require_quantized
 from mpexp.replay.snapshots import Snapshot
-from mpexp.report import Cost, Finding, Report
+from mpexp.report import Finding, Report
 from mpexp.settings import SCAN_OF_FLOAT32, Policy
 from mpexp.training.draws import paired_draws
 from mpexp.training.paired import PairedTrainer
 from mpexp.training.progress import Observer, Silent
+from mpexp.worth import Cost
 
 NO_UPDATE = (
     "The loss scaler skipped every step, so no training under the policy was seen. Train for longer (epochs), until "

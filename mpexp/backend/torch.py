@@ -57,14 +57,16 @@ class TorchBackend:
 
     @contextmanager
     def exact_float32(self) -> Iterator[None]:
-        loose = [owner for owner in PRECISIONS.values() if owner.fp32_precision == "tf32" and torch.cuda.is_available()]
+        # PyTorch raises if its older flags disagree with `fp32_precision`, and these set both.
+        flags = {"matmul": torch.backends.cuda.matmul, "conv2d": torch.backends.cudnn}
+        loose = [owner for kind, owner in flags.items() if PRECISIONS[kind].fp32_precision == "tf32"]
         for owner in loose:
-            owner.fp32_precision = "ieee"
+            owner.allow_tf32 = False
         try:
             yield
         finally:
             for owner in loose:
-                owner.fp32_precision = "tf32"
+                owner.allow_tf32 = True
 
     def imitated_tensor_float32(self) -> AbstractContextManager[Any]:
         kinds = {kind for kind, owner in PRECISIONS.items() if owner.fp32_precision == "tf32"}

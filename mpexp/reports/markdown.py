@@ -3,11 +3,12 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from mpexp.report import WORTH, Report
+from mpexp.report import Report
 from mpexp.reports import wording
 from mpexp.reports.messages import printable
 from mpexp.sweeps.calibrations import CalibrationRow, table
 from mpexp.sweeps.summary import Summary
+from mpexp.worth import WORTH
 
 # An underscore inside a word is plain text already, and policy names are full of them.
 SPECIAL = re.compile(r"[\\`*\[\]<>|&~$@#!]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.")

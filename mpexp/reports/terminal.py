@@ -9,12 +9,13 @@ from rich.text import Text
 
 from mpexp.calibration.findings import percent
 from mpexp.calibration.result import Calibration
-from mpexp.report import WORTH, Finding, Report
+from mpexp.report import Finding, Report
 from mpexp.reports import wording
 from mpexp.reports.messages import literal, open_console, say
 from mpexp.reports.wording import number
 from mpexp.sweeps.calibrations import CalibrationRow, table
 from mpexp.sweeps.summary import Summary
+from mpexp.worth import WORTH
 
 STYLES = {"pass": "green", "warn": "yellow", "inconclusive": "yellow", "skip": "dim", "fail": "red", "error": "red"}
 ROUNDED_ONCE = 2

@@ -10,9 +10,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from mpexp.evidence import Evidence, LayerDtypes, Misfit, Unexamined
-from mpexp.report import SCHEMA_VERSION, Cost, Coverage, Culprit, Finding, Repair, Report
+from mpexp.report import SCHEMA_VERSION, Coverage, Culprit, Finding, Repair, Report
 from mpexp.settings import Execution
 from mpexp.sweeps.gradients import GradientFigures, gradient_figures
+from mpexp.worth import Cost
 
 CURVE_POINTS = 100
 EXIT_STATUS = {"pass": 0, "inconclusive": 0, "fail": 3, "error": 1}

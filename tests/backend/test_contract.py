@@ -71,9 +71,10 @@ def test_on_its_device_float32_keeps_its_digits():
     left = np.random.default_rng(0).uniform(1, 2, (64, 64)).astype("float32")
     with ACTIVE.running_on(device.kind) as cautions, ACTIVE.exact_float32():
         product = number(ops.matmul(left, left))
+        assert not ACTIVE.uses_tensor_float32()
         assert device.kind == "cpu" or (memory := ACTIVE.take_memory()) is None or memory.peak >= memory.used > 0
     np.testing.assert_allclose(product, left.astype("float64") @ left, rtol=2e-6)
-    assert cautions == set()
+    assert cautions == set() and ACTIVE.uses_tensor_float32()
 
 
 def test_the_code_that_it_gives_turns_tensor_float32_off():

@@ -32,3 +32,10 @@ def flat_keys(config, prefix=""):
     if not isinstance(config, dict) or not config:
         return [prefix.rstrip(".")]
     return [key for name, value in config.items() for key in flat_keys(value, f"{prefix}{name}.")]
+
+
+def holds(now, stored):
+    """Whether `now` has all that was stored. An object may have gained keys."""
+    if isinstance(stored, dict) and isinstance(now, dict):
+        return all(key in now and holds(now[key], value) for key, value in stored.items())
+    return now == stored

@@ -10,6 +10,7 @@ import mpexp.models.spconv  # noqa: F401  Importing it registers the layers.
 from mpexp.reports.html import summary_html
 from mpexp.sweeps.outcome import Outcome
 from mpexp.sweeps.summary import summarise
+from tests.released.surface import holds
 
 HERE = Path(__file__).parent
 
@@ -17,7 +18,7 @@ HERE = Path(__file__).parent
 def test_a_stored_audit_is_read_whole_and_summarised():
     text = (HERE / "outcome.json").read_text(encoding="utf-8")
     outcome = Outcome.from_json(text)
-    assert json.loads(text)["report"].items() <= json.loads(outcome.to_json())["report"].items()
+    assert holds(json.loads(outcome.to_json())["report"], json.loads(text)["report"])
     summary = summarise([outcome], margin=0.05)
     assert summary.policies == {"mixed_float16": "fail"}
     assert "blames norm (overflow)" in summary_html(summary)
