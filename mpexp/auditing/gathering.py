@@ -238,7 +238,8 @@ def _settle(
     scale: float | None = None,
 ) -> tuple[Trials, Run]:
     """Repeats both trainings from weights jittered by one roundoff. Also returns the candidate's worst."""
-    baseline, roundoff = evidence.baseline, evidence.coarsest.roundoff
+    # Not float8's roundoff: so large a jitter would harm float32 too, and hide as much harm.
+    baseline, roundoff = evidence.baseline, evidence.format.roundoff
     trials, worst = Trials(run.execution, (baseline.metrics,), (run.metrics,)), run
     while needs_repeats(trials, baseline, evidence.loss_margin):
         observer.begin("noise floor", None)

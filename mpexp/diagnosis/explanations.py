@@ -13,9 +13,7 @@ E5M2_GRADIENT = "Float8 keeps 2 bits of the gradient that reaches it, and clips 
 def explain(grade: Grade, evidence: Evidence) -> Culprit:
     replay, format_ = grade.replay, evidence.format
     mechanism = replay.mechanism or Mechanism("lost resolution", "")
-    if replay.float8 or any(
-        layer.where == replay.where and layer.compute == "float8" and not grade.own for layer in evidence.dtypes
-    ):
+    if replay.float8:
         if grade.aspect == "gradient" and mechanism.cause == "lost resolution":
             mechanism = Mechanism(mechanism.cause, E5M2_GRADIENT)
         return Culprit(replay.where, mechanism.cause, f"{grade.message} {mechanism.detail}")

@@ -2,35 +2,48 @@
 
 from typing import Any
 
-import keras
 import numpy as np
 from keras import ops
 
 from mpexp.evidence import Float8Loss, Mechanism
-from mpexp.keras_support.float8 import is_float8
+from mpexp.keras_support.float8 import is_float8, quantized_layers
 from mpexp.keras_support.tensors import to_array
 from mpexp.numerics.closeness import difference, norm, relative_error
 from mpexp.numerics.formats import E4M3, format_of
+from mpexp.replay.capture import LOSS
 from mpexp.replay.pair import StagePair
 from mpexp.replay.rows import row_sizes
 from mpexp.replay.stage import Result
 
 FLUSHED, SATURATED = "flushed to zero", "saturation"
 SCALED = "Float8 scales it as a whole"
-NOT_TOLD = "because the layer is not told that it trains (give the model's call a training argument)"
+NOT_TOLD = "because the layer is not told that it trains (give the model's call a training argument, and set it)"
 
 
-def float8_loss(pair: StagePair, result: Result) -> tuple[Float8Loss, Mechanism]:
-    """A block that is replayed whole, with float8 layers inside it, gets only the last figure."""
+def float8_loss(pair: StagePair, result: Result, finite: bool) -> tuple[Float8Loss, Mechanism] | None:
+    """None for a stage without float8, or one that is not finite for another reason.
+
+    A block that is replayed whole, with float8 layers inside it, gets only the last figure.
+    """
+    layer = pair.candidate_stage.layer
+    if is_float8(layer) and not _number(layer.inputs_scale):  # It got zeros for the "gradient" that it lacks.
+        return Float8Loss(1.0, 1.0, 1.0), Mechanism(FLUSHED, f"Its scale is 0, {NOT_TOLD}.")
+    if (
+        not finite
+        or pair.path == LOSS
+        or pair.call.passed is not None
+        or not (is_float8(layer) or quantized_layers(layer))
+    ):
+        return None
     exact, own = (_rows(side.outputs[0]) if side.outputs else np.zeros((0, 1)) for side in (pair.reference, result))
     variation = norm(exact - exact.mean(axis=0)) if len(exact) > 1 else 0.0
     # What is off by the same amount in every row is no loss of variation: a bias can learn it.
     delta = difference(exact, own)
     varied = norm(delta - delta.mean(axis=0)) / variation if variation else 0.0
     digits = Mechanism("lost resolution", "It needs more than the 3 bits that e4m3 keeps of each input and weight.")
-    layer, (kernel, *_) = pair.candidate_stage.layer, pair.reference_stage.layer.weights
     if not is_float8(layer):
         return Float8Loss(0.0, 0.0, varied), digits
+    kernel = pair.reference_stage.layer.weights[0]
 
     def run(inputs: np.ndarray, weights: np.ndarray) -> np.ndarray:
         tensors = [ops.convert_to_tensor(array.astype(np.float32)) for array in (inputs, weights)]
@@ -59,7 +72,7 @@ def float8_loss(pair: StagePair, result: Result) -> tuple[Float8Loss, Mechanism]
         return loss, digits
     alone = {"input": run(kept["input"], operands["kernel"]), "kernel": run(operands["input"], kept["kernel"])}
     name = max(alone, key=lambda name: relative_error(exact[used], alone[name][used]))
-    return loss, _mechanism(name, operands[name], scales[name], _origin(layer))
+    return loss, _mechanism(name, operands[name], scales[name], _origin(pair))
 
 
 def within_range(values: np.ndarray, scale: float) -> np.ndarray:
@@ -83,23 +96,16 @@ def _mechanism(name: str, values: np.ndarray, scale: float, origin: str) -> Mech
     )
 
 
-def stuck_scale(layer: keras.Layer) -> Mechanism | None:
-    """On JAX such a scale becomes zero, and everything NaN."""
-    return (
-        Mechanism("underflow", f"Its scale is 0, {NOT_TOLD}.")
-        if is_float8(layer) and not _number(layer.inputs_scale)
-        else None
-    )
-
-
-def _origin(layer: keras.Layer) -> str:
+def _origin(pair: StagePair) -> str:
+    """Why the scale is what it is."""
+    layer = pair.candidate_stage.layer
     if not layer.inputs_scale.trainable:
         return "and a frozen layer's scale never leaves its start"
-    return (
-        "by the largest value of earlier steps"
-        if to_array(layer.inputs_amax_history).any()
-        else f"by a scale that never moved, {NOT_TOLD}"
-    )
+    if not to_array(layer.inputs_amax_history).any():
+        return f"by a scale that never moved, {NOT_TOLD}"
+    if (pair.path, 1) in pair.probe.reference.calls:
+        return "and Keras adds up the scales of a shared layer's calls, so that they grow at each step"
+    return "by the largest value of earlier steps"
 
 
 def _rows(array: np.ndarray) -> np.ndarray:

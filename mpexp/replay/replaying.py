@@ -15,13 +15,12 @@ from mpexp.backend.protocol import Operation
 from mpexp.errors import raise_if_out_of_memory, tolerated
 from mpexp.evidence import Mechanism, Replay, Split, Unexamined
 from mpexp.keras_support import internals
-from mpexp.keras_support.float8 import is_float8, quantized_layers
 from mpexp.keras_support.tensors import flat, is_float, to_array
 from mpexp.numerics.closeness import relative_error
 from mpexp.replay import measures
 from mpexp.replay.capture import LOSS, MODEL
 from mpexp.replay.crashes import definition_of, summarise
-from mpexp.replay.float8 import float8_loss, stuck_scale
+from mpexp.replay.float8 import float8_loss
 from mpexp.replay.mechanisms import find_mechanism, unless_shared
 from mpexp.replay.pair import Probe, StagePair
 from mpexp.replay.shaking import NUDGE, SHAKE
@@ -84,11 +83,8 @@ def _measure(pair: StagePair, look_closer: bool = True) -> Replay:
     probe = pair.probe
     result, scale = pair.run_candidate()
     replay = _describe(pair, result)
-    if stuck := stuck_scale(pair.candidate_stage.layer):
-        return replace(replay, mechanism=stuck)
-    if _holds_float8(pair) and math.isfinite(_excess(replay, probe)):
-        loss, mechanism = float8_loss(pair, result)
-        return replace(replay, float8=loss, mechanism=mechanism)
+    if quantized := float8_loss(pair, result, math.isfinite(_excess(replay, probe))):
+        return replace(replay, float8=quantized[0], mechanism=quantized[1])
     if look_closer and _excess(replay, probe) > 1:
         replay = _look_closer(pair, replay, result, scale)
     if scale < probe.loss_scale and replay.gradient_error != math.inf:
@@ -98,11 +94,6 @@ def _measure(pair: StagePair, look_closer: bool = True) -> Replay:
         lost = max(measures.lost_share(gradient, probe.loss_scale, probe.format) for gradient in gradients)
         replay = replace(replay, lost_gradient=lost)
     return replay
-
-
-def _holds_float8(pair: StagePair) -> bool:
-    layer = pair.candidate_stage.layer
-    return pair.path != LOSS and pair.call.passed is None and (is_float8(layer) or bool(quantized_layers(layer)))
 
 
 def _describe(pair: StagePair, result: Result) -> Replay:

@@ -117,6 +117,15 @@ def test_a_model_that_never_tells_its_layers_that_they_train_is_told_so():
     assert culprit.where == "hidden" and "a training argument" in culprit.message
 
 
+def test_a_shared_layer_whose_scales_add_up_is_told_so():
+    def build():
+        x, shared = keras.Input((6,)), layers.Dense(6, "tanh", name="shared")
+        return compiled(keras.Model(x, layers.Dense(3, dtype="float32")(shared(shared(x)))))
+
+    (culprit,) = mpexp.audit(build, data(), "float8").culprits
+    assert culprit.where == "shared" and "adds up the scales" in culprit.message
+
+
 def test_an_incident_is_replayed_with_the_scales_of_its_run(tmp_path):
     def build():
         return stack(layers.Lambda(lambda x: keras.ops.log(keras.ops.abs(x) + 0 * x), name="log"), optimizer="sgd")

@@ -15,6 +15,7 @@ import mpexp.models.spconv  # noqa: F401  Importing it registers the layers.
 from mpexp.sweeps.calibrations import summarise_calibrations
 from mpexp.tracking import history
 from mpexp.training.reuse import load_run
+from tests.released.surface import holds
 from tests.small import tensorflow_only
 
 RELEASES = ["8bf2ca6", "50e84e9"]
@@ -43,7 +44,7 @@ def test_every_stored_run_opens_whole(stored):
     for outcome in (*audits, *calibrations):
         file = stored.folder / "mlruns" / outcome.report.run_id / "artifacts/outcome.json"
         written, read = json.loads(file.read_text()), json.loads(outcome.to_json())
-        assert written.pop("report").items() <= read["report"].items()
+        assert holds(read["report"], written.pop("report"))
         assert written.items() <= read.items()
     assert [row.verdict for row in summarise_calibrations(calibrations)] == ["pass"]
     baselines = [load_run(file) for file in stored.folder.rglob("baseline.npz")]

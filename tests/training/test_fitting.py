@@ -58,6 +58,14 @@ def shuffled():
     return tf.data.Dataset.from_tensor_slices((X, Y)).shuffle(96).batch(16)
 
 
+def loader():
+    import torch
+
+    return torch.utils.data.DataLoader(
+        torch.utils.data.TensorDataset(torch.tensor(X), torch.tensor(Y)), 16, shuffle=True
+    )
+
+
 def jitter(x, rng):
     return x + rng.normal(0, 0.1, x.shape).astype("float32")
 
@@ -67,6 +75,7 @@ SOURCES = {
     "augmented arrays": lambda: Dataset((X, Y), HELD_OUT, augment=jitter, steps_per_epoch=4),
     "PyDataset": lambda: Dataset(Noisy(), HELD_OUT),
     "generator": lambda: Dataset(endless(), HELD_OUT, augment=jitter, steps_per_epoch=6),
+    **({"DataLoader": lambda: Dataset(loader(), HELD_OUT)} if keras.backend.backend() == "torch" else {}),
     "tf.data": lambda: Dataset(shuffled(), tf.data.Dataset.from_tensor_slices(HELD_OUT).batch(16)),
     "tf.data of unknown length": lambda: Dataset(shuffled().filter(lambda x, y: True), HELD_OUT),
 }
