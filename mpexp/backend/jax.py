@@ -13,7 +13,7 @@ import numpy as np
 from jax._src.lax import lax as lowerings
 from jax.extend import core
 
-from mpexp.backend.jax_taps import LogsTap, StateStepper, probed, probed_eagerly
+from mpexp.backend.jax_taps import LogsTap, StateStepper, jaxprs_in_params, probed, probed_eagerly
 from mpexp.backend.probes import Probes
 from mpexp.backend.protocol import Around, Backend, Function, Gpu, GradientTap, Memory, Operation, Stepper
 from mpexp.keras_support import internals
@@ -265,7 +265,7 @@ def _multiply_adds(program: core.Jaxpr) -> Counter[str]:
                 terms = right.size // right.shape[axes.rhs_spec[0]]
             spread = math.prod(equation.params.get("lhs_dilation", ()))  # The zeros of a transposed convolution.
             counts[jax.numpy.promote_types(left.dtype, right.dtype).name] += result.size * terms // spread
-        for inner in core.jaxprs_in_params(equation.params):
+        for inner in jaxprs_in_params(equation.params):
             for dtype, count in _multiply_adds(inner).items():
                 counts[dtype] += count * equation.params.get("length", 1)
     return counts

@@ -21,6 +21,10 @@ from mpexp.numerics.formats import HALF
 
 LOG_KEY = "mpexp_gradients"
 SCOPE = "mpexp_layer_"
+_trace_state, jaxprs_in_params = (
+    getattr(core, name, None) or getattr(jax.core, name) for name in ("get_opaque_trace_state", "jaxprs_in_params")
+)
+"""JAX 0.8 has them in `jax.core`."""
 
 
 class LogsTap:
@@ -68,7 +72,7 @@ class LogsTap:
 
     def _logging(self, train_step: Function) -> Function:
         def step(state: Any, data: Any) -> Any:
-            self._traced, self._trace = jnp.asarray(self._blank), core.get_opaque_trace_state()
+            self._traced, self._trace = jnp.asarray(self._blank), _trace_state()
             logs, state = train_step(state, data)
             traced, self._traced, self._trace = self._traced, self._blank, None
             return {**logs, LOG_KEY: traced}, state
@@ -96,7 +100,7 @@ class LogsTap:
 
     def _write(self, places: np.ndarray, values: Any) -> None:
         # No value can leave a branch of `cond`, and only the last logs of a group of steps come out.
-        if self._grouped or core.get_opaque_trace_state() != self._trace:
+        if self._grouped or _trace_state() != self._trace:
             self._sends = True
             jax.debug.callback(lambda sent: self._sent.append((places, np.asarray(sent))), values)
         else:

@@ -3,10 +3,12 @@
 import collections
 import copy
 import functools
+import importlib
 import inspect
 import sys
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from types import ModuleType
 from typing import Any
 
 import keras
@@ -16,7 +18,6 @@ from mpexp.parts.sources import Line, is_users, stack_lines
 
 try:
     from keras.src.backend import random as random_functions
-    from keras.src.backend import rnn as recurrences
     from keras.src.backend.common import global_state, stateless_scope
     from keras.src.backend.common.masking import get_keras_mask as get_mask
     from keras.src.backend.common.masking import set_keras_mask as set_mask
@@ -64,8 +65,10 @@ def _buffers(layer: keras.Layer) -> list[keras.Variable]:
         return []
     if _BUFFERS not in vars(layer):
         named = layer.module.named_buffers()
-        with _global_attributes(stateless_scope=None), explicit_float64():
-            vars(layer)[_BUFFERS] = [keras.Variable(value, trainable=False, name=name) for name, value in named]
+        with _global_attributes(stateless_scope=None):
+            vars(layer)[_BUFFERS] = [
+                keras.Variable(value, dtype=value.dtype, trainable=False, name=name) for name, value in named
+            ]
     return vars(layer)[_BUFFERS]
 
 
@@ -387,17 +390,20 @@ def sparing_tensorflow() -> Iterator[None]:
         yield
 
 
+def recurrences() -> ModuleType:
+    return importlib.import_module(f"keras.src.backend.{keras.backend.backend()}.rnn")
+
+
 def without_cudnn() -> AbstractContextManager[None]:
     """Keras picks cuDNN for a recurrent layer whenever the machine has a GPU, wherever the layer runs."""
-    return replaced(recurrences, "cudnn_ok", lambda _: lambda *args, **kwargs: False)
+    return replaced(recurrences(), "cudnn_ok", lambda _: lambda *args, **kwargs: False)
 
 
 @contextmanager
 def explicit_float64() -> Iterator[None]:
-    """From Keras 3.16, what asks for 64 bits gets them only in this mode."""
+    """From Keras 3.16, what asks for 64 bits gets them only in this mode. Before, JAX and PyTorch never do."""
     if not hasattr(keras.config, "x64_mode"):
-        yield
-        return
+        raise MpexpError(f"Keras {keras.__version__} computes in float64 only on TensorFlow. Keras 3.16 does here too.")
     mode = keras.config.x64_mode()
     keras.config.set_x64_mode("explicit_x64")
     try:

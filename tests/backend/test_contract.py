@@ -3,6 +3,7 @@
 import inspect
 import subprocess
 import sys
+from contextlib import nullcontext
 from functools import partial
 
 import keras
@@ -12,6 +13,7 @@ from keras import layers, ops
 
 from mpexp import backend
 from mpexp.backend.protocol import Backend
+from mpexp.errors import MpexpError
 from mpexp.keras_support.internals import replaced
 from mpexp.keras_support.tensors import to_array
 from mpexp.settings import Execution
@@ -166,7 +168,8 @@ def test_tensorflows_seed_and_its_stream_are_preserved(seed):
 
 
 def test_float64_is_float64_when_allowed():
-    with ACTIVE.allow_float64():
+    has_it = keras.backend.backend() == "tensorflow" or hasattr(keras.config, "x64_mode")
+    with nullcontext() if has_it else pytest.raises(MpexpError, match="only on TensorFlow"), ACTIVE.allow_float64():
         assert float(ops.convert_to_tensor(np.float64(1), "float64") + 1e-12) > 1
 
 

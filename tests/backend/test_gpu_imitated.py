@@ -197,7 +197,7 @@ def test_on_the_cpu_a_recurrent_layer_does_not_take_the_path_of_a_gpu_beside_it(
     def build():
         return stack(layers.Reshape((2, 4)), layers.LSTM(4))
 
-    with mock.patch.object(internals.recurrences, "cudnn_ok", asked):
+    with mock.patch.object(internals.recurrences(), "cudnn_ok", asked):
         assert mpexp.audit(build, data(32), epochs=1, device="cpu", checks=["dtypes", "finite_loss"]).passed
     asked.assert_not_called()
 
@@ -227,7 +227,7 @@ def test_an_lstm_that_jax_cannot_give_cudnn_in_half_precision_is_named():
     x = data(32)[0].reshape(32, 2, 3)
     rows, gpu = (x, data(32)[1]), backend.Device("card", "gpu")
     with (
-        mock.patch.object(internals.recurrences, "lstm", through_cudnn),
+        mock.patch.object(internals.recurrences(), "lstm", through_cudnn),
         mock.patch("keras.src.backend.lstm", through_cudnn, create=True),
         mock.patch.object(ACTIVE, "running_on", lambda kind: nullcontext(set())),
     ):

@@ -19,6 +19,8 @@ CASES = [
     (gru, synthetic.sequences, "mixed_bfloat16"),
     (lstm, synthetic.sequences, "mixed_float16"),
     (transformer, synthetic.sequences, "mixed_float16"),
+    (mlp, synthetic.vectors, "float8"),
+    (transformer, synthetic.sequences, "float8"),
 ]
 
 
