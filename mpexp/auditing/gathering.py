@@ -69,7 +69,8 @@ def gather(
         if isinstance(error, ModelError):
             raise error
         crash = locate_crash(error, phase, trainer.path_finder(construction), reference.model.name)
-        if crash.where == reference.model.name and (lstm := cudnn_lstm(reference, trainer.device)):
+        unplaced = (crash.where, crash.phase) == (reference.model.name, "in the training step")
+        if unplaced and (lstm := cudnn_lstm(reference, trainer.device)):
             crash = replace(crash, where=lstm, error=f"{CUDNN} {crash.error}")
         return replace(evidence, crash=crash), []
 

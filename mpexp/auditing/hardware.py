@@ -31,6 +31,12 @@ def with_tensor_float32(evidence: Evidence, trainer: PairedTrainer, candidate: R
         return evidence
     if evidence.policy.keep_float32:
         return replace(evidence, feels_tensor_float32=True)
+    with tolerated():  # Outputs need not line up, as with a detector's boxes.
+        return replace(evidence, feels_tensor_float32=_moves_with_ten_bits(evidence, trainer, candidate))
+    return evidence
+
+
+def _moves_with_ten_bits(evidence: Evidence, trainer: PairedTrainer, candidate: Runner) -> bool:
     batch, state = trainer.schedule[0], trained_state(evidence.baseline, evidence.candidate)
     state = with_scales(state, trainer.reference, candidate, [batch], False)
 
@@ -51,7 +57,7 @@ def with_tensor_float32(evidence: Evidence, trainer: PairedTrainer, candidate: R
     # The loss and the outputs are judged apart. A single number may be close by luck, so it gets a floor.
     errors = [[relative_error(exact[part], side[part]) for side in (own, imitated)] for part in (np.s_[:1], np.s_[1:])]
     errors[0][0] = max(errors[0][0], evidence.coarsest.roundoff)
-    return replace(evidence, feels_tensor_float32=any(after > FLOOR_FACTOR * before for before, after in errors))
+    return any(after > FLOOR_FACTOR * before for before, after in errors)
 
 
 def with_compiled_memory(evidence: Evidence, trainer: PairedTrainer, candidate: Runner) -> Evidence:

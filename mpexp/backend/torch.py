@@ -32,7 +32,7 @@ PRECISIONS = {
 class TorchBackend:
     version: str = str(torch.__version__)
     executions: tuple[Execution, ...] = (Execution.EAGER,)
-    gpu_fix = 'Replace a CPU build of PyTorch with pip install ".[torch-gpu]", and check CUDA_VISIBLE_DEVICES.'
+    gpu_fix = 'Uninstall a CPU build of PyTorch, then pip install ".[torch-gpu]", and check CUDA_VISIBLE_DEVICES.'
     tensor_float32_off = "torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False"
     accumulates_in_half = False
     analyses_freely = False

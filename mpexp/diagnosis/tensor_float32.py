@@ -25,7 +25,7 @@ def repair_for_a_gpu(failed: Diagnosis, attempt: Attempts, trainer: PairedTraine
         pinned = replace(policy, keep_float32=repair.keep_float32, keep_bfloat16=repair.keep_bfloat16)
         adds_float32 = repair.keep_float32 != policy.keep_float32
         imitates = not in_use and adds_float32 and backend.active().uses_tensor_float32()
-        return _only_when_off(repair) if imitates and not attempt(True, pinned).harmless else repair
+        return _only_when_off(repair) if imitates and _harmed(attempt(True, pinned)) else repair
     if not in_use:
         return repair
     if (exact := attempt(False, policy)).passed:
@@ -37,13 +37,18 @@ def repair_for_a_gpu(failed: Diagnosis, attempt: Attempts, trainer: PairedTraine
 def caution_for_a_gpu(passed: Diagnosis, attempt: Attempts) -> str | None:
     """For a pass on a device without it."""
     evidence = passed.evidence
-    if not evidence.feels_tensor_float32 or (imitated := attempt(True, evidence.policy)).harmless:
+    if not evidence.feels_tensor_float32 or not _harmed(imitated := attempt(True, evidence.policy)):
         return None
     place = "".join(f" at {culprit.where}" for culprit in imitated.culprits[:1])
     return (
         f"This passes only in true float32. {WHAT}, and with that imitated it fails{place}. On such a GPU, first run: "
         f"{backend.active().tensor_float32_off}"
     )
+
+
+def _harmed(imitated: Diagnosis) -> bool:
+    """Fewer digits make nothing crash, so a crash is the imitation's own."""
+    return not imitated.harmless and not imitated.evidence.crash
 
 
 def _only_when_off(repair: Repair) -> Repair:
