@@ -1,6 +1,5 @@
 """Makes TensorFlow's kernels on a CPU add up and multiply as a GPU's do."""
 
-import inspect
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -57,12 +56,10 @@ def with_ten_bits() -> Iterator[None]:
 
 
 def _rounding_operands(product: Function) -> Function:
-    signature = inspect.signature(product)
-
     @tf.autograph.experimental.do_not_convert
     def rounding(*args: Any, **kwargs: Any) -> Any:
-        given = signature.bind(*args, **kwargs).arguments
-        return product(**{name: tf.nest.map_structure(_ten_bits, value) for name, value in given.items()})
+        args, kwargs = tf.nest.map_structure(_ten_bits, (args, kwargs))
+        return product(*args, **kwargs)
 
     return rounding
 

@@ -112,7 +112,8 @@ def test_imitated_tensor_float32_rounds_operands_as_float16_does_forward_and_bac
         return a @ b, c @ b.T, a.T @ c
 
     tensors = list(map(ops.convert_to_tensor, (x, kernel)))
-    with users_tensor_float32(), ACTIVE.imitated_tensor_float32():
+    # A layer inside another enters it again.
+    with users_tensor_float32(), ACTIVE.imitated_tensor_float32(), ACTIVE.imitated_tensor_float32():
         imitated = list(map(number, wrap(partial(both))(*tensors)))
     np.testing.assert_allclose(imitated[0], expected("float16")[0], rtol=1e-6)
     # JAX also rounds a gradient on its way out.

@@ -85,6 +85,21 @@ def test_a_float32_layer_that_needs_more_warns_on_a_cpu_and_fails_on_a_gpu():
     np.testing.assert_array_equal(on_gpu.evidence.baseline.losses, on_cpu.evidence.baseline.losses)
 
 
+def test_a_subclassed_model_warns_too():
+    class Net(keras.Model):
+        def __init__(self):
+            super().__init__(autocast=False)
+            self.parts = differences("float32").layers
+
+        def call(self, x):
+            for part in self.parts:
+                x = part(x)
+            return x
+
+    report = mpexp.audit(lambda: compiled(Net()), readings(8000), "mixed_bfloat16", epochs=4, device="cpu")
+    assert ["fails at subtract" in one.message for one in report.findings if one.check == "device"] == [True], report
+
+
 def test_a_healthy_model_passes_with_it_and_its_speed_is_held_against_the_users_float32():
     timed, train = [], Runner.train
 
