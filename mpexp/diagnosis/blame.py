@@ -12,6 +12,7 @@ from mpexp.diagnosis.explanations import explain
 from mpexp.diagnosis.outside import outside_layers
 from mpexp.evidence import Crash, Evidence, Replay
 from mpexp.numerics.formats import HALF
+from mpexp.replay.float8 import SATURATED
 from mpexp.report import Culprit, Finding
 from mpexp.settings import Execution
 
@@ -68,6 +69,9 @@ def _of_stages(chosen: list[Grade], grades: list[Grade], evidence: Evidence, lim
     overflowed = False
     for grade in chosen:
         grade = _maker(_innermost(grade, grades), grades, evidence)
+        # Its scale was learnt from what an earlier culprit left of its input, and is replayed on the whole of it.
+        if culprits and grade.replay.float8 and grade.replay.mechanism and grade.replay.mechanism.cause == SATURATED:
+            continue
         given_too_much = grade.replay.largest_input > evidence.format.largest
         # A value that overflowed is too large for the next layers too. That is the same fault.
         if not (overflowed and (given_too_much or grade.replay.largest > evidence.format.largest)):

@@ -60,6 +60,16 @@ def test_an_outlier_that_flushes_the_rest_is_repaired_in_bfloat16():
     assert list(quantized_layers(mpexp.build_model(normed, "float8", keep_bfloat16=["hidden"]))) == ["second"]
 
 
+def test_a_layer_whose_scale_was_learnt_behind_a_fault_is_neither_blamed_nor_pinned():
+    def build():
+        frozen, after = layers.Dense(8, trainable=False, name="frozen"), layers.Dense(8, "gelu", name="after")
+        parts = [layers.Rescaling(3000), frozen, layers.Rescaling(1 / 3000), after, layers.Dense(3, dtype="float32")]
+        return compiled(keras.Sequential([keras.Input((6,)), *parts]))
+
+    report = mpexp.audit(build, data(), "float8", epochs=4, repair=True)
+    assert (blamed(report), report.repair.keep_bfloat16) == ([("frozen", "saturation")], ("frozen",))
+
+
 def test_a_scan_takes_the_scales_that_training_would_learn():
     assert blamed(mpexp.scan(normed, with_outlier(), "float8")) == [("hidden", "flushed to zero")]
     # At Keras's first scale of 1, these would be clipped at 448.
