@@ -108,6 +108,7 @@ def test_layers_that_are_built_at_the_first_call_are_quantized_unless_kept():
         def call(self, x, training=False):
             return self.head(self.attend(x[:, None], x[:, None])[:, 0])
 
+    keras.utils.set_random_seed(0)
     model = mpexp.build_model(lambda: compiled(Net()), "float8", ["head"], keep_bfloat16=["attend/key"])
     model.fit(*data(), verbose=0)
     assert set(quantized_layers(model)) == {"attend/query", "attend/value", "attend/attention_output"}
@@ -142,6 +143,7 @@ def test_an_incident_is_replayed_with_the_scales_of_its_run(tmp_path):
 
     x, y = data(256)
     x[70, 5] = 1e8
+    keras.utils.set_random_seed(0)  # With some weights an earlier output is exactly 0, which is another incident.
     model, monitor = mpexp.build_model(build, "float8"), mpexp.PrecisionMonitor(incident_dir=tmp_path)
     model.layers[0].bias.trainable = False
     with pytest.warns(RuntimeWarning, match="non-finite"):
