@@ -5,7 +5,6 @@ import numpy as np
 from mpexp.errors import ModelError, MpexpError, raise_if_out_of_memory, tolerated
 from mpexp.evidence import Evidence
 from mpexp.keras_support.paths import trained_paths
-from mpexp.keras_support.tensors import flat
 from mpexp.numerics.closeness import relative_error
 from mpexp.replay.capture import Capture
 from mpexp.replay.crashes import summarise
@@ -34,8 +33,7 @@ def require_repeatable(trainer: PairedTrainer, evidence: Evidence) -> None:
 
     def results(runner: Runner) -> np.ndarray:
         runner.load(evidence.baseline.initial_state)
-        capture = Capture(runner, trainer.schedule[0], not evidence.is_scan)
-        return np.r_[capture.loss, flat(capture.outputs)]
+        return Capture(runner, trainer.schedule[0], not evidence.is_scan).results()
 
     shapes = [{name: tuple(variable.shape) for name, variable in twin.variables.items()} for twin in twins]
     if shapes[0] != shapes[1]:

@@ -12,7 +12,6 @@ from mpexp import backend
 from mpexp.errors import tolerated
 from mpexp.evidence import FLOOR_FACTOR, Evidence
 from mpexp.keras_support import internals
-from mpexp.keras_support.tensors import flat
 from mpexp.numerics.closeness import relative_error
 from mpexp.numerics.formats import HALF
 from mpexp.replay.capture import Capture
@@ -42,8 +41,7 @@ def _moves_with_ten_bits(evidence: Evidence, trainer: PairedTrainer, candidate: 
 
     def results(runner: Runner) -> np.ndarray:
         runner.load(state)
-        capture = Capture(runner, batch, not evidence.is_scan)
-        return np.r_[capture.loss, flat(capture.outputs)]
+        return Capture(runner, batch, not evidence.is_scan).results()
 
     def imitating(layer: keras.Layer, call: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
         # JAX compiles each operation again under it, so it is spared a library's half-precision layers.

@@ -17,7 +17,7 @@ from mpexp.data.dataset import Dataset, check_finite
 from mpexp.errors import DataError, ModelError
 from mpexp.evidence import Evidence, Run, State
 from mpexp.keras_support.building import Builder
-from mpexp.keras_support.float8 import SCALE_NAMES
+from mpexp.keras_support.float8 import without_scales
 from mpexp.report import INCIDENT, Culprit, Finding, Repair, Report
 from mpexp.settings import Execution, Training
 from mpexp.training.batches import Batch, Epoch, by_name, to_arrays
@@ -114,9 +114,9 @@ class IncidentTrainer(PairedTrainer):
         super().__init__(build, Dataset(batch), training, device, feed=feed)
         self._incident, self.masks_in = incident, incident.policy.compute_dtype
         self._holds_weights = False
-        self._scales = {name: value for name, value in incident.variables.items() if name.endswith(SCALE_NAMES)}
+        self._shared = without_scales(incident.variables)
+        self._scales = {name: value for name, value in incident.variables.items() if name not in self._shared}
         """Only the layers that are quantized have them, so they go by name."""
-        self._shared = {name: value for name, value in incident.variables.items() if name not in self._scales}
 
     def train_baseline(self, observer: Observer) -> Run:
         """Many steps on one wild batch may diverge, which the run never did. Then each step starts anew."""
@@ -137,18 +137,14 @@ class IncidentTrainer(PairedTrainer):
 
     def _runner(self, model: keras.Model, tensor_float32: bool) -> Runner:
         runner, incident = super()._runner(model, tensor_float32), self._incident
-        _matched(self._shared, {name: one for name, one in runner.variables.items() if not name.endswith(SCALE_NAMES)})
+        _matched(self._shared, without_scales(runner.variables))
         own, saved = _numbered([*map(slots_of, optimizers_of(model))]), _numbered(incident.optimizers)
         runner.start_from(list(zip(own.values(), _matched(saved, own), strict=True)), incident.loss_scale)
         return runner
 
     def _first_state(self, fresh: Runner) -> State:
         paths = dict(zip(self._incident.layers, fresh.layers, strict=False))
-        saved = list(
-            zip(
-                (name for name in fresh.variables if not name.endswith(SCALE_NAMES)), self._shared.values(), strict=True
-            )
-        )
+        saved = list(zip(without_scales(fresh.variables), self._shared.values(), strict=True))
         for name, value in self._scales.items():
             where, _, scale = name.rpartition("/")
             saved.append((f"{paths.get(where, where)}/{scale}", value))

@@ -22,7 +22,7 @@ from mpexp.errors import MpexpError, raise_if_out_of_memory, tolerated
 from mpexp.evidence import Evidence, Run
 from mpexp.keras_support import internals
 from mpexp.keras_support.building import check_pins, preserved_random_state
-from mpexp.keras_support.float8 import SCALE_NAMES, require_quantized
+from mpexp.keras_support.float8 import require_quantized, without_scales
 from mpexp.replay.snapshots import Snapshot
 from mpexp.report import Finding, Report
 from mpexp.settings import SCAN_OF_FLOAT32, Policy
@@ -120,11 +120,7 @@ def _screen(
     """Whatever showed the harm without training."""
     probes = {grade.replay.probe for grade in needs.layer_limits.failures(failed.evidence)}
     # A pin changes what later float8 layers get, so their scales are set anew.
-    harmed = tuple(
-        replace(one, state={name: value for name, value in one.state.items() if not name.endswith(SCALE_NAMES)})
-        for one in snapshots
-        if one.name in probes
-    )
+    harmed = tuple(replace(one, state=without_scales(one.state)) for one in snapshots if one.name in probes)
     if "predictions" not in failed.failed or failed.evidence.is_scan:
         return Screen(harmed)
     return Screen(harmed, lambda evidence: "predictions" in diagnose(evidence).failed)

@@ -1,5 +1,8 @@
 """Keras's float8 training: which layers take it, and the scales that they keep."""
 
+from collections.abc import Mapping
+from typing import TypeVar
+
 import keras
 
 from mpexp.errors import ModelError
@@ -9,6 +12,9 @@ from mpexp.keras_support.paths import layer_paths
 TENSORS = ("inputs", "kernel", "outputs_grad")
 """Each has a scale, which follows the largest magnitude in its history."""
 SCALE_NAMES = tuple(f"{tensor}_{part}" for tensor in TENSORS for part in ("scale", "amax_history"))
+_KINDS = (keras.layers.Dense, keras.layers.EinsumDense)
+
+Value = TypeVar("Value")
 
 
 def is_float8(layer: keras.Layer) -> bool:
@@ -29,6 +35,14 @@ def scale_paths(model: keras.Layer) -> dict[str, keras.Variable]:
     return {f"{path}/{name}": getattr(layer, name) for path, layer in layers for name in SCALE_NAMES}
 
 
+def without_scales(by_path: Mapping[str, Value]) -> dict[str, Value]:
+    """Only a layer with all of `SCALE_NAMES` is quantized. Another's `kernel_scale` is an ordinary weight."""
+    layers = {path.rpartition("/")[0] for path in by_path}
+    groups = ({f"{layer}/{name}" for name in SCALE_NAMES} for layer in layers)
+    scales = {path for group in groups if group <= by_path.keys() for path in group}
+    return {path: value for path, value in by_path.items() if path not in scales}
+
+
 def dequantize(layer: keras.Layer) -> None:
     """Float8 leaves the kernel as it is, so nothing is lost."""
     internals.forget_quantization(layer, [getattr(layer, name) for name in SCALE_NAMES])
@@ -45,6 +59,3 @@ def require_quantized(model: keras.Model) -> None:
             "The model has no layer that float8 reaches. Keras quantizes only Dense and EinsumDense (so also "
             "attention), and neither a subclass, nor one with LoRA or a dtype= of its own. Use policy=mixed_bfloat16."
         )
-
-
-_KINDS = (keras.layers.Dense, keras.layers.EinsumDense)

@@ -100,6 +100,10 @@ class Capture:
         call = self.calls.get((MODEL, 0))
         return tensors_in(call.outputs) if call else []
 
+    def results(self) -> np.ndarray:
+        """The loss, and then every value of the outputs."""
+        return np.r_[self.loss, flat(self.outputs)]
+
     def producer(self, tensor: Any) -> str:
         return self._origins.get(id(tensor), self._enclosing[0]).stage
 

@@ -10,7 +10,7 @@ from keras import layers
 
 import mpexp
 from mpexp.errors import ModelError
-from mpexp.keras_support.float8 import quantized_layers
+from mpexp.keras_support.float8 import quantized_layers, without_scales
 from mpexp.replay.float8 import within_range
 from mpexp.testing import calibrate
 from tests.small import blamed, compiled, data, stack, statuses
@@ -49,6 +49,11 @@ def test_scales_are_no_gradients_and_follow_the_data(healthy):
     run = healthy.evidence.candidate
     assert run.weight_names == healthy.evidence.baseline.weight_names
     assert run.final_state["hidden/inputs_scale"] == pytest.approx(np.abs(data()[0]).max() / 448, rel=0.01)
+
+
+def test_a_users_weight_with_the_name_of_a_scale_is_no_scale(healthy):
+    state = healthy.evidence.candidate.final_state | {"gain/kernel_scale": np.ones(8)}
+    assert set(without_scales(state)) == {*healthy.evidence.baseline.final_state, "gain/kernel_scale"}
 
 
 def test_an_outlier_that_flushes_the_rest_is_repaired_in_bfloat16():
