@@ -7,7 +7,7 @@ import importlib
 import inspect
 import sys
 from collections.abc import Callable, Container, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import ModuleType
 from typing import Any
 
@@ -18,7 +18,7 @@ from mpexp.parts.sources import Line, is_users, stack_lines
 
 try:
     from keras.src.backend import random as random_functions
-    from keras.src.backend.common import global_state, stateless_scope
+    from keras.src.backend.common import global_state, standardize_shape, stateless_scope
     from keras.src.backend.common.masking import get_keras_mask as get_mask
     from keras.src.backend.common.masking import set_keras_mask as set_mask
     from keras.src.layers.layer import CallContext
@@ -386,7 +386,10 @@ class _IfLoaded:
 @contextmanager
 def sparing_tensorflow() -> Iterator[None]:
     """On every backend, Keras would import TensorFlow to seed it, and to see whether a value is one of its types."""
-    with replaced(rng_utils, "tf", lambda _: _IfLoaded()), replaced(serialization_lib, "tf", lambda _: _IfLoaded()):
+    with ExitStack() as hooks:
+        # Not the handle itself: a preprocessing layer that needs TensorFlow must still get it.
+        for module in rng_utils, serialization_lib, inspect.getmodule(standardize_shape):
+            hooks.enter_context(replaced(module, "tf", lambda _: _IfLoaded()))
         yield
 
 

@@ -254,13 +254,31 @@ def test_an_lstm_that_jax_cannot_give_cudnn_in_half_precision_is_named():
     assert built_in.passed, built_in
 
 
+TRACED = """
+import keras
+
+class Twice(keras.Layer):  # Keras finds its shape by running it, with one batch size and then another.
+    def call(self, x):
+        return 2 * x
+
+def build():
+    x = keras.Input((6,))
+    model = keras.Model(x, keras.layers.Dense(1)(Twice()(x)))
+    model.compile("adam", "mse")
+    return model
+"""
+
+
 @pytest.mark.skipif(keras.backend.backend() == "tensorflow", reason="for the other backends")
 @pytest.mark.parametrize("task", ["audit", "train"])
 def test_another_backend_does_not_load_tensorflow(task, project):
+    (project.folder / "net.py").write_text(TRACED)
+    np.savez(project.folder / "rows.npz", x=data()[0], y=data()[0][:, :1])
     program = (
         "import atexit, sys; atexit.register(lambda: print('loaded:', 'tensorflow' in sys.modules));"
         "from mpexp.app.main import main; main()"
     )
-    command = [sys.executable, "-c", program, f"task={task}", "model=mlp", "train.epochs=1"]
+    mine = ["model=custom", "model.source=net.py:build", "dataset=arrays", "dataset.path=rows.npz"]
+    command = [sys.executable, "-c", program, f"task={task}", *mine, "train.epochs=1"]
     result = subprocess.run(command, cwd=project.folder, capture_output=True, text=True)
     assert (result.returncode, result.stdout.splitlines()[-1]) == (0, "loaded: False"), result.stderr
