@@ -45,6 +45,8 @@ WATCHED = {"the monitor": {}, "the monitor with headroom and incidents": {"headr
 MONITORED = ("cnn", "transformer")
 BLOCKS, CELLS, CHANNELS = (1024, 8192, 65536, None), 100_000, 32
 TIMED_STEPS, TURNS = 16, 5
+MONITORED_STEPS = 500
+"""A monitor compiles again in each `fit`, so it gets one long turn."""
 COLUMNS = ("Subject", "Setting", "Result", "Step", "Of the first", "Memory, of float32's")
 LATE = "NOT RUN: out of time"
 
@@ -62,13 +64,13 @@ class Stopwatch(keras.callbacks.Callback):
             self.start = time.perf_counter()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self.seconds = (time.perf_counter() - self.start) / (TIMED_STEPS - 1)
+        self.seconds = (time.perf_counter() - self.start) / (self.params["steps"] - 1)
 
 
-def fitting(model: keras.Model, batch: tuple, *callbacks: keras.callbacks.Callback) -> Step:
+def fitting(model: keras.Model, batch: tuple, steps: int, *callbacks: keras.callbacks.Callback) -> Step:
     def step() -> float:
-        batches, watch = (batch for _ in range(TIMED_STEPS)), Stopwatch()
-        model.fit(batches, steps_per_epoch=TIMED_STEPS, shuffle=False, verbose=0, callbacks=[*callbacks, watch])
+        batches, watch = (batch for _ in range(steps)), Stopwatch()
+        model.fit(batches, steps_per_epoch=steps, shuffle=False, verbose=0, callbacks=[*callbacks, watch])
         return watch.seconds
 
     return step
@@ -78,16 +80,17 @@ def model_steps(name: str) -> dict[str, Step]:
     """As a user's own `fit` runs it, so with TensorFloat-32 as the backend has it."""
     build, data = built_in(name)
     batch, models = read_epoch(data, 32, 0).batches[0], {one: mpexp.build_model(build, one) for one in POLICIES}
-    return {one: fitting(model, batch) for one, model in models.items() if one != "float8" or quantized_layers(model)}
+    reached = {one: model for one, model in models.items() if one != "float8" or quantized_layers(model)}
+    return {one: fitting(model, batch, TIMED_STEPS) for one, model in reached.items()}
 
 
 def monitor_steps(name: str) -> dict[str, Step]:
     build, data = built_in(name)
     batch, folder = read_epoch(data, 32, 0).batches[0], tempfile.gettempdir()
-    steps = {"mixed_float16": fitting(mpexp.build_model(build), batch)}
+    steps = {"mixed_float16": fitting(mpexp.build_model(build), batch, MONITORED_STEPS)}
     for setting, options in WATCHED.items():
         monitor = mpexp.PrecisionMonitor(**options, incident_dir=folder if options else None)
-        steps[setting] = fitting(mpexp.build_model(build), batch, monitor)
+        steps[setting] = fitting(mpexp.build_model(build), batch, MONITORED_STEPS, monitor)
     return steps
 
 
@@ -131,7 +134,6 @@ def timed(subject: str, make: Callable[[], dict[str, Step]], ready: Any, turn: A
     finally:
         ready.wait()
     with turn:
-        # A monitor compiles again in each `fit`.
         turns = [[step() for step in steps.values()] for _ in range(1 if make.func is monitor_steps else TURNS)]
     seconds = list(map(statistics.median, zip(*turns, strict=True)))
     return [
