@@ -61,7 +61,7 @@ def active() -> Backend:
 @contextmanager
 def preserved_seeds() -> Iterator[None]:
     """The backend's, and TensorFlow's if it is loaded, since Keras seeds that under every backend, for `tf.data`."""
-    loaded = [name for name in {keras.backend.backend(), "tensorflow"} if name in sys.modules]
+    loaded = [name for name in {keras.backend.backend(), "tensorflow"} if sys.modules.get(name)]
     with ExitStack() as scopes:
         for name in loaded:
             scopes.enter_context(importlib.import_module(f"{__name__}.{name}").BACKEND.preserved_seed())

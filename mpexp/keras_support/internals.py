@@ -380,7 +380,8 @@ class _IfLoaded:
     """In the place of Keras's handle on TensorFlow."""
 
     def __getattr__(self, name: str) -> Any:
-        return "tensorflow" in sys.modules if name == "available" else getattr(sys.modules["tensorflow"], name)
+        module = sys.modules.get("tensorflow")
+        return module is not None if name == "available" else getattr(module, name)
 
 
 @contextmanager
