@@ -176,7 +176,8 @@ class Report:
             kept = {"float32": self.repair.keep_float32, "bfloat16": self.repair.keep_bfloat16}
             fixes = [f"keep {', '.join(pins)} in {dtype}" for dtype, pins in kept.items() if pins]
             fixes += ["turn TensorFloat-32 off"] * self.repair.needs_true_float32
-            tail = f"Fix: {' and '.join(fixes)}." if fixes else f"Fix: {self.repair.override}"
+            change = (self.repair.override or "").partition("policy.keep_")[0].strip()
+            tail = f"Fix: {' and '.join(filter(None, [change, *fixes]))}{'.' * bool(fixes)}"
         room = max(PYTEST_REPR_LIMIT - len(head) - len(tail) - 2, 40)
         return "\n".join(filter(None, [head, textwrap.shorten(detail, room, placeholder=" ..."), tail]))
 

@@ -47,10 +47,9 @@ def find_repair(failed: Diagnosis, attempt: Attempt, trainer: PairedTrainer) -> 
                     pins, light, diagnosis = fewer, [*light, pin], lighter
         if count_in_precision(diagnosis.evidence)[0]:
             return _pinning(policy, pins, light, diagnosis, trainer)
-        if policy.name == "float8" and not pins:
-            advice = ("No layer is left in float8, so train under mixed_bfloat16.",)
-            kept_light = (*policy.keep_bfloat16, *light)
-            return Repair(policy.keep_float32, True, 0.0, "policy=mixed_bfloat16", advice, kept_light)
+        with suppress(SearchEnded):
+            if policy.name == "float8" and (repair := _without_float8(policy, pins, light, attempt, trainer)):
+                return repair
     return Repair((), False, advice=advise_without_pins(failed.culprits[0] if failed.culprits else None))
 
 
@@ -64,6 +63,23 @@ def _pinning(policy: Policy, pins: list[str], light: list[str], passed: Diagnosi
     advice = [*(advise_pins(pins, patterns, evidence, trainer) if pins else ()), *advise_bfloat16(light_patterns)]
     casts = evidence.work.casts if evidence.work else None
     return Repair(wide, True, half_share(passed), " ".join(overrides), tuple(advice), unquantized, casts=casts)
+
+
+def _without_float8(
+    policy: Policy, pins: list[str], light: list[str], attempt: Attempt, trainer: PairedTrainer
+) -> Repair | None:
+    """For pins that leave nothing in float8. Its `keep_bfloat16` gives the same model under float8."""
+    wider = replace(policy, name="mixed_bfloat16", keep_bfloat16=())
+    if not (diagnosis := attempt(pinned(wider, pins))).passed:
+        return None
+    repair = _pinning(wider, pins, [], diagnosis, trainer)
+    return replace(
+        repair,
+        half_share=0.0,
+        override=f"policy={wider.name} {repair.override}".strip(),
+        advice=(f"# No layer is left in float8, so train under {wider.name}.", *repair.advice),
+        keep_bfloat16=(*policy.keep_bfloat16, *light),
+    )
 
 
 def _holds_float8(pin: str, evidence: Evidence) -> bool:

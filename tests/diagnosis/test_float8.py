@@ -65,6 +65,31 @@ def test_an_outlier_that_flushes_the_rest_is_repaired_in_bfloat16():
     assert list(quantized_layers(mpexp.build_model(normed, "float8", keep_bfloat16=["hidden"]))) == ["second"]
 
 
+def test_a_repair_that_leaves_nothing_in_float8_is_the_policy_under_it():
+    report = mpexp.audit(lambda: stack(layers.LayerNormalization()), with_outlier(), "float8", epochs=4, repair=True)
+    repair = report.repair
+    assert (repair.verified, repair.override, repair.keep_bfloat16) == (True, "policy=mixed_bfloat16", ("hidden",))
+
+
+def test_that_policy_gets_the_pins_that_it_needs_itself():
+    def build():
+        centre, mix = (
+            layers.Rescaling(1.0, -1000.0, name="centre"),
+            layers.Dense(6, name="mix", kernel_initializer="identity"),
+        )
+        mix.trainable = False
+        return compiled(
+            keras.Sequential([keras.Input((6,)), mix, centre, layers.ReLU(), layers.Dense(3, dtype="float32")])
+        )
+
+    x, y = data()
+    report = mpexp.audit(build, (1000 + x, y), "float8", epochs=4, repair=True)
+    repair = report.repair
+    assert repair.verified and repair.override.startswith("policy=mixed_bfloat16 policy.keep_float32="), report
+    assert "mixed_bfloat16" in repr(report)
+    assert mpexp.audit(build, (1000 + x, y), "mixed_bfloat16", epochs=4, keep_float32=repair.keep_float32).passed
+
+
 def test_a_layer_whose_scale_was_learnt_behind_a_fault_is_neither_blamed_nor_pinned():
     def build():
         frozen, after = layers.Dense(8, trainable=False, name="frozen"), layers.Dense(8, "gelu", name="after")
