@@ -19,6 +19,7 @@ from mpexp.keras_support.internals import has_strategy, replaced
 from mpexp.keras_support.logs import logged_loss, loss_names
 from mpexp.numerics.formats import format_of
 from mpexp.watching.headroom import Headroom, Underflow
+from mpexp.watching.incident import Incident
 from mpexp.watching.recorder import IncidentWarning, Recorder, require_writable
 
 __all__ = ["IncidentWarning", "LossScaleWarning", "PrecisionMonitor"]
@@ -66,6 +67,9 @@ class PrecisionMonitor(keras.callbacks.Callback):
         self.stop_on_incident = stop_on_incident
         self._recorder: Recorder | None = None
         self._incident_name = ""
+        self.keeps_suspect = False
+        self.suspect: Incident | None = None
+        """With `keeps_suspect`, the latest step in which a value was first not finite, for the caller to diagnose."""
 
     @property
     def incident(self) -> Path | None:
@@ -89,6 +93,7 @@ class PrecisionMonitor(keras.callbacks.Callback):
             self._underflow = Underflow(self.per_layer)
             hooks.enter_context(replaced(model, "train_step", lambda step: framework.probed(model, step, self._probes)))
         self._steps, self._skipped, self._warned, self._recorder, self._incident_name = 0, 0, False, None, ""
+        self.suspect = None
         self._latest: dict[str, float] = {}
         self._least: dict[str, float] = {}
 
@@ -141,6 +146,8 @@ class PrecisionMonitor(keras.callbacks.Callback):
                 self._watched.stop_training = True
             if recorder.path:
                 self._incident_name = recorder.path.name
+            if self.keeps_suspect and headroom and headroom.newly_infinite:
+                self.suspect = recorder.suspect(headroom.newly_infinite)
         return logs
 
     def _count(self, step: StepGradients) -> bool:

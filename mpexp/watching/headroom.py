@@ -31,6 +31,8 @@ class Headroom:
         self._start([])
         self.overflowed: Probe | None = None
         """The first that is not finite in the latest step, although it has been."""
+        self.newly_infinite: Probe | None = None
+        """The first that is not finite in the latest step, and in none before."""
 
     def add(self, step: int, magnitudes: np.ndarray) -> dict[str, float]:
         """Warns if need be, and gives the logs."""
@@ -44,7 +46,7 @@ class Headroom:
         # Far from every limit nothing can be foreseen, and the trend takes a row of steps faster than single ones.
         share = float((magnitudes / self._largest).max())
         if 0 < share < 2**-NEAR and len(self._waiting) < MOST_WAITING and not self._per_layer:
-            self.overflowed = None
+            self.overflowed = self.newly_infinite = None
             return {"headroom": -math.log2(share)}
         rows, self._waiting = np.array(self._waiting), []
         known = rows < np.inf
@@ -54,7 +56,10 @@ class Headroom:
         if steps is not None:
             for slot in np.flatnonzero(steps < np.inf):
                 self._warn(self._probes[slot], step, step + math.ceil(steps[slot]), float(levels[slot]))
-        # What has never been finite is a mask.
+        new = ~known[-1] & ~self._was_infinite
+        self._was_infinite |= new
+        self.newly_infinite = self._probes[new.argmax()] if new.any() else None
+        # What has never been finite is taken for a mask.
         broken = self._was_finite & ~known[-1]
         self.overflowed = self._probes[broken.argmax()] if broken.any() else None
         bits = np.where(broken, 0.0, np.fmin(-levels, self._ranges))
@@ -66,6 +71,7 @@ class Headroom:
     def _start(self, probes: list[Probe]) -> None:
         formats = [format_of(probe.dtype) for probe in probes]
         self._probes, self._trend, self._was_finite = probes, Trend(), np.zeros(len(probes), bool)
+        self._was_infinite = np.zeros(len(probes), bool)
         self._largest = np.array([one.largest for one in formats])
         self._ranges = np.log2(self._largest / [one.smallest_subnormal for one in formats])
         self._waiting = []

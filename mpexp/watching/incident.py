@@ -21,6 +21,8 @@ IN_ARRAYS = ("batch", "variables", "optimizers", "unseeded")
 NON_FINITE_LOSS, NON_FINITE_GRADIENT, COLLAPSE = "non-finite loss", "non-finite gradient", "collapsed loss scale"
 OVERFLOW = "silent overflow"
 """In a layer that was warned of, with the loss still finite."""
+SUSPECT = "non-finite value"
+"""Any other inside a layer. Only a replay tells whether it is a mask, harmless or a fault."""
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from mpexp.keras_support.building import execution_of, policy_of
 from mpexp.keras_support.paths import layer_paths, recurrent_paths, variable_paths
 from mpexp.numerics.formats import HALF
 from mpexp.watching.headroom import Headroom, subject_of
-from mpexp.watching.incident import COLLAPSE, NON_FINITE_GRADIENT, NON_FINITE_LOSS, OVERFLOW, Incident
+from mpexp.watching.incident import COLLAPSE, NON_FINITE_GRADIENT, NON_FINITE_LOSS, OVERFLOW, SUSPECT, Incident
 
 HISTORY = 500
 """The steps whose logs are kept."""
@@ -94,6 +94,10 @@ class Recorder:
             outcome += f" {ONE_REPLICA}"
         warnings.warn(f"Step {logs['step']:,} has a {reason}. {outcome}", IncidentWarning, stacklevel=2)
         return reason != OVERFLOW
+
+    def suspect(self, probe: Probe) -> Incident | None:
+        """The latest step, unsaved, unless the run has an incident already."""
+        return None if self._reason else self._incident(SUSPECT, probe)
 
     def _incident(self, reason: str, overflowed: Probe | None) -> Incident:
         model, stepper, as_array = self._model, self._stepper, backend.active().as_array

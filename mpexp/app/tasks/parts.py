@@ -55,6 +55,7 @@ class Parts:
         monitor = next((one for one in callbacks if isinstance(one, PrecisionMonitor)), PrecisionMonitor())
         monitor.per_layer |= options.per_layer
         monitor.headroom |= options.headroom or options.per_layer
+        monitor.keeps_suspect = True
         if options.incidents and monitor.incident_dir is None:
             monitor.incident_dir = self._job.folder / "incidents"
         return monitor, [one for one in callbacks if not isinstance(one, PrecisionMonitor)]

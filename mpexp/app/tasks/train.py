@@ -3,6 +3,7 @@
 import itertools
 import os
 import shlex
+import shutil
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -73,7 +74,7 @@ def _train(job: Job) -> Report:
             fitted = fit.fit(model, monitor, callbacks, keeping, log)
         job.run.log_metrics(fitted.metrics)
         parts.warn_of_unlogged_metrics(fitted.metrics)
-        job.training = {"epochs": fitted.epochs, "drawn": log.drawn, "incident": monitor.incident}
+        job.training = {"epochs": fitted.epochs, "drawn": log.drawn}
         job.save("dtypes.json", saving.dtypes_of(model))
         passed = all(finding.status == "pass" for finding in fitted.findings)
         if passed:
@@ -86,27 +87,44 @@ def _train(job: Job) -> Report:
     where = job.device.name, config.backend, fitted.execution
     metrics = {"candidate": fitted.metrics}
     report = Report("pass" if passed else "fail", policy.name, config.seed, *where, metrics, fitted.findings)
-    if monitor.incident is None:
+    folder = monitor.incident
+    if folder is None and monitor.suspect and monitor.incident_dir:
+        messages.say(f"A value was not finite at step {monitor.suspect.step:,}. Replaying it, to see if that did harm.")
+        folder = monitor.suspect.save(monitor.incident_dir)
+    if folder is None:
         return report
-    job.run.set_tags({"incident": str(monitor.incident)})
+    job.training["incident"] = folder
+    job.run.set_tags({"incident": str(folder)})
+    diagnosis = _diagnosis(job, report, parts.model, folder)
+    if folder != monitor.incident and not diagnosis.error and not _failed_checks(diagnosis):
+        shutil.rmtree(job.training.pop("incident"))
+        job.run.set_tags({"incident": ""})
+        return report
     findings = tuple(replace(one, message=one.message.removesuffix(f" {fitting.AUDIT_IT}")) for one in report.findings)
-    return _with_diagnosis(job, replace(report, findings=findings), parts.model, monitor.incident)
+    return _with_diagnosis(job, replace(report, findings=findings), diagnosis)
 
 
-def _with_diagnosis(job: Job, report: Report, build: Callable[[], Any], folder: Path) -> Report:
-    """A failed training stays so. One that stayed finite fails if a layer is shown to have computed wrongly."""
+def _diagnosis(job: Job, report: Report, build: Callable[[], Any], folder: Path) -> Report:
     from mpexp.auditing.incidents import diagnose_incident
 
     try:
-        diagnosis = diagnose_incident(build, Incident.load(folder), job.device, True, job)
+        return diagnose_incident(build, Incident.load(folder), job.device, True, job)
     except Exception as error:
         again = f"To try again, rerun the command with task=diagnose {shlex.quote(f'incident={folder}')}."
-        diagnosis = replace(report, verdict="error", error=f"The diagnosis did not run: {error} {again}")
+        return replace(report, verdict="error", error=f"The diagnosis did not run: {error} {again}")
+
+
+def _failed_checks(diagnosis: Report) -> set[str]:
+    return {one.check for one in diagnosis.findings if one.status == "fail"} - {INCIDENT}
+
+
+def _with_diagnosis(job: Job, report: Report, diagnosis: Report) -> Report:
+    """A failed training stays so. One that stayed finite fails if a layer is shown to have computed wrongly."""
     outcome = Outcome("diagnose", job.run.name, replace(diagnosis, evidence=None), {})
     evidence = diagnosis.evidence
     save_report(job, outcome.with_evidence(evidence) if evidence else outcome, drawn=bool(evidence))
     told = Finding(INCIDENT, "fail", diagnosis.error) if diagnosis.error else diagnosis.findings[0]
-    if report.passed and not any(one.check == "layer_error" and one.status == "fail" for one in diagnosis.findings):
+    if report.passed and "layer_error" not in _failed_checks(diagnosis):
         return replace(report, findings=(*report.findings, replace(told, status="warn")))
     findings = *report.findings, told
     return replace(report, verdict="fail", findings=findings, culprits=diagnosis.culprits, repair=diagnosis.repair)
