@@ -2,7 +2,7 @@
 
 import math
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import PurePath
 from typing import Any, Literal
@@ -31,6 +31,11 @@ class Finding:
     value: float | None = None
     limit: float | None = None
     where: str | None = None
+
+
+def failed_checks(findings: Iterable[Finding]) -> list[str]:
+    """Each name once, in the order of the findings."""
+    return list(dict.fromkeys(finding.check for finding in findings if finding.status == "fail"))
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from mpexp.evidence import Evidence
-from mpexp.report import Culprit, Finding
+from mpexp.report import Culprit, Finding, failed_checks
 from mpexp.settings import Policy
 
 MOST_STAGES = 3
@@ -39,7 +39,7 @@ class Diagnosis:
 
     @property
     def failed(self) -> set[str]:
-        return {finding.check for finding in self.findings if finding.status == "fail"}
+        return set(failed_checks(self.findings))
 
 
 Attempt = Callable[[Policy], Diagnosis]

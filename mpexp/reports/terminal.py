@@ -9,7 +9,7 @@ from rich.text import Text
 
 from mpexp.calibration.findings import percent
 from mpexp.calibration.result import Calibration
-from mpexp.report import Finding, Report
+from mpexp.report import Finding, Report, failed_checks
 from mpexp.reports import wording
 from mpexp.reports.messages import literal, open_console, say
 from mpexp.reports.wording import number
@@ -68,7 +68,7 @@ def _print_finding(console: Console, finding: Finding, preposition: str) -> None
 def print_job(name: str, report: Report) -> None:
     """One line, for a job of a sweep."""
     reason = (report.error or "").partition("\n")[0] or ", ".join(culprit.where for culprit in report.culprits[:1])
-    reason = reason or ", ".join(dict.fromkeys(one.check for one in report.findings if one.status == "fail"))
+    reason = reason or ", ".join(failed_checks(report.findings))
     padding = " " * (7 - len(report.verdict))
     detail = literal(f": {reason}" if reason else "", "dim")
     open_console().print(Text.assemble(_badge(report.verdict), padding, literal(name), detail), soft_wrap=True)

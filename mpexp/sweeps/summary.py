@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mpexp.report import SCHEMA_VERSION, Report, plain
+from mpexp.report import SCHEMA_VERSION, Report, failed_checks, plain
 from mpexp.sweeps.groups import Group, group
 from mpexp.sweeps.outcome import EXIT_STATUS, Outcome, worst
 from mpexp.sweeps.ranking import Ranking, metrics_of, rank
@@ -130,7 +130,7 @@ def _compare(samples: Group, margin: float) -> Comparison:
         result = estimate(log_ratios(reference, candidate, initial), margin)
     failed: dict[str, list[int]] = {}
     for report in reports:
-        for check in dict.fromkeys(finding.check for finding in report.findings if finding.status == "fail"):
+        for check in failed_checks(report.findings):
             failed.setdefault(check, []).append(report.seed)
     validation = sorted({name for report in reports for name in report.metrics.get("candidate", {})})
     changes = {name: _pairs(reports, name) for name in validation if name.startswith("val_")}

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from mpexp.app.config.request import Request, variant
 from mpexp.app.config.schema.root import Config
 from mpexp.calibration.result import Calibration
-from mpexp.report import Report, plain
+from mpexp.report import Report, failed_checks, plain
 from mpexp.reports import messages, terminal
 from mpexp.reports.messages import ProgressBar
 from mpexp.settings import MONITORED
@@ -106,7 +106,7 @@ class Job:
             messages.complain(report.error)
         else:
             print_in_full()
-        failed = sorted({finding.check for finding in report.findings if finding.status == "fail"})
+        failed = sorted(failed_checks(report.findings))
         culprit = report.culprits[0].where if report.culprits else None
         self.run.set_tags({"verdict": report.verdict, "execution": report.execution, "error": report.error})
         self.run.set_tags({"failed_checks": ", ".join(failed) or None, "culprit": culprit})

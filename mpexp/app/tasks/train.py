@@ -17,7 +17,7 @@ from mpexp.app.tasks.audit import save_report
 from mpexp.app.tasks.compare import summarise_sweep
 from mpexp.app.tasks.job import Job, Task, log_epoch
 from mpexp.errors import DataError, MpexpError
-from mpexp.report import INCIDENT, SCHEMA_VERSION, Finding, Report
+from mpexp.report import INCIDENT, SCHEMA_VERSION, Finding, Report, failed_checks
 from mpexp.reports import messages, terminal, wording
 from mpexp.reports.junit import report_junit
 from mpexp.sweeps.outcome import Outcome
@@ -96,7 +96,7 @@ def _train(job: Job) -> Report:
     job.training["incident"] = folder
     job.run.set_tags({"incident": str(folder)})
     diagnosis = _diagnosis(job, report, parts.model, folder)
-    if folder != monitor.incident and not diagnosis.error and not _failed_checks(diagnosis):
+    if folder != monitor.incident and not diagnosis.error and set(failed_checks(diagnosis.findings)) <= {INCIDENT}:
         shutil.rmtree(job.training.pop("incident"))
         job.run.set_tags({"incident": ""})
         return report
@@ -114,17 +114,13 @@ def _diagnosis(job: Job, report: Report, build: Callable[[], Any], folder: Path)
         return replace(report, verdict="error", error=f"The diagnosis did not run: {error} {again}")
 
 
-def _failed_checks(diagnosis: Report) -> set[str]:
-    return {one.check for one in diagnosis.findings if one.status == "fail"} - {INCIDENT}
-
-
 def _with_diagnosis(job: Job, report: Report, diagnosis: Report) -> Report:
     """A failed training stays so. One that stayed finite fails if a layer is shown to have computed wrongly."""
     outcome = Outcome("diagnose", job.run.name, replace(diagnosis, evidence=None), {})
     evidence = diagnosis.evidence
     save_report(job, outcome.with_evidence(evidence) if evidence else outcome, drawn=bool(evidence))
     told = Finding(INCIDENT, "fail", diagnosis.error) if diagnosis.error else diagnosis.findings[0]
-    if report.passed and "layer_error" not in _failed_checks(diagnosis):
+    if report.passed and "layer_error" not in failed_checks(diagnosis.findings):
         return replace(report, findings=(*report.findings, replace(told, status="warn")))
     findings = *report.findings, told
     return replace(report, verdict="fail", findings=findings, culprits=diagnosis.culprits, repair=diagnosis.repair)
