@@ -39,6 +39,7 @@ monitor:
   headroom: true # follow each layer's largest magnitude, and warn before it overflows
   per_layer: false # log each layer's headroom and underflow, and not only the worst
   incidents: true # save the step that goes wrong, and end a failed run with its diagnosis
+  scan: true # end with a scan of the trained weights, on a sample of the training and the validation rows
 
 # task=diagnose
 incident: null # the folder that a monitor saved
@@ -52,7 +53,7 @@ margin: 0.05 # a loss up to 5% above float32's is acceptable
 strict: false # whether an inconclusive verdict exits 3
 rank:
   metric: null # null is the first that every run has of val_accuracy, val_loss and the training loss
-  mode: auto # min or max; auto knows the usual names
+  mode: auto # min or max; auto asks Keras, and then goes by the name
 compare:
   sweeps: [] # the ids of the sweeps to summarise; empty for the whole experiment
   task: null # audit, train or scan; null is the first of these that has runs
@@ -65,6 +66,8 @@ etol: null # the share of elements that may be outside rtol and atol
 replay: null # the seed of one trial to run again, with its arrays saved
 
 hydra:
+  # mpexp writes .hydra/ itself: without secrets, and only once the job owns its folder.
+  output_subdir: null
   job:
     name: mpexp
     config:

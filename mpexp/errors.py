@@ -26,6 +26,14 @@ class ModelError(MpexpError):
     """The model cannot be built or trained even in float32."""
 
 
+class CannotResumeError(MpexpError):
+    """The checkpoint is of another training, or cannot be read. Nothing has been changed."""
+
+    def __init__(self, reason: str, way_out: str = "") -> None:
+        super().__init__(f"{reason} {way_out}".strip())
+        self.reason = reason
+
+
 class OutOfMemoryError(MpexpError):
     """The machine is too small for the audit, which says nothing about the precision."""
 

@@ -3,8 +3,8 @@
 import math
 import os
 import warnings
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +19,13 @@ from mpexp.keras_support.internals import has_strategy, replaced
 from mpexp.keras_support.logs import logged_loss, loss_names
 from mpexp.numerics.formats import format_of
 from mpexp.watching.headroom import Headroom, Underflow
-from mpexp.watching.incident import Incident
+from mpexp.watching.incident import FOLDER_NAME, Incident
 from mpexp.watching.recorder import IncidentWarning, Recorder, require_writable
 
 __all__ = ["IncidentWarning", "LossScaleWarning", "PrecisionMonitor"]
 
 HOOKS = "_mpexp_hooks"
+COUNTS = ("_steps", "_skipped", "_warned", "_latest", "_least")
 
 
 class LossScaleWarning(RuntimeWarning):
@@ -45,9 +46,6 @@ class PrecisionMonitor(keras.callbacks.Callback):
     folder. `stop_on_incident` then ends the training.
     """
 
-    COUNTS = ("_steps", "_skipped", "_warned", "_latest", "_least", "_incident_name")
-    """What a checkpoint keeps of it."""
-
     def __init__(
         self,
         per_weight: bool = False,
@@ -67,14 +65,52 @@ class PrecisionMonitor(keras.callbacks.Callback):
         self.stop_on_incident = stop_on_incident
         self._recorder: Recorder | None = None
         self._incident_name = ""
-        self.keeps_suspect = False
-        self.suspect: Incident | None = None
-        """With `keeps_suspect`, the latest step in which a value was first not finite, for the caller to diagnose."""
+        self._looks_away = False
+        self.keeps_unsaved = False
+        self.unsaved: Incident | None = None
+        """With `keeps_unsaved`, a step for the caller to diagnose: an incident that the disk refused, or else the
+        latest step in which a value was first not finite."""
 
     @property
     def incident(self) -> Path | None:
         """Of the latest `fit`."""
         return self.incident_dir / self._incident_name if self.incident_dir and self._incident_name else None
+
+    @property
+    def trouble(self) -> tuple[str, int | None]:
+        """It changes at each step that may have done harm."""
+        return self._incident_name, self.unsaved.step if self.unsaved else None
+
+    def state(self) -> dict[str, Any]:
+        """What it has learnt in this `fit`, as plain values and arrays. Its options are not part of that."""
+        return {
+            **{name: vars(self)[name] for name in COUNTS},
+            "_incident_name": self._incident_name,
+            "headroom": self._headroom.state() if self.headroom else None,
+            "recorder": self._recorder and self._recorder.state(),
+            "unsaved": self.unsaved and self.unsaved.to_dict(),
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """Call during a `fit`, after its first step."""
+        for name in COUNTS:
+            setattr(self, name, state[name])
+        self._incident_name = state["_incident_name"] if FOLDER_NAME.fullmatch(state["_incident_name"]) else ""
+        self.unsaved = Incident.from_dict(state["unsaved"]) if state.get("unsaved") else None
+        if self.headroom and state.get("headroom"):
+            self._headroom.restore(state["headroom"])
+        if self._recorder and state.get("recorder"):
+            self._recorder.restore(state["recorder"], self.incident)
+
+    @contextmanager
+    def looking_away(self) -> Iterator[None]:
+        """The steps inside count for nothing."""
+        self._looks_away = True
+        try:
+            yield
+        finally:
+            self._looks_away = False
+            self._tap.read()  # It counts the skipped steps since its last reading.
 
     def on_train_begin(self, logs: dict[str, Any] | None = None) -> None:
         model = self._watched = self.model
@@ -93,7 +129,7 @@ class PrecisionMonitor(keras.callbacks.Callback):
             self._underflow = Underflow(self.per_layer)
             hooks.enter_context(replaced(model, "train_step", lambda step: framework.probed(model, step, self._probes)))
         self._steps, self._skipped, self._warned, self._recorder, self._incident_name = 0, 0, False, None, ""
-        self.suspect = None
+        self.unsaved = None
         self._latest: dict[str, float] = {}
         self._least: dict[str, float] = {}
 
@@ -128,6 +164,9 @@ class PrecisionMonitor(keras.callbacks.Callback):
         _release(self.model)
 
     def _step(self, batch: Any, run: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        if self._looks_away:
+            logs = run()
+            return {name: value for name, value in logs.items() if name != MAGNITUDES}
         step, recorder = self._steps, self._recorder
         if recorder:
             recorder.before(step, batch)
@@ -146,9 +185,15 @@ class PrecisionMonitor(keras.callbacks.Callback):
                 self._watched.stop_training = True
             if recorder.path:
                 self._incident_name = recorder.path.name
-            if self.keeps_suspect and headroom and headroom.newly_infinite:
-                self.suspect = recorder.suspect(headroom.newly_infinite)
+            if self.keeps_unsaved:
+                self._keep_unsaved(recorder, headroom)
         return logs
+
+    def _keep_unsaved(self, recorder: Recorder, headroom: Headroom | None) -> None:
+        if recorder.has_incident:
+            self.unsaved = None if recorder.is_saved else recorder.refused or self.unsaved
+        elif headroom and headroom.newly_infinite:
+            self.unsaved = recorder.suspect(headroom.newly_infinite)
 
     def _count(self, step: StepGradients) -> bool:
         """Returns whether the scale has collapsed."""

@@ -19,6 +19,8 @@ TRAINING = "training"
 """Among the unexamined places of a scan."""
 INCIDENT = "incident"
 """The finding that tells which step of a run was diagnosed."""
+FINAL_SCAN = "final_scan"
+"""The finding that tells how a training's weights did in a scan."""
 
 Status = Literal["pass", "warn", "fail", "skip"]
 
@@ -134,7 +136,8 @@ class Report:
     @property
     def confirmation(self) -> str:
         """Of the repair."""
-        how = "a scan" if self.is_scan else "replaying the incident" if self.is_diagnosis else "training"
+        is_scanned = self.is_scan or FINAL_SCAN in failed_checks(self.findings)
+        how = "a scan" if is_scanned else "replaying the incident" if self.is_diagnosis else "training"
         how += ", but only with TensorFloat-32 off" * bool(self.repair and self.repair.needs_true_float32)
         return f"confirmed by {how}" if self.repair and self.repair.verified else "not confirmed"
 

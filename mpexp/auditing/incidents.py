@@ -18,6 +18,7 @@ from mpexp.errors import DataError, ModelError
 from mpexp.evidence import Evidence, Run, State
 from mpexp.keras_support.building import Builder
 from mpexp.keras_support.float8 import without_scales
+from mpexp.numerics.formats import HALF
 from mpexp.report import INCIDENT, Culprit, Finding, Repair, Report
 from mpexp.settings import Execution, Training
 from mpexp.training.batches import Batch, Epoch, by_name, to_arrays
@@ -114,9 +115,6 @@ class IncidentTrainer(PairedTrainer):
         super().__init__(build, Dataset(batch), training, device, feed=feed)
         self._incident, self.masks_in = incident, incident.policy.compute_dtype
         self._holds_weights = False
-        self._shared = without_scales(incident.variables)
-        self._scales = {name: value for name, value in incident.variables.items() if name not in self._shared}
-        """Only the layers that are quantized have them, so they go by name."""
 
     def train_baseline(self, observer: Observer) -> Run:
         """Many steps on one wild batch may diverge, which the run never did. Then each step starts anew."""
@@ -137,23 +135,29 @@ class IncidentTrainer(PairedTrainer):
 
     def _runner(self, model: keras.Model, tensor_float32: bool) -> Runner:
         runner, incident = super()._runner(model, tensor_float32), self._incident
-        _matched(self._shared, without_scales(runner.variables))
+        _matched(without_scales(incident.variables), without_scales(runner.variables))
         own, saved = _numbered([*map(slots_of, optimizers_of(model))]), _numbered(incident.optimizers)
         runner.start_from(list(zip(own.values(), _matched(saved, own), strict=True)), incident.loss_scale)
         return runner
 
     def _first_state(self, fresh: Runner) -> State:
-        paths = dict(zip(self._incident.layers, fresh.layers, strict=False))
-        saved = list(zip(without_scales(fresh.variables), self._shared.values(), strict=True))
-        for name, value in self._scales.items():
-            where, _, scale = name.rpartition("/")
-            saved.append((f"{paths.get(where, where)}/{scale}", value))
-        state = fresh.state() | {name: _widened(value) for name, value in saved if value is not None}
+        state = state_in_order(fresh, self._incident.layers, self._incident.variables)
         return state if self._incident.unseeded is None else state | {UNSEEDED: self._incident.unseeded}
 
 
+def state_in_order(fresh: Runner, layers: list[str], variables: Mapping[str, np.ndarray | None]) -> State:
+    """The state of `fresh` with the variables of another build of its model, whose layers had those paths."""
+    paths, shared = dict(zip(layers, fresh.layers, strict=False)), without_scales(variables)
+    saved = list(zip(without_scales(fresh.variables), shared.values(), strict=True))
+    # Only the layers that are quantized have scales, so those go by name.
+    for name in variables.keys() - shared.keys():
+        where, _, scale = name.rpartition("/")
+        saved.append((f"{paths.get(where, where)}/{scale}", variables[name]))
+    return fresh.state() | {name: _widened(value) for name, value in saved if value is not None}
+
+
 def _widened(value: np.ndarray) -> np.ndarray:
-    return np.asarray(value, np.float32 if value.dtype == np.float16 else None)
+    return np.asarray(value, np.float32 if value.dtype.name in HALF else None)
 
 
 def _numbered(optimizers: list[list[Any]]) -> dict[str, Any]:

@@ -169,9 +169,6 @@ class JaxBackend:
     def feed(self, model: keras.Model, batches: keras.utils.PyDataset) -> Any:
         return batches
 
-    def reshuffling(self, arrays: Any, batch_size: int, seed: int) -> None:
-        return None
-
     def fresh_logs(self, model: keras.Model, train_step: Function) -> Function:
         def step(state: Any, data: Any) -> Any:
             # Otherwise an eager step compiles its loops and the loss scaler's branches anew at every call.

@@ -171,9 +171,6 @@ class Backend(Protocol):
     def feed(self, model: keras.Model, batches: keras.utils.PyDataset) -> Any:
         """What to give `fit` and `evaluate` as their data."""
 
-    def reshuffling(self, arrays: Any, batch_size: int, seed: int) -> Any | None:
-        """Batches of the rows, in a new order at each pass. None if `fit` does that itself, even when it is seeded."""
-
     def fresh_logs(self, model: keras.Model, train_step: Function) -> Function:
         """A training step that logs its own loss instead of the running mean."""
 

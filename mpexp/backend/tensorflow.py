@@ -194,18 +194,6 @@ class TensorFlowBackend:
     def feed(self, model: keras.Model, batches: keras.utils.PyDataset) -> Any:
         return DirectFeed(batches, tf.constant)
 
-    def reshuffling(self, arrays: Any, batch_size: int, seed: int) -> tf.data.Dataset:
-        """Once there is a global seed, `fit` gives arrays the same order in every epoch."""
-        with tf.device("CPU:0"):
-            tensors = keras.tree.map_structure(tf.constant, arrays, none_is_leaf=False)
-        count = len(next(tensor for tensor in keras.tree.flatten(tensors) if tensor is not None))
-
-        @tf.autograph.experimental.do_not_convert
-        def take(rows: Any) -> Any:
-            return keras.tree.map_structure(lambda tensor: tf.gather(tensor, rows), tensors, none_is_leaf=False)
-
-        return tf.data.Dataset.range(count).shuffle(count, seed).batch(batch_size).map(take).prefetch(2)
-
     def fresh_logs(self, model: keras.Model, train_step: Function) -> Function:
         @tf.autograph.experimental.do_not_convert
         def step(data: Any) -> Any:

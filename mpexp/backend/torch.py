@@ -202,9 +202,6 @@ class TorchBackend:
         # A layer may change its input in place.
         return internals.DirectFeed(batches, lambda array: ops.convert_to_tensor(array).clone())
 
-    def reshuffling(self, arrays: Any, batch_size: int, seed: int) -> None:
-        return None
-
     def fresh_logs(self, model: keras.Model, train_step: Function) -> Function:
         def step(data: Any) -> Any:
             model.reset_metrics()

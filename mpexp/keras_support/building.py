@@ -249,10 +249,22 @@ def _origin_of(layer: keras.Layer) -> Origin:
 def pin_layer(layer: keras.Layer, dtype: str = "float32") -> None:
     """Widens a layer to float32 or float64, if it computes in anything narrower."""
     narrower = HALF if dtype == "float32" else (*HALF, "float32")
+    policies = layer.dtype_policy
+    if isinstance(policies, keras.dtype_policies.DTypePolicyMap) and not layer.built:
+        # A saved layer hands the map to its sublayers, of which the quantized ones must load their scales.
+        kept = {path: f"float8_from_{dtype}" for path in policies if policies[path].quantization_mode == "float8"}
+        layer.dtype_policy = policy_map(dtype, kept)
+        return
     # Not `layer.compute_dtype`, which a subclass may compute from attributes that it has yet to set.
     if layer.dtype_policy.compute_dtype in narrower:
         # A saved float8 layer must load its scales before it can give them up.
         layer.dtype_policy = f"float8_from_{dtype}" if float8.is_float8(layer) else dtype
+
+
+def policy_map(default: str, names: dict[str, str]) -> keras.dtype_policies.DTypePolicyMap:
+    """`names` are those of the policies, by the pattern of the Keras paths that get each."""
+    policies = {pattern: keras.dtype_policies.get(name) for pattern, name in names.items()}
+    return keras.dtype_policies.DTypePolicyMap(default, policies)
 
 
 def _set_loss_scale(model: keras.Model, loss_scale: str | float) -> None:

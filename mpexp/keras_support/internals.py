@@ -5,6 +5,7 @@ import copy
 import functools
 import importlib
 import inspect
+import itertools
 import sys
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -23,15 +24,18 @@ try:
     from keras.src.backend.common.masking import set_keras_mask as set_mask
     from keras.src.layers.layer import CallContext
     from keras.src.optimizers.base_optimizer import BaseOptimizer
-    from keras.src.saving import serialization_lib
+    from keras.src.saving import object_registration, serialization_lib
     from keras.src.trainers.data_adapters.data_adapter import DataAdapter
     from keras.src.trainers.data_adapters.data_adapter_utils import class_weight_to_sample_weights as sample_weights
+    from keras.src.trainers.data_adapters.py_dataset_adapter import PyDatasetAdapter
+    from keras.src.trainers.epoch_iterator import EpochIterator
     from keras.src.trainers.trainer import model_supports_jit
     from keras.src.utils import rng_utils
 
     _NEEDED = [
         *(keras.Layer._flatten_layers, keras.Layer._maybe_build, keras.Layer._get_own_losses),
         *(keras.Model._compute_loss, keras.Operation.symbolic_call),
+        *(EpochIterator._enumerate_iterator, PyDatasetAdapter._standardize_batch),
         *(global_state.GLOBAL_STATE_TRACKER, stateless_scope.get_stateless_scope),
     ]
 except (ImportError, AttributeError) as moved:
@@ -170,6 +174,24 @@ def metrics_of(model: keras.Model) -> list[keras.Metric]:
     return [metric for metric in metrics if id(metric) not in losses]
 
 
+def compiled_metrics(model: keras.Model) -> list[Any]:
+    """As `compile` was given them: names, functions and objects."""
+    compiled = getattr(model, "_compile_metrics", None)
+    given = (compiled._user_metrics, compiled._user_weighted_metrics) if compiled else ()
+    return [metric for metric in keras.tree.flatten(given) if metric is not None]
+
+
+def best_of(metric: keras.Metric) -> str | None:
+    """`min` or `max`, as Keras's callbacks take it. None if the metric does not say."""
+    return {"up": "max", "down": "min"}.get(getattr(metric, "_direction", ""))
+
+
+def given_losses(model: keras.Model) -> tuple[Any, Any]:
+    """The losses and their weights, as `compile` was given them."""
+    compiled = getattr(model, "_compile_loss", None)
+    return (compiled._user_loss, compiled._user_loss_weights) if compiled else (None, None)
+
+
 def metric_function(metric: keras.Metric) -> Callable[..., Any]:
     return metric._fn if isinstance(metric, keras.metrics.MeanMetricWrapper) else type(metric).update_state
 
@@ -195,6 +217,12 @@ def optimizer_weights(optimizer: keras.Optimizer) -> list[keras.Variable]:
     return optimizer._trainable_variables
 
 
+def rate_variable(optimizer: keras.Optimizer) -> Any:
+    """The variable that holds its learning rate. None for a schedule, and for an optimizer that is made of several."""
+    rate = getattr(getattr(optimizer, "inner_optimizer", optimizer), "_learning_rate", None)
+    return rate if isinstance(rate, keras.Variable) else None
+
+
 def has_schedule(optimizer: keras.Optimizer) -> bool:
     return callable(getattr(optimizer, "_learning_rate", None))
 
@@ -218,6 +246,47 @@ class DirectFeed(DataAdapter):
     def __iter__(self) -> Iterator[Any]:
         for index in range(self.num_batches):
             yield keras.tree.map_structure(self._convert, self._batches[index], none_is_leaf=False)
+
+
+class PackedBatches(PyDatasetAdapter):
+    """Hands the step a lone `x` as `fit` does for arrays: itself, and not `(x,)`."""
+
+    def _standardize_batch(self, batch: tuple) -> Any:
+        return keras.utils.pack_x_y_sample_weight(*super()._standardize_batch(batch))
+
+
+def skipping_groups(count: int) -> AbstractContextManager[None]:
+    """An epoch that begins inside leaves out its first groups of steps. It reads no batch for them."""
+
+    def wrap(enumerate_steps: Callable[[Any], Iterator[Any]]) -> Callable[[Any], Iterator[Any]]:
+        return lambda iterator: itertools.islice(enumerate_steps(iterator), count, None)
+
+    return replaced(EpochIterator, "_enumerate_iterator", wrap)
+
+
+@contextmanager
+def noting_custom_objects() -> Iterator[dict[str, Any]]:
+    """Gives the `custom_objects` that loading needs for whatever is saved inside."""
+    found: dict[str, Any] = {}
+
+    def wrap(name_of: Callable[[Any], str]) -> Callable[[Any], str]:
+        def noting(thing: Any) -> str:
+            name = name_of(thing)
+            if not str(getattr(thing, "__module__", "")).startswith("keras."):
+                found[name] = thing
+            return name
+
+        return noting
+
+    with replaced(object_registration, "get_registered_name", wrap):
+        yield found
+
+
+def resolve_policy_map(layer: keras.Layer) -> None:
+    """Gives a built layer the policy that its `DTypePolicyMap` holds for it."""
+    policies = layer._dtype_policy
+    if isinstance(policies, keras.dtype_policies.DTypePolicyMap):
+        layer._dtype_policy = policies[layer.path] if layer.path else policies.default_policy
 
 
 def has_strategy(model: keras.Model) -> bool:

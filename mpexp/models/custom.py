@@ -11,6 +11,8 @@ import keras
 
 from mpexp.data.dataset import Dataset
 from mpexp.errors import ModelError
+from mpexp.keras_support import internals
+from mpexp.keras_support.paths import layer_paths
 from mpexp.numerics.formats import HALF
 from mpexp.parts.sources import load_function, load_module, with_arguments
 from mpexp.settings import POLICIES
@@ -62,6 +64,8 @@ def load_retyped(path: Path, module: ModuleType | None) -> keras.Model:
         with keras.saving.custom_object_scope(objects):
             model = keras.saving.deserialize_keras_object(config, safe_mode=True)
             model.load_weights(path)
+            for layer in layer_paths(model).values():
+                internals.resolve_policy_map(layer)
             if compile_config:
                 model.compile(**keras.saving.deserialize_keras_object(_unscaled(compile_config), safe_mode=True))
     except (TypeError, ValueError) as error:
@@ -86,6 +90,8 @@ def _retype(config: dict[str, Any], target: str) -> None:
         dtype = layer["config"].get("dtype")
         if layer["class_name"] == "InputLayer":
             layer["config"]["dtype"] = "float32" if dtype in HALF else dtype
+        elif isinstance(dtype, dict) and dtype["class_name"] == "DTypePolicyMap":
+            dtype["config"]["default_policy"] = target
         elif isinstance(dtype, dict) or layer.get("module") == "keras.layers":
             name = dtype["config"].get("name") if isinstance(dtype, dict) else dtype
             if name in POLICIES:

@@ -99,7 +99,7 @@ def next_step(report: Report) -> str:
 def repair_lines(repair: Repair, policy: str) -> list[str]:
     lines = list(repair.advice)
     if repair.override:
-        lines.append(f"To audit it, rerun with: {_for_a_shell(repair.override)}")
+        lines.append(f"To audit it, rerun with: {for_a_shell(repair.override)}")
     if repair.half_share is not None:
         lines.append(f"{repair.half_share:.0%} of the layers still compute in {precision_name(policy)}.")
     if repair.casts:
@@ -243,9 +243,9 @@ def summary_method(summary: Summary) -> str:
     )
 
 
-def _for_a_shell(override: str) -> str:
+def for_a_shell(override: str) -> str:
     """Double quotes where they are safe, since the pins inside have single ones."""
     if " policy.keep_" in override:
-        return " ".join(map(_for_a_shell, re.split(r" (?=policy\.keep_)", override)))
+        return " ".join(map(for_a_shell, re.split(r" (?=policy\.keep_)", override)))
     quoted = shlex.quote(override)
     return quoted if quoted == override or set(override) & set('"$`\\!') else f'"{override}"'

@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
+from mpexp.parts.digests import comparable
 from mpexp.settings import POLICIES
 from mpexp.sweeps.outcome import Outcome
 
@@ -28,6 +29,9 @@ class Group:
 
 
 def group(outcomes: Iterable[Outcome]) -> list[Group]:
+    outcomes = list(outcomes)
+    all_settings = comparable([outcome.settings for outcome in outcomes])
+    outcomes = [replace(one, settings=settings) for one, settings in zip(outcomes, all_settings, strict=True)]
     alike = _split(outcomes, lambda one: frozenset(one.settings.items()))
     members = [part for same in alike for part in _by_conditions(same)]
     settings = [{key: value for key, value in part[0].settings.items() if key != "policy"} for part in members]

@@ -86,6 +86,10 @@ class Outcome:
     """What really ran, as MLflow has it."""
     model: str | None = None
     """The file that a training wrote."""
+    directions: dict[str, str | None] = field(default_factory=dict)
+    """For each of the model's metrics by its own name: whether Keras takes its `min` or its `max` for the best."""
+    loss: str | None = None
+    """A digest of what the model minimises. Losses with different ones cannot be compared."""
 
     def with_evidence(self, evidence: Evidence) -> "Outcome":
         stages = tuple(_record(StageFigures, vars(replay)) for replay in evidence.replays)
@@ -114,7 +118,7 @@ class Outcome:
         return _record(
             Outcome,
             content,
-            report=_report(content["report"]),
+            report=read_report(content["report"]),
             curves=curves and Curves(**{name: list(map(float, values)) for name, values in curves.items()}),
             gradients=content.get("gradients") and GradientFigures.from_dict(content["gradients"]),
             stages=tuple(_stage(**stage) for stage in content["stages"]),
@@ -171,7 +175,9 @@ def _stage(where: str, **numbers: Any) -> StageFigures:
     return StageFigures(where, **values)
 
 
-def _report(content: dict[str, Any]) -> Report:
+def read_report(content: dict[str, Any]) -> Report:
+    """The inverse of `Report.to_dict`."""
+
     def tuples(record: dict[str, Any]) -> dict[str, Any]:
         return {name: tuple(value) if isinstance(value, list) else value for name, value in record.items()}
 

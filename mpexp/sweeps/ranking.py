@@ -2,24 +2,48 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from mpexp.errors import MpexpError
 from mpexp.sweeps.groups import Group
 from mpexp.sweeps.outcome import Outcome
 
+Directions = Mapping[str, str | None]
+"""As in `Outcome.directions`."""
+
 USUAL_METRICS = ("val_accuracy", "val_loss", "final_loss", "loss")
-DIRECTIONS = {
-    "min": re.compile(r"loss|error|entropy|perplexity|divergence|hinge|(^|_)(r?mse|mae|mape|msle)$"),
-    "max": re.compile(r"accuracy|precision|recall|iou|io_u|(^|_)(acc|auc|f1|r2)(_|$)"),
+TELLING_WORDS = {
+    "min": re.compile(r"loss|errors?|(cross)?entropy|perplexity|divergence|hinge|r?mse|mae|mape|msle"),
+    "max": re.compile(r"accuracy|acc|precision|recall|m?iou|auc|f1|r2"),
 }
+REVERSING_WORDS = {"neg", "negative", "minus", "inverse"}
 
 
-def direction(metric: str) -> str | None:
-    """Whether the best value is the `min` or the `max`, if the name tells."""
-    return next((mode for mode, names in DIRECTIONS.items() if names.search(metric.lower())), None)
+def direction(metric: str, known: Sequence[Directions] = ()) -> str | None:
+    """Whether the best value is the `min` or the `max`: as Keras has it, else by the name. None if nothing tells."""
+    # Keras logs a metric after `val_` and the name of its output, which says nothing about the metric.
+    names = [name for directions in known for name in directions if f"_{metric}".endswith(f"_{name}")]
+    name = max(names, key=len, default=metric)
+    modes = {directions.get(name) for directions in known} - {None}
+    if modes:
+        return modes.pop() if len(modes) == 1 else None
+    words = re.split(r"[^a-z0-9]+", name.lower().replace("io_u", "iou"))
+    if REVERSING_WORDS.intersection(words):
+        return None
+    told = (mode for word in reversed(words) for mode, pattern in TELLING_WORDS.items() if pattern.fullmatch(word))
+    return next(told, None)
+
+
+def require_direction(metric: str | None, mode: str, known: Sequence[Directions]) -> None:
+    if metric and mode == "auto" and direction(metric, known) is None:
+        raise MpexpError(_question(metric))
+
+
+def _question(metric: str) -> str:
+    return f"Is a high {metric} good or bad? Add rank.mode=max or rank.mode=min."
 
 
 @dataclass(frozen=True)
@@ -50,14 +74,30 @@ def metrics_of(outcome: Outcome) -> dict[str, float]:
 
 def rank(groups: Sequence[Group], metric: str | None = None, mode: str = "auto") -> tuple[Ranking | None, list[str]]:
     """The groups whose seeds all have a finite value of the metric, and what a reader must be told."""
-    logged = [set(metrics_of(outcome)) for group in groups for outcome in group.outcomes]
-    metric = metric or next((name for name in USUAL_METRICS if logged and all(name in one for one in logged)), None)
-    if metric is None or not any(logged):
+    is_chosen = metric is not None
+    outcomes = [outcome for group in groups for outcome in group.outcomes]
+    logged = [set(metrics_of(outcome)) for outcome in outcomes]
+    if not any(logged):
         return None, []
-    mode = (direction(metric) or "min") if mode == "auto" else mode
+    known, shared = [outcome.directions for outcome in outcomes], set.intersection(*logged)
+    metric = metric or next((name for name in USUAL_METRICS if name in shared), None)
+    if metric is None:
+        return None, []
+    notes = []
+    if metric.rpartition("_")[2] == "loss" and _have_different_losses(outcomes):
+        different = f"The configurations minimise different losses, so their {metric} cannot be compared."
+        others = [name for name in sorted(shared, key=_held_out_first) if _is_a_score(name, known)]
+        if is_chosen or not others:
+            advice = "Give them a metric in common, as with train.metrics=[mae], and name it in rank.metric."
+            return None, [f"No ranking. {different} {advice}"]
+        metric, mode = others[0], "auto"
+        notes.append(f"{different} They are ranked by {metric}.")
+    best = direction(metric, known) if mode == "auto" else mode
+    if best is None:
+        return None, [f"No ranking. {_question(metric)}"]
+    mode = best
     places = [_place(group, metric, mode) for group in groups]
     ranked = sorted(filter(None, places), key=lambda place: place.mean, reverse=mode == "max")
-    notes = []
     if unranked := [group.name for group, place in zip(groups, places, strict=True) if place is None]:
         choices = ", ".join(sorted(set.union(*logged)))
         notes.append(f"Not ranked, for want of a finite {metric}: {'; '.join(unranked)}. The runs have: {choices}.")
@@ -69,6 +109,21 @@ def rank(groups: Sequence[Group], metric: str | None = None, mode: str = "auto")
             "The ranked configurations have different dataset settings, so their scores may be of different rows."
         )
     return Ranking(metric, mode, tuple(ranked)) if ranked else None, notes
+
+
+def _have_different_losses(outcomes: Sequence[Outcome]) -> bool:
+    """Where a stored outcome has no digest of its loss, the key `model.loss` is all that tells."""
+    if all(outcome.loss for outcome in outcomes):
+        return len({outcome.loss for outcome in outcomes}) > 1
+    return len({outcome.settings.get("model.loss") for outcome in outcomes} - {None, "null"}) > 1
+
+
+def _is_a_score(metric: str, known: Sequence[Directions]) -> bool:
+    return "loss" not in metric.split("_") and direction(metric, known) is not None
+
+
+def _held_out_first(metric: str) -> tuple[bool, str]:
+    return not metric.startswith("val_"), metric
 
 
 def _place(group: Group, metric: str, mode: str) -> Place | None:

@@ -114,6 +114,23 @@ def _outcome(run: Any, store: Store) -> Outcome:
         return Outcome.from_json(_download(run, OUTCOME_FILE, folder, store).read_text(encoding="utf-8"))
 
 
+def has_finished(store: Store, run_id: str) -> bool:
+    """Whether the experiment holds that run, complete."""
+    with suppress(Exception):
+        address.probe(store.uri)
+        info = store.client.get_run(run_id).info
+        return (info.status, info.lifecycle_stage, info.experiment_id) == ("FINISHED", "active", store.experiment_id)
+    return False
+
+
+def artifact_address(store: Store, run_id: str, name: str) -> str | None:
+    """Where the run keeps that file. None if it has none."""
+    with suppress(Exception):
+        if any(file.path == name for file in store.client.list_artifacts(run_id)):
+            return f"{store.client.get_run(run_id).info.artifact_uri}/{name}".removeprefix("file://")
+    return None
+
+
 def fetch_baseline(store: Store, key: str, folder: Path) -> tuple[str, Path] | None:
     """The id of a finished baseline with this key, and its file. None if the job has to train its own."""
     with suppress(Exception):

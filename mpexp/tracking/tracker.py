@@ -6,13 +6,13 @@ import json
 import math
 import platform
 import re
-import shlex
 import subprocess
-import sys
+import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from functools import lru_cache
+from dataclasses import dataclass
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +37,14 @@ CHANGED = "changed."
 """Begins the tag that holds a param's new value, since MLflow refuses to change a param."""
 
 
+@dataclass(frozen=True)
+class Artifact:
+    name: str
+    source: Path | bytes
+    folder: str | None = None
+    """Among the run's artifacts."""
+
+
 class TrackedRun:
     """One MLflow run. Nothing is sent until its tracker flushes, and what fails to go is kept for the next time."""
 
@@ -47,7 +55,6 @@ class TrackedRun:
         params: Mapping[str, str],
         tags: Mapping[str, str],
         run_id: str | None = None,
-        resumed: bool = False,
     ) -> None:
         self.name = name[:250]
         self.id: str | None = None
@@ -55,19 +62,24 @@ class TrackedRun:
         self.status: str | None = None
         self._store = store
         self._wanted_id = run_id
-        self._resumed = resumed
+        self._resumed = False
+        self._outdated_tags: tuple[str, ...] = ()
         self._started = _now()
         self._params = dict(params)
         self._tags = dict(tags)
         self._metrics: list[Point] = []
         self._datasets: list[tuple[str, str, str, str]] = []
-        self._files: list[Path] = []
+        self._files: list[Artifact] = []
         self._stored_params: dict[str, str] = {}
         self._stored_steps: dict[str, int] = {}
         self._changed: set[str] = set()
         self._latest: dict[str, Point] = {}
         self._results: dict[str, float] = {}
         self._closed = False
+
+    def resume(self, run_id: str, without_tags: Iterable[str] = ()) -> None:
+        """Call while the tracker is held. It goes on in that run, and drops the points of a curve that the run has."""
+        self._wanted_id, self._resumed, self._outdated_tags = run_id, True, tuple(without_tags)
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         """Without a step they are results: they supersede a resumed run's, and end a curve of the same name."""
@@ -92,8 +104,14 @@ class TrackedRun:
     def set_tags(self, tags: Mapping[str, str | None]) -> None:
         self._tags.update({name: value for name, value in tags.items() if value is not None})
 
-    def attach(self, file: Path) -> None:
-        self._files.append(file)
+    def attach(self, file: Path, folder: str | None = None) -> None:
+        self._files.append(Artifact(file.name, file, folder))
+
+    def attach_content(self, name: str, content: bytes) -> None:
+        self._files.append(Artifact(name, content))
+
+    def unsent_points(self) -> list[Point]:
+        return list(self._metrics)
 
     def end(self, status: str) -> None:
         """`FINISHED`, `FAILED` or `KILLED`. The first call decides."""
@@ -111,13 +129,13 @@ class TrackedRun:
         return [name for name, pending in parts.items() if pending]
 
     def sends(self) -> list[Callable[[], None]]:
-        """The writes, in order. The status is last, so that a finished run is a complete one."""
+        """The writes, in order. Each fails alone. The status is last, so that a finished run is a complete one."""
         return [
             self._open,
             self._send_metrics,
             self._send_results,
             self._send_datasets,
-            self._send_files,
+            *(partial(self._send_file, file) for file in self._files),
             self._send_labels,
             self._send_status,
         ]
@@ -139,6 +157,8 @@ class TrackedRun:
             self._stored_steps = {metric.key: metric.step for metric in run.data.to_proto().metrics}
             if file := address.sqlite_file(self._store.uri):
                 self._stored_steps |= last_steps(file, run.info.run_id)
+        for name in run.data.tags.keys() & self._outdated_tags:
+            self._store.client.delete_tag(run.info.run_id, name)
         kept = {name for name in run.data.tags if name.startswith(ORIGIN)}
         self._tags = {name: value for name, value in self._tags.items() if name not in kept}
         self._changed = {name for name in run.data.tags if name.startswith(CHANGED)}
@@ -176,10 +196,16 @@ class TrackedRun:
             self._store.client.log_inputs(self.id, [_dataset_input(*dataset) for dataset in self._datasets])
             self._datasets = []
 
-    def _send_files(self) -> None:
-        while self.id and self._files:
-            self._store.client.log_artifact(self.id, str(self._files[0]))
-            del self._files[0]
+    def _send_file(self, file: Artifact) -> None:
+        if self.id is None:
+            return
+        if isinstance(file.source, Path):
+            self._store.client.log_artifact(self.id, str(file.source), file.folder)
+        else:
+            with tempfile.TemporaryDirectory() as scratch:
+                (copy := Path(scratch, file.name)).write_bytes(file.source)
+                self._store.client.log_artifact(self.id, str(copy), file.folder)
+        self._files.remove(file)
 
     def _send_labels(self) -> None:
         from mlflow.entities import Param, RunTag
@@ -205,10 +231,11 @@ class TrackedRun:
 
 
 class Tracker:
-    """The runs of one job."""
+    """The runs of one job. A tracker that is `held` sends nothing until it is released."""
 
-    def __init__(self, store: Store, tags: Mapping[str, str]) -> None:
+    def __init__(self, store: Store, tags: Mapping[str, str], *, held: bool = False) -> None:
         self.store = store
+        self._held = held
         self._tags = tags
         self._runs: list[TrackedRun] = []
         self._due = 0.0
@@ -220,21 +247,17 @@ class Tracker:
         params: Mapping[str, str],
         tags: Mapping[str, str],
         run_id: str | None = None,
-        *,
-        resumed: bool | None = None,
     ) -> TrackedRun:
         """With `run_id`, goes on in that run, which keeps its name and origin. If the experiment has no such run, or
         it was deleted, a new one is made.
-
-        A `resumed` run drops the points of a curve up to the last step it holds. By default every run that is gone
-        on in is resumed, but for the store's `given_run_id`, whose earlier metrics are somebody else's.
         """
-        if resumed is None:
-            resumed = run_id != self.store.given_run_id
-        run = TrackedRun(self.store, name, params, {**self._tags, **tags}, run_id, resumed)
+        run = TrackedRun(self.store, name, params, {**self._tags, **tags}, run_id)
         self._runs.append(run)
         self.flush()
         return run
+
+    def release(self) -> None:
+        self._held = False
 
     def tick(self) -> None:
         """Flushes if it is time to. Cheap enough to call at every step."""
@@ -262,6 +285,8 @@ class Tracker:
         return "\n".join([f"The tracking store {self.store.name} failed: {reason(self._failure)}. Not logged:", *lost])
 
     def _send(self) -> None:
+        if self._held:
+            return
         doubtful, self._failure = self._failure is not None, None
         for send in [send for run in self._runs for send in run.sends()]:
             if doubtful and not self._answers():
@@ -315,12 +340,12 @@ def safe_key(name: str) -> str:
     return f"{key}-{digest}"
 
 
-def provenance() -> dict[str, str]:
+def provenance(command: str) -> dict[str, str]:
     """The tags that say who ran what. `MlflowClient` adds none by itself."""
     tags = {
         "mlflow.source.name": "mpexp",
         "mlflow.source.type": "LOCAL",
-        "command": shlex.join(["mpexp", *sys.argv[1:]]),
+        "command": command,
         "version.mpexp": __version__,
         "version.python": platform.python_version(),
     }

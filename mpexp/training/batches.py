@@ -45,16 +45,12 @@ class Schedule(keras.utils.PyDataset):
     ) -> None:
         super().__init__()
         self.batches, self.steps, self.seed, self.augment = batches, steps, seed, augment
-        self._has_text = any(map(_is_text, tree.flatten(batches[0])))
 
     def __len__(self) -> int:
         return self.steps
 
     def __getitem__(self, step: int) -> Batch:
-        batch = self.batches[step % len(self.batches)]
-        if self._has_text:  # From a PyDataset, Keras takes text only as a tensor.
-            batch = tree.map_structure(lambda a: keras.ops.convert_to_tensor(a, "string") if _is_text(a) else a, batch)
-        x, *rest = batch
+        x, *rest = with_text_as_tensors(self.batches[step % len(self.batches)])
         return (self.augment(x, np.random.default_rng([self.seed, step])) if self.augment else x, *rest)
 
     def first(self, steps: int) -> "Schedule":
@@ -210,8 +206,15 @@ def by_name(batch: Batch) -> dict[str, np.ndarray]:
     }
 
 
-def _is_text(array: np.ndarray | None) -> bool:
-    return array is not None and array.dtype.kind in "OSU"
+def with_text_as_tensors(batch: Batch) -> Batch:
+    """From a PyDataset, Keras takes text only as a tensor."""
+    if not any(map(_is_text, tree.flatten(batch))):
+        return batch
+    return tree.map_structure(lambda a: keras.ops.convert_to_tensor(a, "string") if _is_text(a) else a, batch)
+
+
+def _is_text(array: Any) -> bool:
+    return isinstance(array, np.ndarray) and array.dtype.kind in "OSU"
 
 
 def take_rows(arrays: Batch, rows: slice | np.ndarray) -> Batch:

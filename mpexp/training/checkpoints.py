@@ -1,20 +1,24 @@
 """The file from which a training goes on. Reading it needs no framework."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
 
-from mpexp.errors import MpexpError
+from mpexp.errors import CannotResumeError
 from mpexp.evidence import State
 from mpexp.parts.archives import load_archive, save_archive
 
 CHECKPOINT_FILE = "checkpoint.npz"
-VERSION = 1
+EARLIER_FILE = "checkpoint.earlier.npz"
+"""The last checkpoint before a step that may have done harm."""
+VERSION = 2
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """The fields that have a default are those that version 1 lacks."""
+
     owner: dict[str, Any]
     """Whatever tells the caller that it is of the same training."""
     epoch: int
@@ -25,7 +29,34 @@ class Checkpoint:
     variables: State
     """Of the model, its optimizers, metrics and random streams."""
     callbacks: list[dict[str, Any]]
-    """The numbers and arrays that each keeps."""
+    """The numbers and arrays that each keeps: the monitor, then the user's, then the watcher."""
+    logs: dict[str, Any] | None = None
+    """What the latest step returned."""
+    finite: bool = True
+    """Whether the model's state is free of NaN."""
+    first_rates: list[float | None] | None = None
+    """The learning rate with which the builder made each optimizer. None for a schedule."""
+    first_numbers: list[dict[str, Any]] | None = None
+    """The numbers with which each of the user's callbacks was made."""
+    files: list[dict[str, Any]] | None = None
+    """The content of the files that each of the user's callbacks has open."""
+    generators: dict[str, Any] | None = None
+    """The states of Python's and NumPy's global generators."""
+    observer: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def steps(self) -> int:
+        """How many were taken."""
+        return int(self.callbacks[-1]["steps"])
+
+    @property
+    def epochs(self) -> list[dict[str, float]]:
+        """The logs of those that had ended."""
+        return self.callbacks[-1]["epochs"]
+
+    def ends(self, epochs: int) -> bool:
+        """Whether a training of so many epochs has no step left."""
+        return self.stopped or (self.batch is None and self.epoch == epochs - 1)
 
     def save(self, path: Path) -> None:
         save_archive({"schema_version": VERSION, **vars(self)}, path)
@@ -34,8 +65,9 @@ class Checkpoint:
     def load(path: Path, *, arrays: bool = True) -> "Checkpoint":
         try:
             content = load_archive(path, arrays=arrays)
-            if (version := content.pop("schema_version")) != VERSION:
-                raise ValueError(f"its schema_version is {version}, not {VERSION}")
+            if (version := content.pop("schema_version")) > VERSION:
+                raise CannotResumeError(f"{path} has schema_version {version}.", "Upgrade mpexp to resume from it.")
             return Checkpoint(**content)
-        except (ValueError, KeyError, EOFError, BadZipFile) as error:
-            raise MpexpError(f"{path} cannot be read ({error}). Leave out resume=true to start again.") from None
+        except (ValueError, KeyError, TypeError, EOFError, BadZipFile) as error:
+            way_out = "Leave out resume=true to start again."
+            raise CannotResumeError(f"{path} cannot be read ({error}).", way_out) from None

@@ -1,8 +1,8 @@
 """One training under a policy: the model's own `fit`, watched and checkpointed."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,24 +12,23 @@ import numpy as np
 from mpexp import backend
 from mpexp.backend.gradients import optimizers_of
 from mpexp.data.dataset import Dataset
-from mpexp.errors import DataError, MpexpError, raise_if_out_of_memory
+from mpexp.errors import MpexpError, raise_if_out_of_memory
 from mpexp.keras_support import internals
 from mpexp.keras_support.building import Builder, Construction, check_pins, execution_of, preserved_random_state
 from mpexp.keras_support.float8 import require_quantized
-from mpexp.keras_support.logs import logged_loss, loss_names
 from mpexp.keras_support.paths import layer_paths
 from mpexp.monitor import PrecisionMonitor
 from mpexp.report import Finding
-from mpexp.settings import MONITORED, Execution, Policy, Training
+from mpexp.settings import Execution, Policy, Training
 from mpexp.training.batches import is_stream
-from mpexp.training.epochs import Logs, as_validation, learning_rate, numbers, require_monitored
+from mpexp.training.checkpointing import Checkpointer, CheckpointOptions
+from mpexp.training.epochs import Logs, as_validation
 from mpexp.training.first_call import call_once, require_compiled
-from mpexp.training.progress import Observer
-from mpexp.training.resuming import Checkpointer, Keeping
+from mpexp.training.indexed import IndexedBatches
+from mpexp.training.resuming import Resumer, Resumption
 from mpexp.training.runner import state_of
 from mpexp.training.streams import Stream, open_streams
-
-AUDIT_IT = "The same command with task=audit tells whether the precision is the cause, and which layer."
+from mpexp.training.training_state import ResumableObserver, TrainingState
 
 
 @dataclass(frozen=True)
@@ -38,8 +37,12 @@ class Fitted:
     """The last epoch's logs. Those of validation are of the weights as they end."""
     epochs: list[Logs]
     """Each with its `epoch`, from 1, and its last `step`, from 0."""
-    findings: tuple[Finding, ...]
+    failure: Finding | None
+    good_steps: int
+    """How many steps were taken before the one that stopped the training, or else in all."""
     execution: Execution
+    has_sound_weights: bool = False
+    """Whether every step ran, and left finite weights."""
 
 
 class Fitting:
@@ -80,115 +83,97 @@ class Fitting:
                 require_quantized(model)
         return model
 
-    def fit(
+    def state(
         self,
         model: keras.Model,
         monitor: PrecisionMonitor,
         callbacks: list[keras.callbacks.Callback],
-        keeping: Keeping,
-        observer: Observer,
+        observer: ResumableObserver,
+    ) -> TrainingState:
+        return TrainingState(model, self._unseeded, monitor, callbacks, observer)
+
+    def fit(
+        self, model: keras.Model, state: TrainingState, options: CheckpointOptions, resumption: Resumption | None = None
     ) -> Fitted:
-        watcher, training, held_out = Watcher(callbacks, observer), self._training, self.validation
-        others = [monitor, *callbacks, watcher]
-        options = {
-            "steps_per_epoch": self.train.steps,
-            "class_weight": self._dataset.class_weight,
-            "validation_data": held_out and held_out.data,
-            "validation_steps": held_out and held_out.steps,
-        }
-        train = self._reshuffled(model)
-        if held_out and not is_stream(held_out.data) and is_stream(train.data):
-            options["validation_batch_size"] = training.batch_size
-        checkpointer = Checkpointer(keeping, others, self._unseeded, lambda: not watcher.failure)
-        self._call(
-            model.fit,
-            train,
-            **{key: value for key, value in options.items() if value is not None},
-            epochs=training.epochs,
-            initial_epoch=keeping.first_epoch(training.epochs),
-            shuffle=self._shuffle and train.can_shuffle,
-            callbacks=[*others, checkpointer],
-        )
+        self._run_fit(model, state, options, resumption)
+        watcher, held_out = state.watcher, self.validation
         metrics = {
             name: value for name, value in watcher.epochs[-1].items() if name not in ("epoch", "step", "learning_rate")
         }
-        if not watcher.failure:
+        if not watcher.failure and held_out:
             # A callback may have gone back to the best weights, and an optimizer to their moving average.
             averages = any(getattr(one, "inner_optimizer", one).use_ema for one in optimizers_of(model))
-            if held_out and (callbacks or averages):
-                metrics |= as_validation(self._call(model.evaluate, held_out, steps=held_out.steps, return_dict=True))
-            if held_out and self._dataset.score:
+            if state.callbacks or averages or (resumption and resumption.changed):
+                arguments = held_out.arguments(self._training.batch_size)
+                logs = model.evaluate(
+                    arguments.pop("x"), **arguments, steps=held_out.steps, return_dict=True, verbose=0
+                )
+                metrics |= as_validation(logs)
+            if self._dataset.score:
                 metrics |= self._dataset.score(model)
-        failure = watcher.failure or _final_failure(model, metrics, watcher.steps)
-        passed = Finding("finite_loss", "pass", "Every loss and every weight is finite.")
-        return Fitted(metrics, watcher.epochs, (failure or passed,), execution_of(model))
+        if watcher.failure:
+            return Fitted(metrics, watcher.epochs, watcher.failure, watcher.steps - 1, execution_of(model))
+        if metrics["skipped_steps"] >= watcher.steps:
+            failure = Finding("skipped_steps", "fail", "The loss scaler skipped every step, so nothing was learnt.")
+            return Fitted(metrics, watcher.epochs, failure, 0, execution_of(model))
+        if spoilt := _spoilt_weight(model):
+            return Fitted(metrics, watcher.epochs, spoilt, watcher.steps - 1, execution_of(model))
+        is_finite = math.isfinite(metrics.get("val_loss", 0))
+        not_finite = None if is_finite else Finding("finite_loss", "fail", "The validation loss is not finite.")
+        return Fitted(metrics, watcher.epochs, not_finite, watcher.steps, execution_of(model), has_sound_weights=True)
 
-    def _reshuffled(self, model: keras.Model) -> Stream:
-        """A model with a `fit` of its own gets its arrays as they were given."""
-        train, training = self.train, self._training
-        if not self._shuffle or is_stream(train.data) or internals.overrides(model, "fit"):
-            return train
-        arrays = train.known[0] if train.bare else train.known
-        batches = backend.active().reshuffling(arrays, training.batch_size, training.seed)
-        return train if batches is None else replace(train, data=batches)
+    def _run_fit(
+        self, model: keras.Model, state: TrainingState, options: CheckpointOptions, resumption: Resumption | None
+    ) -> None:
+        train, held_out, epochs = self.train, self.validation, self._training.epochs
+        has_own_fit = internals.overrides(model, "fit")
+        if has_own_fit and train.as_given:
+            train = replace(train, data=train.as_given)
+        checkpointer = Checkpointer(options, state)
+        callbacks = [_Positions(train, state), state.monitor, *state.callbacks, state.watcher, checkpointer]
+        arguments = train.arguments(self._training.batch_size) | {
+            "steps_per_epoch": train.steps,
+            "class_weight": self._dataset.class_weight,
+            "validation_data": held_out and held_out.data,
+            "validation_steps": held_out and held_out.steps,
+            "shuffle": self._shuffle and train.can_shuffle,
+        }
+        if held_out and not is_stream(held_out.data) and is_stream(train.data):
+            arguments["validation_batch_size"] = self._training.batch_size
+        if isinstance(train.data, IndexedBatches) and not has_own_fit:
+            arguments["x"] = internals.PackedBatches(train.data, arguments.pop("class_weight"))
+        with ExitStack() as ending:
+            if resumption:
+                resumer = Resumer(resumption, state, checkpointer, options, (train, held_out))
+                ending.callback(resumer.close)
+                callbacks.append(resumer)
+                arguments["initial_epoch"] = resumer.first_epoch(epochs)
+            given = {name: value for name, value in arguments.items() if value is not None}
+            model.fit(given.pop("x"), **given, epochs=epochs, callbacks=callbacks, verbose=0)
 
-    def _call(self, method: Callable[..., Any], stream: Stream, **options: Any) -> Any:
-        arguments = stream.arguments(self._training.batch_size)
-        return method(arguments.pop("x"), **arguments, **options, verbose=0)
 
+class _Positions(keras.callbacks.Callback):
+    """Goes first: it moves the data to each epoch, and sees each step's logs as the step returned them."""
 
-class Watcher(keras.callbacks.Callback):
-    """Tells the observer of steps and epochs, and stops a training that is lost. A checkpoint keeps its counts."""
-
-    def __init__(self, callbacks: list[keras.callbacks.Callback], observer: Observer) -> None:
+    def __init__(self, train: Stream, state: TrainingState) -> None:
         super().__init__()
-        self._callbacks, self._observer = tuple(callbacks), observer
-        self.epochs: list[Logs] = []
-        self.steps = self._steps_before = 0
-        self.failure: Finding | None = None
+        self._data, self._state = train.data, state
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._rate = learning_rate(self.model)
+        if isinstance(self._data, IndexedBatches):
+            self._data.begin(epoch)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        self.steps, loss = self._steps_before + batch + 1, logged_loss(logs)
-        watched = {name: value for name, value in logs.items() if name.partition("/")[0] in MONITORED}
-        self._observer.step(self.steps - 1, {"loss": loss, **watched})
-        if not math.isfinite(loss):
-            self._fail("finite_loss", f"The loss is not finite at step {self.steps - 1:,}.")
-
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        if self.steps == self._steps_before:
-            raise DataError(f"The data ran out before epoch {epoch + 1}. Repeat it, or lower train.epochs.")
-        require_monitored(self._callbacks, logs)
-        held_out = {name.removeprefix("val_"): value for name, value in logs.items() if name.startswith("val_")}
-        own = {name: value for name, value in logs.items() if not name.startswith("val_")}
-        logs = numbers(logs) | {"loss": logged_loss(own)} | (as_validation(held_out) if loss_names(held_out) else {})
-        skipped = logs["skipped_steps"] - (self.epochs[-1]["skipped_steps"] if self.epochs else 0)
-        if skipped >= self.steps - self._steps_before and logs["loss_scale"] < 1:
-            self._fail("skipped_steps", f"No gradient of epoch {epoch + 1} was finite, at any loss scale.")
-        self.epochs.append({"epoch": epoch + 1, "step": self.steps - 1, **self._rate, **logs})
-        self._steps_before = self.steps
-        self._observer.epoch(self.steps - 1, self.epochs[-1])
-
-    def _fail(self, check: str, message: str) -> None:
-        self.failure = self.failure or Finding(check, "fail", f"{message} {AUDIT_IT}")
-        self.model.stop_training = True
+        self._state.step_logs = dict(logs)
 
 
-def _final_failure(model: keras.Model, metrics: Logs, steps: int) -> Finding | None:
-    if metrics["skipped_steps"] >= steps:
-        return Finding(
-            "skipped_steps", "fail", f"The loss scaler skipped every step, so nothing was learnt. {AUDIT_IT}"
-        )
-    if not math.isfinite(metrics.get("val_loss", 0)):
-        return Finding("finite_loss", "fail", f"The validation loss is not finite. {AUDIT_IT}")
+def _spoilt_weight(model: keras.Model) -> Finding | None:
     for where, layer in {model.name: model, **layer_paths(model)}.items():
         weights = {one.name: one for one in internals.own_variables(layer) if keras.backend.is_float_dtype(one.dtype)}
         for name, value in state_of(weights).items():
             # A constant may be infinite on purpose, as in a mask.
             if np.isnan(value).any() or (weights[name].trainable and np.isinf(value).any()):
-                return Finding("finite_weights", "fail", f"The weight {name} is not finite. {AUDIT_IT}", where=where)
+                return Finding("finite_weights", "fail", f"The weight {name} is not finite.", where=where)
     return None
 
 

@@ -1,199 +1,160 @@
-"""Keeps checkpoints during a `fit`, and brings a new `fit` to where one was taken."""
+"""Brings a new `fit` to the place where a checkpoint was taken."""
 
-import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import keras
-import numpy as np
 from keras import ops
 
 from mpexp import backend
-from mpexp.backend.gradients import optimizers_of
-from mpexp.errors import DataError, ModelError
+from mpexp.errors import CannotResumeError
 from mpexp.keras_support import internals
-from mpexp.keras_support.paths import recurrent_paths, variable_paths
-from mpexp.monitor import PrecisionMonitor
+from mpexp.training import variable_state
+from mpexp.training.checkpointing import Checkpointer, CheckpointOptions
 from mpexp.training.checkpoints import Checkpoint
-from mpexp.training.runner import state_of
+from mpexp.training.indexed import IndexedBatches
+from mpexp.training.streams import Stream
+from mpexp.training.training_state import EPOCH_STREAM, TrainingState
 
-HOOKS = ("epoch", "train_batch", "test", "test_batch")
-OPERATION = "/operation"
-STREAM, EPOCH_STREAM = "/stream", "/epoch_stream"
-"""The framework's own random stream, and as it was when the epoch drew its order from it."""
-TIME_SHARE, GRACE_SECONDS = 0.02, 1.0
-"""An epoch's end gets a checkpoint of its own while all of them have cost no more than this."""
+HOOKS = [f"on_{part}_{edge}" for part in ("epoch", "train_batch", "test", "test_batch") for edge in ("begin", "end")]
 
 
 @dataclass(frozen=True)
-class Keeping:
-    path: Path
-    owner: dict[str, Any]
-    seconds: float
-    """The most between two checkpoints."""
-    stop_if_interrupted: Callable[[], None]
-    earlier: Checkpoint | None = None
+class Resumption:
+    checkpoint: Checkpoint
+    accept: Callable[[], None] = lambda: None
+    """Called once the checkpoint is known to fit. No callback has acted, and no file has changed, before that."""
     exact: bool = True
-    """Whether to read past the batches of all the earlier epochs, or only those of the checkpoint's."""
-
-    def first_epoch(self, epochs: int) -> int:
-        """Of the new `fit`."""
-        if (earlier := self.earlier) is None:
-            return 0
-        finished = earlier.stopped or (earlier.batch is None and earlier.epoch == epochs - 1)
-        return 0 if self.exact and not finished else earlier.epoch
+    """Whether to read past a stream's batches of all the earlier epochs, or only those of the checkpoint's."""
+    same_precision: bool = True
+    changed: bool = False
+    """Whether the checkpoint's owner is no longer as it says."""
 
 
-class Checkpointer(keras.callbacks.Callback):
-    """Goes last, after the `others`, of which the first is the monitor.
+class Resumer(keras.callbacks.Callback):
+    """Goes last. Until the place is reached, the steps do nothing and the other callbacks hear nothing.
 
-    No framework can store the place of every kind of data source, with its shuffling and augmentation. So a resumed
-    `fit` reads its data from the start, with steps that do nothing and callbacks that hear nothing, up to the place.
-    Only its first step and validation are real, since they create variables and draw seeds.
+    `IndexedBatches` go straight to the place. No framework can store that of a stream, with its shuffling and
+    augmentation, so a stream is read from its start. The first step and the first validation are real, since they
+    create variables and draw seeds, and the checkpoint then undoes them.
     """
 
     def __init__(
         self,
-        keeping: Keeping,
-        others: list[keras.callbacks.Callback],
-        unseeded: keras.random.SeedGenerator,
-        is_sound: Callable[[], bool],
+        resumption: Resumption,
+        state: TrainingState,
+        checkpointer: Checkpointer,
+        options: CheckpointOptions,
+        streams: tuple[Stream, Stream | None],
     ) -> None:
         super().__init__()
-        self._keeping, self._others, self._unseeded, self._is_sound = keeping, others, unseeded, is_sound
-        self._awaited, self._epoch = keeping.earlier, 0
-        self._undo, self._idle = ExitStack(), set[str]()
-        self._began = self._saved = time.monotonic()
-        self._spent = 0.0
+        self._resumption, self._checkpoint = resumption, resumption.checkpoint
+        self._state, self._checkpointer, self._options = state, checkpointer, options
+        train, validation = streams
+        self._indexed = train.data if isinstance(train.data, IndexedBatches) else None
+        self._reads_a_stream = not (self._indexed is not None and (validation is None or validation.repeats))
+        self._undo, self._skipping, self._idle = ExitStack(), ExitStack(), set[str]()
+        self._epoch = 0
+        self.arrived = False
+        self._mute(state.monitor, HOOKS)
+        for callback in (*state.callbacks, state.watcher, checkpointer):
+            self._mute(callback, [*HOOKS, "on_train_begin", "on_train_end"])
+
+    def first_epoch(self, epochs: int) -> int:
+        """The `initial_epoch` of the new `fit`."""
+        replays = self._reads_a_stream and self._resumption.exact and not self._checkpoint.ends(epochs)
+        return 0 if replays else self._checkpoint.epoch
+
+    def close(self) -> None:
+        self._skipping.close()
+        self._undo.close()
 
     def on_train_begin(self, logs: Any = None) -> None:
-        self._trained = self.model
-        if self._awaited:
-            self._mute(self._others[1:])
+        self._undo.enter_context(self._state.monitor.looking_away())
+        self._use_train_function(self.model.train_function)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._epoch = epoch
-        if self._awaited and self._awaited.epoch == epoch and EPOCH_STREAM in self._awaited.variables:
-            backend.active().restore_stream(self._awaited.variables[EPOCH_STREAM])
-        self._epoch_stream = backend.active().stream_state()
+        if self.arrived:
+            return
+        self._epoch, checkpoint = epoch, self._checkpoint
+        if epoch == checkpoint.epoch and EPOCH_STREAM in checkpoint.variables:
+            backend.active().restore_stream(checkpoint.variables[EPOCH_STREAM])
+        if self._indexed is not None:
+            is_inside = epoch == checkpoint.epoch and checkpoint.batch is not None
+            last = min(checkpoint.batch or 0, self._indexed.per_epoch - 1) if is_inside else self._indexed.per_epoch - 1
+            groups = last // self.model.steps_per_execution
+            self._indexed.begin(epoch, groups * self.model.steps_per_execution)
+            self._skipping.enter_context(internals.skipping_groups(groups))
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        if not self._awaited:
-            self._keep(batch, time.monotonic() - self._saved >= self._keeping.seconds)
+        if self.arrived:
             return
-        self._keeping.stop_if_interrupted()
-        if (self._epoch, batch) == (self._awaited.epoch, self._awaited.batch):
-            self._restore(self._awaited)
+        self._skipping.close()
+        self._options.stop_if_interrupted()
+        if (self._epoch, batch) == (self._checkpoint.epoch, self._checkpoint.batch):
+            self._arrive()
         elif "train" not in self._idle:
-            self._mute(self._others[:1])
-            self._make_idle("train")
+            self._use_train_function(self._idle_function("train"))
 
     def on_test_batch_end(self, batch: int, logs: Any = None) -> None:
-        self._keeping.stop_if_interrupted()
+        if not self.arrived:
+            self._options.stop_if_interrupted()
 
     def on_test_end(self, logs: Any = None) -> None:
-        if self._awaited and "test" not in self._idle:
-            self._make_idle("test")
+        if not self.arrived and "test" not in self._idle:
+            self._idle_function("test")
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        if not self._awaited:
-            now, last = time.monotonic(), self._trained.stop_training or epoch == self.params["epochs"] - 1
-            affordable = self._spent <= TIME_SHARE * (now - self._began) + GRACE_SECONDS
-            self._keep(None, last or affordable or now - self._saved >= self._keeping.seconds)
-        elif epoch == self._awaited.epoch:
-            if self._awaited.batch is not None:
-                raise DataError("An epoch has fewer batches than when the checkpoint was taken. Restore the data.")
-            self._restore(self._awaited)
-
-    def _keep(self, batch: int | None, due: bool) -> None:
-        try:
-            self._keeping.stop_if_interrupted()
-        except KeyboardInterrupt:
-            due = True
-            raise
-        finally:
-            if due and self._is_sound():
-                self._save(batch)
-
-    def _save(self, batch: int | None) -> None:
-        start, variables = time.monotonic(), state_of(self._variables())
-        if self._epoch_stream is not None:
-            variables |= {STREAM: backend.active().stream_state(), EPOCH_STREAM: self._epoch_stream}
-        states, stopped = list(map(_state_of_callback, self._others)), bool(self._trained.stop_training)
-        Checkpoint(self._keeping.owner, self._epoch, batch, stopped, variables, states).save(self._keeping.path)
-        self._saved = time.monotonic()
-        self._spent += self._saved - start
-
-    def _restore(self, checkpoint: Checkpoint) -> None:
-        self._undo.close()
-        self._awaited, variables = None, self._variables()
-        if checkpoint.variables.pop(EPOCH_STREAM, None) is not None:
-            backend.active().restore_stream(checkpoint.variables.pop(STREAM))
-        shapes = {name: tuple(variable.shape) for name, variable in variables.items()}
-        for name, _ in sorted(shapes.items() ^ {key: np.shape(a) for key, a in checkpoint.variables.items()}.items()):
-            raise ModelError(
-                f"The model differs from the checkpoint's, first at {name}. Restore the builder, or leave out "
-                "resume=true to start again."
+        if self.arrived or epoch != self._checkpoint.epoch:
+            return
+        if self._checkpoint.batch is not None:
+            raise CannotResumeError(
+                "An epoch has fewer batches than when the checkpoint was taken.", "Restore the data."
             )
-        for callback, state in zip(self._others, checkpoint.callbacks, strict=True):
-            if checkpoint.batch is not None:
-                callback.on_epoch_begin(checkpoint.epoch, {})
-            for name, value in state.items():
-                is_operation = isinstance(value, dict) and OPERATION in value
-                vars(callback)[name] = getattr(ops, value[OPERATION]) if is_operation else value
-        for name, variable in variables.items():
-            variable.assign(ops.cast(checkpoint.variables[name], variable.dtype))
-        checkpoint.variables.clear()
-        self._trained.stop_training, self._saved = checkpoint.stopped, time.monotonic()
+        self._arrive()
 
-    def _variables(self) -> dict[str, keras.Variable]:
+    def _arrive(self) -> None:
         model = self.model  # On JAX, asking for the model copies the step's state back into its variables.
-        groups = {
-            "optimizer": [variable for optimizer in optimizers_of(model) for variable in optimizer.variables],
-            "metric": model.metrics_variables,
-            "unseeded": [self._unseeded.state],
-        }
-        others = {f"/{kind}/{index}": one for kind, group in groups.items() for index, one in enumerate(group)}
-        return variable_paths(model) | recurrent_paths(model) | others
+        resumption, checkpoint = self._resumption, self._checkpoint
+        assignments = self._state.match(model, checkpoint, resumption.same_precision)
+        self.arrived = True
+        self.close()
+        resumption.accept()
+        self._state.restore(model, checkpoint, assignments, self._options.folder)
+        if checkpoint.generators and not self._reads_a_stream:  # A stream may have drawn from them, ahead of its step.
+            variable_state.restore_generators(checkpoint.generators)
+        self._checkpointer.go_on_from(checkpoint, rewrite=resumption.changed)
+        checkpoint.variables.clear()
 
-    def _mute(self, callbacks: list[keras.callbacks.Callback]) -> None:
-        for callback in callbacks:
-            for hook in (f"on_{name}_{edge}" for name in HOOKS for edge in ("begin", "end")):
-                self._undo.enter_context(internals.replaced(callback, hook, lambda _: lambda *args, **kwargs: None))
+    def _mute(self, callback: keras.callbacks.Callback, hooks: list[str]) -> None:
+        for hook in hooks:
+            self._undo.enter_context(internals.replaced(callback, hook, lambda _: lambda *args, **kwargs: None))
 
-    def _make_idle(self, kind: str) -> None:
+    def _use_train_function(self, function: Callable[..., Any]) -> None:
+        """It returns the checkpoint's logs, from which `fit` takes those of an epoch that has no step left."""
+
+        def with_saved_logs(*args: Any) -> Any:
+            result = function(*args)
+            logs, *state = result if isinstance(result, tuple) else (result,)
+            # A checkpoint of version 1 has none. The first step's names are enough for `fit` to ask its metrics.
+            self._state.step_logs = self._checkpoint.logs or self._state.step_logs or dict(logs)
+            return (self._state.step_logs, *state) if state else self._state.step_logs
+
+        self._undo.callback(setattr, self.model, "train_function", self.model.train_function)
+        self.model.train_function = with_saved_logs
+
+    def _idle_function(self, kind: str) -> Callable[..., Any]:
         model = self.model  # On several devices, JAX reads from the variables where the step's state belongs.
         self._idle.add(kind)
         self._undo.callback(setattr, model, f"{kind}_function", getattr(model, f"{kind}_function"))
         with internals.replaced(model, f"{kind}_step", lambda _: _idle_step):
             getattr(model, f"make_{kind}_function")(force=True)
+        return getattr(model, f"{kind}_function")
 
 
 def _idle_step(*args: Any) -> Any:
     """A stateless backend passes the state before the data, and wants it back."""
     logs = {"loss": ops.zeros(())}
     return logs if len(args) == 1 else (logs, args[0])
-
-
-def _state_of_callback(callback: keras.callbacks.Callback) -> dict[str, Any]:
-    if isinstance(callback, PrecisionMonitor):  # Its options are those of the run that resumes.
-        return {name: vars(callback)[name] for name in callback.COUNTS}
-    state = {name: value for name, value in vars(callback).items() if name != "params" and _is_numeric(value)}
-    for name, value in vars(callback).items():
-        # Keras's callbacks choose their comparison, and the sign of `min_delta` with it, after the first epoch.
-        if callable(value) and getattr(ops, operation := getattr(value, "__name__", ""), None) is value:
-            state[name] = {OPERATION: operation}
-    return state
-
-
-def _is_numeric(value: Any) -> bool:
-    if type(value) is dict:
-        return all(isinstance(key, str) and _is_numeric(item) for key, item in value.items())
-    if type(value) is list:
-        return all(map(_is_numeric, value))
-    if isinstance(value, np.ndarray | np.generic):
-        return np.can_cast(value.dtype, np.float64)
-    return value is None or isinstance(value, int | float)

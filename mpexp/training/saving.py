@@ -1,50 +1,119 @@
-"""Writes a trained model, and finds out what a plain `load_model` will make of it."""
+"""Writes a trained model, and makes sure that a plain `load_model` gives the same model back."""
 
 import functools
+import re
 import warnings
-from collections.abc import Callable
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import keras
+import numpy as np
 
+from mpexp.errors import OutOfMemoryError, raise_if_out_of_memory
+from mpexp.evidence import State
 from mpexp.keras_support import internals
+from mpexp.keras_support.building import policy_map
 from mpexp.keras_support.float8 import compute_name
-from mpexp.keras_support.paths import layer_paths
+from mpexp.keras_support.paths import layer_paths, variable_paths
+from mpexp.numerics.formats import format_of
 from mpexp.settings import Policy
-
-MODEL_FILE, WEIGHTS_FILE = "model.keras", "model.weights.h5"
-
-
-def save_model(model: keras.Model, policy: Policy, folder: Path) -> tuple[Path, str | None]:
-    """The file, and what its user must be warned of. A model that Keras cannot describe still keeps its weights."""
-    path, cautions = folder / MODEL_FILE, []
-    if failure := _save(model, path, functools.partial(_with_real_optimizer, model)):
-        cautions.append(f"Keras cannot store how the model was compiled, so {MODEL_FILE} loads uncompiled. {failure}")
-        failure = _save(model, path, lambda _: dict)
-    if failure:
-        model.save_weights(path := folder / WEIGHTS_FILE)
-        cautions = []
-    whole = f"Keras cannot save this model whole, so only {WEIGHTS_FILE} was written. {failure}"
-    if problem := whole if failure else _lost_on_loading(model, policy, path):
-        kept = f", keep_bfloat16={list(policy.keep_bfloat16)}" * bool(policy.keep_bfloat16)
-        rebuilt = f"mpexp.build_model(build, {policy.name!r}, {list(policy.keep_float32)}{kept})"
-        cautions += [problem, f"To get it as it was trained, load_weights({path.name!r}) into {rebuilt}, once built."]
-    return path, "\n".join(cautions) or None
+from mpexp.training.batches import Batch
+from mpexp.training.round_trip import Original, gist, precision_of
+from mpexp.training.runner import state_of
 
 
-def _save(model: keras.Model, path: Path, describe_compile: Callable[[Any], Any]) -> str | None:
-    """Returns why Keras could not. The file is whole or absent."""
+def save_model(
+    model: keras.Model, policy: Policy, stem: Path, batch: Batch, with_optimizer: bool = True
+) -> tuple[Path, str | None]:
+    """Writes `stem` with .keras or else .weights.h5. Returns the file, and what its user must be warned of."""
+    path, original = stem.with_suffix(".keras"), Original(model, batch, format_of(policy.compute_dtype).roundoff)
+    problem = None
+    for compiled in (True, False) if with_optimizer and model.compiled else (False,):
+        earlier = problem
+        for with_maps in (False, True) if _owners_of_other_dtypes(model) else (False,):
+            with _partial(path) as partial:
+                problem = _save_and_compare(model, partial, original, compiled, with_maps)
+                if problem is None:
+                    partial.replace(path)
+                    return path, _caution(path, earlier)
+    path = stem.with_suffix(".weights.h5")
+    with _partial(path) as partial:
+        model.save_weights(partial)
+        partial.replace(path)
+    kept = f", keep_bfloat16={list(policy.keep_bfloat16)}" if policy.keep_bfloat16 else ""
+    rebuilt = f"mpexp.build_model(build, {policy.name!r}, {list(policy.keep_float32)}{kept})"
+    return path, (
+        f"Only {path.name} was written, because a .keras file would not give this model back. {problem}\n"
+        f"To get it as it was trained, load_weights({path.name!r}) into {rebuilt}, once built."
+    )
+
+
+def dtypes_of(model: keras.Model) -> list[dict[str, str]]:
+    return [
+        {"where": where, "kind": type(one).__name__, "compute": compute_name(one), "variable": one.variable_dtype}
+        for where, one in layer_paths(model).items()
+    ]
+
+
+def weights_of(model: keras.Model) -> State:
+    return state_of(variable_paths(model))
+
+
+def set_weights(model: keras.Model, values: Mapping[str, np.ndarray]) -> None:
+    for name, variable in variable_paths(model).items():
+        if name in values:
+            variable.assign(keras.ops.cast(values[name], variable.dtype))
+
+
+@contextmanager
+def _partial(path: Path) -> Iterator[Path]:
+    """A file that takes the place of `path` only once it is whole."""
     partial = path.with_name(f".partial.{path.name}")
     try:
-        with internals.replaced(model, "get_compile_config", describe_compile):
-            model.save(partial)
-        partial.replace(path)
-    except (NotImplementedError, TypeError, ValueError) as error:
-        return _gist(error)
+        yield partial
     finally:
         partial.unlink(missing_ok=True)
-    return None
+
+
+def _save_and_compare(
+    model: keras.Model, path: Path, original: Original, compiled: bool, with_maps: bool
+) -> str | None:
+    """Returns why the file does not give the model back."""
+    try:
+        with ExitStack() as hooks:
+            custom_objects = hooks.enter_context(internals.noting_custom_objects())
+            describe = functools.partial(_with_real_optimizer, model) if compiled else lambda _: dict
+            hooks.enter_context(internals.replaced(model, "get_compile_config", describe))
+            if not compiled and getattr(model, "optimizer", None) is not None:
+                hooks.enter_context(internals.replaced(model, "optimizer", lambda _: None))
+            for layer in _owners_of_other_dtypes(model) if with_maps else ():
+                hooks.enter_context(internals.replaced(layer, "get_config", functools.partial(_with_map, layer)))
+            model.save(path)
+    except (NotImplementedError, TypeError, ValueError) as error:
+        return f"Keras cannot describe it: {gist(error)}"
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            # The file holds only what this process has just written.
+            return original.difference_from(keras.saving.load_model(path, custom_objects, safe_mode=False))
+    except Exception as error:
+        try:
+            raise_if_out_of_memory(error)
+        except OutOfMemoryError:
+            return "There was no memory to load it and compare."
+        return f"keras.saving.load_model cannot open it: {gist(error)}"
+
+
+def _caution(path: Path, problem_when_compiled: str | None) -> str | None:
+    cautions = []
+    if problem_when_compiled:
+        cautions.append(f"{path.name} loads uncompiled, since it did not with its optimizer. {problem_when_compiled}")
+    with zipfile.ZipFile(path) as archive:
+        if b'"__lambda__"' in archive.read("config.json"):
+            cautions.append(f"{path.name} holds a Python lambda, so keras.saving.load_model needs safe_mode=False.")
+    return "\n".join(cautions) or None
 
 
 def _with_real_optimizer(model: keras.Model, get_config: Callable[[], Any]) -> Callable[[], Any]:
@@ -59,35 +128,20 @@ def _with_real_optimizer(model: keras.Model, get_config: Callable[[], Any]) -> C
     return described
 
 
-def dtypes_of(model: keras.Model) -> list[dict[str, str]]:
-    return [
-        {"where": where, "kind": type(one).__name__, "compute": compute_name(one), "variable": one.variable_dtype}
-        for where, one in layer_paths(model).items()
-    ]
+def _owners_of_other_dtypes(parent: keras.Layer) -> list[keras.Layer]:
+    """The outermost layers that create a sublayer with another dtype than their own. Keras stores only theirs."""
+    owners = []
+    for layer in internals.sublayers(parent):
+        if isinstance(layer, keras.Model):
+            owners += _owners_of_other_dtypes(layer)
+        elif any(precision_of(one) != precision_of(layer) for one in layer_paths(layer).values()):
+            owners.append(layer)
+    return owners
 
 
-def _lost_on_loading(model: keras.Model, policy: Policy, path: Path) -> str | None:
-    layers = {"": model, **layer_paths(model)}
-    own = {type(layer) for layer in layers.values() if not type(layer).__module__.startswith("keras.")}
-    # Keras's own layers store their dtype and hand it to their sublayers.
-    uniform = not policy.keep_float32 and policy.name != "float8"
-    if not own and uniform and not any(type(one) is keras.layers.Lambda for one in layers.values()):
-        return None
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            loaded = keras.saving.load_model(path, {kind.__name__: kind for kind in own}, compile=False)
-    except Exception as error:
-        return f"keras.saving.load_model cannot open {MODEL_FILE}. {_gist(error)}"
-    pairs = zip(layers.items(), [loaded, *layer_paths(loaded).values()], strict=False)
-    changed = [where for (where, layer), twin in pairs if where and layer.dtype_policy.name != twin.dtype_policy.name]
-    if not changed:
-        return None
-    return (
-        f"keras.saving.load_model gives {changed[0]}{f' and {len(changed) - 1} more' * (len(changed) > 1)} another "
-        "dtype, because Keras stores none for a layer that another layer creates."
-    )
-
-
-def _gist(error: BaseException) -> str:
-    """Keras ends a failed load with the cause, after the whole configuration."""
-    return " ".join(str(error).rpartition("Exception encountered:")[2].split())[:300]
+def _with_map(layer: keras.Layer, get_config: Callable[[], dict[str, Any]]) -> Callable[[], dict[str, Any]]:
+    """A layer that hands its policy to its sublayers then hands them a map, in which each finds its own."""
+    others = {path: one for path, one in layer_paths(layer).items() if precision_of(one) != precision_of(layer)}
+    names = {f".*{re.escape(f'{layer.name}/{path}')}": one.dtype_policy.name for path, one in others.items()}
+    stored = keras.saving.serialize_keras_object(policy_map(layer.dtype_policy.name, names))
+    return lambda: get_config() | {"dtype": stored}

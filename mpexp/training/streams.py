@@ -17,6 +17,7 @@ from mpexp.training.batches import (
     ON_THE_COMMAND_LINE,
     PARTS,
     Batch,
+    Schedule,
     by_name,
     is_stream,
     open_stream,
@@ -26,8 +27,10 @@ from mpexp.training.batches import (
     take_rows,
     to_arrays,
 )
+from mpexp.training.indexed import Augment, IndexedBatches
+from mpexp.training.sample import BATCHES as SAMPLED_BATCHES
+from mpexp.training.sample import sample_rows
 
-Augment = Callable[[Any, Any], Any]
 HASHED_BYTES = 2**26
 """Of a larger array, evenly spaced rows of about this size are hashed."""
 
@@ -43,12 +46,18 @@ class Stream:
     """The batches of an epoch, if known."""
     steps: int | None
     """What `fit` must be told of it."""
-    bare: bool = False
-    """Whether `fit` would hand its step `x` itself, and not `(x,)`."""
+    sample: Callable[[], Any]
+    """Gives data for a scan: a sample of the rows, or a source from whose start the scan takes one."""
+    repeats: bool = False
+    """Whether it is known to give the same batches however much of it was read before."""
+    as_given: tuple | None = None
+    """The user's arrays, if `fit` could take those just as well."""
 
     @property
     def can_shuffle(self) -> bool:
-        """Whether Keras can."""
+        """Whether Keras can, and is left to."""
+        if isinstance(self.data, IndexedBatches):
+            return False
         return not is_stream(self.data) or getattr(self.data, "num_batches", None) is not None
 
     def arguments(self, batch_size: int) -> dict[str, Any]:
@@ -65,7 +74,7 @@ class Stream:
                 f"train.distribute splits a batch by rows, but its arrays have {sorted(sizes)} rows, as the tables of "
                 "a point cloud do. Leave it out."
             )
-        for rows in sizes | ({rows_of(self.known) % batch_size} if not is_stream(self.data) else set()):
+        for rows in sizes | ({rows_of(self.known) % batch_size} if self.as_given else set()):
             if rows % parts:
                 raise DataError(
                     f"train.distribute cannot share a batch of {rows} rows evenly between {parts} devices. Make "
@@ -76,7 +85,9 @@ class Stream:
 def open_streams(dataset: Dataset, training: Training, shuffle: bool) -> tuple[Stream, Stream | None]:
     """For training and for validation."""
     steps = training.steps_per_epoch or dataset.steps_per_epoch
-    if is_stream(dataset.train):
+    if _is_fixed(dataset.train):
+        train = _of_fixed_batches(dataset.train, training, steps, shuffle, dataset.augment)
+    elif is_stream(dataset.train):
         train = _of_batches(dataset.train, training, steps, "steps_per_epoch", dataset.augment)
     else:
         train = _of_rows(dataset.train, training, steps, shuffle, dataset.augment)
@@ -108,14 +119,25 @@ def _of_batches(data: Any, training: Training, steps: int | None, key: str, augm
             "A generator can be read only once. Return a PyDataset or a tf.data.Dataset, or let it go on without end. "
             + way_out
         )
+    source, seen = data, list[Batch]()
     if once:
         peeked, rest = itertools.tee(data)
-        data = (batch for batch in rest)  # Keras takes no other kind of iterator.
+        data = _remembering(rest, seen)
     first = read_epoch(peeked, training.batch_size, training.seed, 1, key).batches[0]
     length = steps or (None if length is None else int(length))
     if augment:
         data, steps = _augmented(data, once, augment, training.seed), length
-    return Stream(data, first, first, length, steps)
+    return Stream(
+        data, first, first, length, steps, lambda: Schedule(seen, len(seen)) if once else source, _is_fixed(source)
+    )
+
+
+def _remembering(batches: Iterator[Any], seen: list[Batch]) -> Iterator[Any]:
+    """A generator, since Keras takes no other kind of iterator. It cannot be read again, so it keeps the sample."""
+    for batch in batches:
+        if len(seen) < SAMPLED_BATCHES:
+            seen.append(to_arrays(batch if isinstance(batch, tuple | list) else (batch,), copy=True))
+        yield batch
 
 
 def _augmented(data: Any, once: bool, augment: Augment, seed: int) -> Iterator[Batch]:
@@ -135,37 +157,35 @@ def _arrays(data: Any) -> Batch:
 def _of_rows(
     data: Any, training: Training, steps: int | None, shuffle: bool | None = None, augment: Augment | None = None
 ) -> Stream:
-    """`shuffle` is None for validation."""
-    arrays, on_disk = _arrays(data), _on_disk(data)
-    first = to_arrays(take_rows(arrays, slice(training.batch_size)))
+    """`shuffle` is None for validation, where Keras can batch arrays itself unless it would copy them into memory."""
+    arrays, on_disk, size = _arrays(data), _on_disk(data), training.batch_size
+
+    def read(rows: Any) -> Batch:
+        batch = take_rows(arrays, rows)
+        return to_arrays(batch) if on_disk else batch
+
+    first = read(slice(size))
     known = first if on_disk else arrays
     check_arrays(by_name(known))
-    rows = Rows(arrays, training, shuffle, augment)
-    # Keras would copy arrays into memory, and cut short each epoch that reaches their end.
-    if shuffle is not None and (on_disk or augment or steps):
-        return Stream(rows, first, known, steps or rows.per_pass, steps or rows.per_pass)
-    return Stream(rows if on_disk else tuple(parts_of(data)), first, known, rows.per_pass, steps, len(arrays) == 1)
+    batches = IndexedBatches(
+        read, rows_of(arrays), size, training.seed, shuffle=bool(shuffle), steps=steps, augment=augment
+    )
+    given = None if on_disk or augment or steps else tuple(parts_of(data))
+    source = given if given and shuffle is None else batches
+    return Stream(source, first, known, batches.per_epoch, None, lambda: sample_rows(arrays, size), True, given)
 
 
-class Rows(keras.utils.PyDataset):
-    """Batches of arrays: one pass if `shuffle` is None, else without end. A batch depends on its number alone."""
+def _of_fixed_batches(
+    data: Any, training: Training, steps: int | None, shuffle: bool, augment: Augment | None
+) -> Stream:
+    numbers = np.arange(len(data))
 
-    def __init__(self, arrays: Batch, training: Training, shuffle: bool | None, augment: Augment | None) -> None:
-        super().__init__()
-        self._arrays, self._training, self._shuffle, self._augment = arrays, training, shuffle, augment
-        self._order = -1, np.zeros(0, int)
-        self.per_pass = math.ceil(rows_of(arrays) / training.batch_size)
+    def read(chosen: Any) -> Batch:
+        return data[int(numbers[chosen][0])]
 
-    @property
-    def num_batches(self) -> int | None:
-        return self.per_pass if self._shuffle is None else None
+    batches = IndexedBatches(read, len(data), 1, training.seed, shuffle=shuffle, steps=steps, augment=augment)
+    return Stream(batches, data[0], data[0], batches.per_epoch, None, lambda: data, True)
 
-    def __getitem__(self, step: int) -> Batch:
-        (number, index), seed, size = divmod(step, self.per_pass), self._training.seed, self._training.batch_size
-        rows: Any = slice(index * size, (index + 1) * size)
-        if self._shuffle:
-            if self._order[0] != number:
-                self._order = number, np.random.default_rng([seed, number, 1]).permutation(rows_of(self._arrays))
-            rows = self._order[1][rows]
-        x, *rest = to_arrays(take_rows(self._arrays, rows))
-        return (self._augment(x, np.random.default_rng([seed, step])) if self._augment else x, *rest)
+
+def _is_fixed(data: Any) -> bool:
+    return getattr(data, "depends_on_index_alone", False)

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Collection
+from typing import Any
 
 import numpy as np
 
@@ -23,7 +24,7 @@ class HeadroomWarning(RuntimeWarning):
 
 
 class Headroom:
-    def __init__(self, probes: Collection[Probe], model_name: str, per_layer: bool) -> None:
+    def __init__(self, probes: dict[Probe, int], model_name: str, per_layer: bool) -> None:
         """`probes` grows as steps are traced."""
         self._live, self._model_name, self._per_layer = probes, model_name, per_layer
         self.warned: set[str] = set()
@@ -67,6 +68,27 @@ class Headroom:
         if self._per_layer:
             logs |= {f"headroom/{where}": float(bits[slots].min()) for where, slots in self._layers.items()}
         return logs
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "probes": list(map(list, self._probes)),
+            "warned": sorted(self.warned),
+            "waiting": np.array(self._waiting),
+            "was_finite": self._was_finite,
+            "was_infinite": self._was_infinite,
+            "trend": self._trend.state(),
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """Under another precision the probes are others, and it starts anew."""
+        probes = [Probe(*probe) for probe in state["probes"]]
+        if probes[: len(self._live)] != list(self._live):
+            return
+        self._live.update({probe: slot for slot, probe in enumerate(probes)})
+        self._start(probes)
+        self.warned, self._waiting = set(state["warned"]), list(state["waiting"])
+        self._was_finite, self._was_infinite = state["was_finite"], state["was_infinite"]
+        self._trend.restore(state["trend"])
 
     def _start(self, probes: list[Probe]) -> None:
         formats = [format_of(probe.dtype) for probe in probes]

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import tempfile
 import zipfile
 from dataclasses import asdict, dataclass, fields
@@ -17,6 +18,7 @@ from mpexp.settings import Policy
 
 SCHEMA_VERSION = 1
 SUMMARY, ARRAYS = "incident.json", "arrays.npz"
+FOLDER_NAME = re.compile(r"step-(\d+)(-\d+)?")
 IN_ARRAYS = ("batch", "variables", "optimizers", "unseeded")
 NON_FINITE_LOSS, NON_FINITE_GRADIENT, COLLAPSE = "non-finite loss", "non-finite gradient", "collapsed loss scale"
 OVERFLOW = "silent overflow"
@@ -52,9 +54,18 @@ class Incident:
     unseeded: np.ndarray | None
     """The state of Keras's global random stream."""
 
+    def to_dict(self) -> dict[str, Any]:
+        return {one.name: getattr(self, one.name) for one in fields(self)} | {"policy": asdict(self.policy)}
+
+    @classmethod
+    def from_dict(cls, content: dict[str, Any]) -> "Incident":
+        values = {one.name: content[one.name] for one in fields(cls)}
+        values["policy"] = Policy(**content["policy"])
+        return cls(**values)
+
     def save(self, parent: Path) -> Path:
         """The folder appears whole or not at all, and never in the place of another."""
-        content = {one.name: getattr(self, one.name) for one in fields(self)} | {"policy": asdict(self.policy)}
+        content = self.to_dict()
         arrays = {name: content.pop(name) for name in IN_ARRAYS}
         parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=parent) as scratch:
@@ -74,7 +85,6 @@ class Incident:
             content = json.loads((folder / SUMMARY).read_bytes())
             if (version := content["schema_version"]) > SCHEMA_VERSION:
                 raise MpexpError(f"The incident {folder} has schema_version {version}. Upgrade mpexp to read it.")
-            content |= load_archive(folder / ARRAYS) | {"policy": Policy(**content["policy"])}
-            return cls(**{one.name: content[one.name] for one in fields(cls)})
+            return cls.from_dict(content | load_archive(folder / ARRAYS))
         except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
             raise MpexpError(f"The incident {folder} is damaged ({error}). Copy the whole folder again.") from None

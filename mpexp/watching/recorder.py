@@ -53,12 +53,29 @@ class Recorder:
         self._history: deque[dict[str, float]] = deque(maxlen=HISTORY)
         self._starts: deque[Start] = deque()
         self._reason = ""
+        self._steps_seen = 0
         self.path: Path | None = None
+        self.is_saved = False
+        """Whether `path` holds the latest incident."""
+        self.refused: Incident | None = None
+        """The latest incident, if the disk refused it."""
+
+    @property
+    def has_incident(self) -> bool:
+        return bool(self._reason)
+
+    def state(self) -> dict[str, Any]:
+        return {"history": list(self._history), "reason": self._reason, "is_saved": self.is_saved}
+
+    def restore(self, state: dict[str, Any], path: Path | None) -> None:
+        self._history.extend(state["history"])
+        self._reason, self.is_saved, self.path = state["reason"], state["is_saved"], path
 
     def before(self, step: int, batch: Any) -> None:
         if self._reason in FINAL:
             return
-        if len(self._history) < SETTLING:
+        self._steps_seen += 1
+        if self._steps_seen <= SETTLING:
             self._kept = _at_risk(self._model)
             self._copy = self._stepper.copier(self._kept)
             # An update in half precision can spoil the weights, which only the next step shows.
@@ -85,19 +102,21 @@ class Recorder:
         self._starts.clear()
         try:
             self.path = incident.save(self._folder)
+            self.is_saved, self.refused = True, None
             outcome = f"It is saved in {self.path}, and mpexp.diagnose or task=diagnose names the cause."
             if earlier:
                 shutil.rmtree(earlier, ignore_errors=True)
         except OSError as error:  # A full disk must not end the run.
+            self.is_saved, self.refused = False, incident
             outcome = f"It could not be saved in {self._folder}: {error}."
         if reason == NON_FINITE_GRADIENT and is_dynamic(self._model.optimizer) and internals.has_strategy(self._model):
             outcome += f" {ONE_REPLICA}"
         warnings.warn(f"Step {logs['step']:,} has a {reason}. {outcome}", IncidentWarning, stacklevel=2)
         return reason != OVERFLOW
 
-    def suspect(self, probe: Probe) -> Incident | None:
-        """The latest step, unsaved, unless the run has an incident already."""
-        return None if self._reason else self._incident(SUSPECT, probe)
+    def suspect(self, probe: Probe) -> Incident:
+        """The latest step, unsaved."""
+        return self._incident(SUSPECT, probe)
 
     def _incident(self, reason: str, overflowed: Probe | None) -> Incident:
         model, stepper, as_array = self._model, self._stepper, backend.active().as_array

@@ -2,6 +2,7 @@
 
 from collections import deque
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -29,6 +30,15 @@ class Trend:
 
     def __init__(self) -> None:
         self._scales: list[_Scale] = []
+
+    def state(self) -> list[list[Any]]:
+        return [[np.array(one.means), np.array(one.peaks), one.highest, one.count] for one in self._scales]
+
+    def restore(self, state: list[list[Any]]) -> None:
+        self._scales = [_Scale(highest=highest, count=count) for _, _, highest, count in state]
+        for scale, (means, peaks, _, _) in zip(self._scales, state, strict=True):
+            scale.means.extend(means)
+            scale.peaks.extend(peaks)
 
     def add(self, levels: np.ndarray) -> np.ndarray | None:
         """`levels` is log2 of each magnitude over its limit, or NaN. Gives the steps until each is expected to reach 0.

@@ -28,7 +28,7 @@ from hydra.types import HydraContext, RunMode, TaskFunction
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from mpexp.app.config import schema, yaml_files
+from mpexp.app.config import schedulers, schema, yaml_files
 from mpexp.app.config.hydra_internals import Callbacks, get_args_parser, read_files_with
 from mpexp.app.config.mistakes import parsable
 from mpexp.app.config.request import Request, overrides_of, read_request
@@ -77,6 +77,7 @@ def _set_up(arguments: argparse.Namespace) -> str:
     schema.register()
     read_files_with(yaml_files.FileConfigSource)
     Plugins.instance().register(Folders)
+    schedulers.requeue_by_default()
     return str(Path(arguments.config_path or CONF).absolute())
 
 
@@ -182,14 +183,13 @@ class Composer:
         callbacks.on_run_start(config=config, config_name=self._name)
         result = run_job(task, config, "hydra.run.dir", None, HydraContext(self._loader, callbacks))
         callbacks.on_run_end(config=config, config_name=self._name, job_return=result)
-        return result.return_value
+        return _value_of(result)
 
     def launch(self, sweep: DictConfig, waves: list[Jobs], task: TaskFunction) -> list[Any]:
         """Runs each wave after the one before. Returns what each job returned or raised, in that order."""
         configure_log(sweep.hydra.hydra_logging, sweep.hydra.verbose)
         callbacks = Callbacks(sweep)
         callbacks.on_multirun_start(config=sweep, config_name=self._name)
-        OmegaConf.save(sweep, Path(sweep.hydra.sweep.dir) / "multirun.yaml")
         context = HydraContext(cast(ConfigLoader, _Checked(self._loader, dict(ChainMap(*waves)))), callbacks)
         launcher = Plugins.instance().instantiate_launcher(hydra_context=context, task_function=task, config=sweep)
         results: list[Any] = []
@@ -198,7 +198,8 @@ class Composer:
             size = len(wave) if most in (None, -1) else most
             for batch in (wave[start : start + size] for start in range(0, len(wave), size)):
                 try:
-                    results += map(_returned, launcher.launch(batch, initial_job_idx=len(results)))
+                    with schedulers.waiting_for_every_job(sweep.hydra.launcher._target_):
+                        results += map(_returned, launcher.launch(batch, initial_job_idx=len(results)))
                 except Exception as error:
                     # One dead worker costs a launcher the whole batch's results. The next batch can still run.
                     results += [error] * len(batch)
@@ -206,9 +207,14 @@ class Composer:
         return results
 
 
+def _value_of(job: JobReturn) -> Any:
+    """Raises what the job raised. Hydra would announce that with the overrides as typed, secrets included."""
+    with redirect_stderr(StringIO()):
+        return job.return_value
+
+
 def _returned(job: JobReturn) -> Any:
     try:
-        with redirect_stderr(StringIO()):  # Hydra announces a failed job here, and the sweep does so itself.
-            return job.return_value
+        return _value_of(job)
     except Exception as error:
         return error

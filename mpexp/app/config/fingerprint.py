@@ -28,10 +28,10 @@ def files_digest(request: Request) -> str:
         for key in ("source", "module", "_target_"):
             if isinstance(source := options.get(key), str) and not source.startswith("mpexp."):
                 files += _source_files(source.rpartition(".")[0] if key == "_target_" else source)
-    return digest(*(_file_digest(file.absolute()) for file in files if file.is_file()))[:12]
+    return digest(*(file_digest(file.absolute()) for file in files if file.is_file()))[:12]
 
 
-def _file_digest(file: Path) -> str:
+def file_digest(file: Path) -> str:
     # Python imports a module once, so a process goes on running the version of the code that it first saw.
     return (
         _content(file, 0, 0) if file.suffix == ".py" else _content(file, file.stat().st_size, file.stat().st_mtime_ns)

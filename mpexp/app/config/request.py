@@ -15,10 +15,12 @@ from mpexp.app.config.effects import NOT_READ, is_under
 from mpexp.app.config.mistakes import choose_from, explained, refuse_all
 from mpexp.app.config.schema.optimizers import Optimizer
 from mpexp.app.config.schema.root import Config
+from mpexp.app.config.secrets import Concealed, conceal, override_without_secrets, variables_in, without_secrets
 from mpexp.app.config.targets import bind, make_checks
 from mpexp.checks import Check
 from mpexp.errors import MpexpError
 from mpexp.parts import catalogue
+from mpexp.parts.digests import hidden
 
 CONSTANT = "mpexp.training.learning_rates.constant"
 NOT_SETTINGS = (
@@ -70,10 +72,13 @@ class Request:
     composed: DictConfig
     resolved: dict[str, Any]
     """The configuration as plain containers."""
+    concealed: Concealed
     params: dict[str, str]
-    """The same by dotted key, with each group's choice under the group's name."""
+    """What may be stored of it, by dotted key, with each group's choice under the group's name."""
+    compared: dict[str, str]
+    """The params, with a digest for each secret."""
     settings: dict[str, str]
-    """The params that the seeds of one comparison share."""
+    """Those of `compared` that the seeds of one comparison share."""
     written: dict[str, str]
     """Every value by dotted key, with its interpolations unresolved."""
 
@@ -83,7 +88,7 @@ class Request:
         return self.settings | self.section("task", "seed", "repair")
 
     def section(self, *names: str) -> dict[str, str]:
-        return {key: value for key, value in self.params.items() if key.partition(".")[0] in names}
+        return {key: value for key, value in self.compared.items() if key.partition(".")[0] in names}
 
     def call(self, group: str, *arguments: Any) -> Any:
         """Calls the group's `_target_` with its options. Nested targets are built anew each time."""
@@ -113,19 +118,33 @@ def read_request(composed: DictConfig, choices: Mapping[str, Any]) -> Request:
     if config.task != "compare" and find_spec(config.backend) is None:
         raise MpexpError(f"backend={config.backend} is not installed. Install mpexp[{config.backend}].")
     chosen = {group: str(option) for group, option in choices.items() if option and group in (*keys, "experiment")}
-    written = dict(flatten(OmegaConf.to_container(OmegaConf.masked_copy(composed, keys))))
-    of_the_job = {key: value for key, value in written.items() if any(start in value for start in OF_THE_JOB)}
-    params = {**dict(flatten(resolved)), **of_the_job, **chosen, "policy": config.policy.name}
-    params = {key: value for key, value in params.items() if not is_under(key, (*NOT_READ[config.task], "policy.name"))}
+    unresolved = cast(dict[str, Any], OmegaConf.to_container(OmegaConf.masked_copy(composed, keys)))
+    written, concealed = dict(flatten(unresolved)), conceal(resolved, unresolved)
+    values = dict(flatten(resolved))
+    params = dict(flatten(concealed.shown))
+    compared = {key: value if params[key] == value else hidden(key, value) for key, value in values.items()}
+    for key, source in written.items():
+        if any(start in source for start in OF_THE_JOB):
+            params[key], compared[key] = without_secrets(source, key), _compared_as_written(key, source)
+    named = chosen | {"policy": config.policy.name}
+    unread = (*NOT_READ[config.task], "policy.name")
+    params = {key: value for key, value in (params | named).items() if not is_under(key, unread)}
+    compared = {key: value for key, value in (compared | named).items() if key in params}
     # A value that follows the seed, as in dataset.seed=${seed}, is the same setting for every seed.
     settings = {
-        key: written[key] if "${seed}" in written.get(key, "") else value
-        for key, value in params.items()
+        key: _compared_as_written(key, written[key]) if "${seed}" in written.get(key, "") else value
+        for key, value in compared.items()
         if key.partition(".")[0] not in NOT_SETTINGS
     }
-    return Request(
-        config, make_checks(composed.checks), composed, resolved, params, _as_stored(settings, resolved), written
-    )
+    checks, settings = make_checks(composed.checks), _as_stored(settings, resolved)
+    return Request(config, checks, composed, resolved, concealed, params, compared, settings, written)
+
+
+def _compared_as_written(key: str, source: str) -> str:
+    variables = variables_in(source)
+    if not variables and without_secrets(source, key) == source:
+        return source
+    return hidden(key, json.dumps([source, variables]))
 
 
 def _section(composed: DictConfig, key: str) -> tuple[Any, Any]:
@@ -159,7 +178,9 @@ def _as_stored(settings: dict[str, str], resolved: dict[str, Any]) -> dict[str, 
 def changed_keys(request: Request) -> list[str]:
     """The params of the training that differ from the built-in defaults, wherever they were set."""
     dataset = [
-        one for one in catalogue.options("dataset").values() if one["_target_"] == request.params["dataset._target_"]
+        one
+        for one in catalogue.options("dataset").values()
+        if one["_target_"] == request.resolved["dataset"]["_target_"]
     ]
     optimizer = request.params.get("optimizer", "adam")
     defaults = {"optimizer": "adam", "schedule": "constant"} | dict(
@@ -205,7 +226,8 @@ def flatten(value: Any, prefix: str = "") -> Iterator[tuple[str, str]]:
 
 def variant(overrides: list[str], swept: tuple[str, ...]) -> list[str]:
     named = ("policy", "seed", "model", "operator")
-    return [one.lstrip("+") for one in overrides if (key := key_of(one)) in swept and key not in named]
+    telling = [one for one in overrides if key_of(one) in swept and key_of(one) not in named]
+    return [override_without_secrets(one).lstrip("+") for one in telling]
 
 
 def overrides_of(hydra: Any) -> list[str]:

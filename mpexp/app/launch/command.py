@@ -14,20 +14,24 @@ from mpexp.app.config.composer import Composer
 from mpexp.app.config.effects import object_to, unread_by
 from mpexp.app.config.request import key_of, overrides_of, run_params
 from mpexp.app.config.schema.root import Config
+from mpexp.app.config.secrets import override_without_secrets
 from mpexp.app.launch import endings, framework
-from mpexp.app.launch.jobs import clear_results, run_job, unrun
+from mpexp.app.launch.jobs import run_job, unrun
 from mpexp.app.launch.planning import PlannedJob, SweepPlan, plan_sweep
 from mpexp.app.launch.resuming import Earlier, find_earlier, in_own_folder, require_fixed_folder
 from mpexp.app.tasks import JOB_TASKS
 from mpexp.app.tasks.compare import compare
-from mpexp.app.tasks.job import Launch, save
+from mpexp.app.tasks.folder import owned, require_no_running_job, set_aside
+from mpexp.app.tasks.job import Launch
+from mpexp.app.tasks.origin import MULTIRUN_FILE, origin_tags, write_multirun_file
+from mpexp.app.tasks.results import SUMMARY_FILES, ResultFiles, write
 from mpexp.errors import MpexpError
 from mpexp.reports import messages, terminal, wording
 from mpexp.sweeps.outcome import EXIT_STATUS, Outcome
-from mpexp.sweeps.roster import ROSTER_FILE, Roster
+from mpexp.sweeps.roster import NOT_FINISHED, ROSTER_FILE, Roster
 from mpexp.tracking import history
 from mpexp.tracking.store import Store, open_store
-from mpexp.tracking.tracker import TrackedRun, Tracker, provenance
+from mpexp.tracking.tracker import TrackedRun, Tracker
 
 MOST_LISTED = 10
 
@@ -39,13 +43,11 @@ def run_single(composer: Composer, composed: DictConfig) -> int:
     folder = Path(composed.hydra.run.dir).absolute()
     if config.resume and config.task == "train":
         require_fixed_folder(composed.hydra, "run")
-        JOB_TASKS[config.task].earlier_run(request, None, folder)  # Before any of the folder's files is replaced.
-    clear_results(folder, "summary" if config.task == "compare" else JOB_TASKS[config.task].result)
     store = _open_store(config)
     if config.task == "compare":
         return composer.run(composed, partial(compare, store))
     try:
-        outcome = composer.run(composed, partial(run_job, Launch(store, provenance())))
+        outcome = composer.run(composed, partial(run_job, Launch(store, origin_tags())))
     except KeyboardInterrupt:
         if config.task == "train":
             _say_how_to_resume("run", folder)
@@ -57,17 +59,26 @@ def run_single(composer: Composer, composed: DictConfig) -> int:
 
 
 def run_sweep(composer: Composer, sweep: DictConfig) -> int:
+    if sweep.get("resume"):
+        require_fixed_folder(sweep.hydra, "sweep")
+    # Before any job is composed: each gets a copy of what `${now:...}` has resolved to so far.
+    folder = Path(sweep.hydra.sweep.dir).absolute()
     plan = plan_sweep(composer, sweep)
     config = plan.jobs[0].request.config
     if config.task == "diagnose":
         raise MpexpError("task=diagnose replays one incident, so it cannot be swept. Leave out -m.")
-    if config.resume:
-        require_fixed_folder(sweep.hydra, "sweep")
-    folder = Path(sweep.hydra.sweep.dir).absolute()
     store = _open_store(config)
+    with owned(folder):
+        require_no_running_job(folder)
+        return _sweep_in(folder, composer, sweep, plan, store)
+
+
+def _sweep_in(folder: Path, composer: Composer, sweep: DictConfig, plan: SweepPlan, store: Store) -> int:
+    config = plan.jobs[0].request.config
     earlier = find_earlier(plan, folder, store) if config.resume else Earlier(plan.jobs)
-    clear_results(folder, "summary")
-    tags = provenance()
+    set_aside(folder, SUMMARY_FILES if earlier.sweep_id else (*SUMMARY_FILES, ROSTER_FILE, MULTIRUN_FILE))
+    write_multirun_file(folder, sweep)
+    tags = origin_tags()
     tracker = Tracker(store, tags)
     status, roster = "KILLED", None
     try:
@@ -76,7 +87,8 @@ def run_sweep(composer: Composer, sweep: DictConfig) -> int:
             messages.warn(f"The experiment no longer holds the sweep {earlier.sweep_id}, so every job runs again.")
             earlier = Earlier(earlier.jobs)
         roster = Roster(parent.id or uuid.uuid4().hex, config.task, tuple(job.entry for job in earlier.jobs))
-        save(folder / ROSTER_FILE, roster.to_dict(), parent)
+        write(folder / ROSTER_FILE, roster.to_dict())
+        parent.attach(folder / ROSTER_FILE)
         tracker.flush()
         launch = Launch(
             store, tags | ({history.PARENT: parent.id} if parent.id else {}), roster.sweep_id, tuple(plan.swept)
@@ -84,7 +96,7 @@ def run_sweep(composer: Composer, sweep: DictConfig) -> int:
         outcomes = _run_jobs(composer, sweep, plan, earlier, launch)
         status = "FAILED"
         parent.set_params(_shared(outcome.params for outcome in outcomes if outcome.params))
-        exit_status = JOB_TASKS[config.task].summarise(outcomes, config, folder, parent)
+        exit_status = JOB_TASKS[config.task].summarise(outcomes, config, ResultFiles(folder, parent))
         # The summary lets one run of a repeated seed stand for the others. The status does not.
         if any(outcome.report.verdict == "error" for outcome in outcomes):
             exit_status = EXIT_STATUS["error"]
@@ -114,10 +126,14 @@ def _open_store(config: Config) -> Store:
 def _start_parent(tracker: Tracker, plan: SweepPlan, run_id: str | None) -> TrackedRun:
     """It gets the other params that its jobs share once they have shown which had an effect."""
     shared = _shared(job.request.params for job in plan.jobs)
-    swept = {f"swept.{key}": ",".join(values) for key, values in plan.swept.items()}
+    swept = {f"swept.{key}": ",".join(_shown(key, value) for value in values) for key, values in plan.swept.items()}
     subject = shared.get("operator") or shared.get("model")
     name = " ".join(filter(None, ["sweep", subject, " x ".join(plan.swept), f"({len(plan.jobs)} jobs)"]))
     return tracker.start(name, {"task": shared["task"], **swept}, {history.ROLE: "sweep"}, run_id)
+
+
+def _shown(key: str, value: str) -> str:
+    return override_without_secrets(f"{key}={value}").partition("=")[2]
 
 
 def _shared(all_params: Iterable[dict[str, str]]) -> dict[str, str]:
@@ -129,32 +145,40 @@ def _run_jobs(
     composer: Composer, sweep: DictConfig, plan: SweepPlan, earlier: Earlier, launch: Launch
 ) -> list[Outcome]:
     """An outcome for every planned job: the launcher's, else the store's, else an error. None is ever dropped."""
-    numbers = {id(job): number for number, job in enumerate(earlier.jobs)}
-    places = {tuple(overrides_of(job.request.composed.hydra)): (numbers[id(job)], job.id) for job in plan.jobs}
-    waves = [[job for job in wave if job.id not in earlier.finished] for wave in (plan.first, plan.second)]
-    left = [job for wave in waves for job in wave]
+    numbers = {tuple(job.overrides): number for number, job in enumerate(earlier.jobs)}
+    places = {
+        tuple(overrides_of(job.request.composed.hydra)): (number, job.id) for number, job in enumerate(earlier.jobs)
+    }
+    waves = [[numbers[tuple(job.overrides)] for job in wave] for wave in (plan.first, plan.second)]
+    waves = [[number for number in wave if earlier.jobs[number].id not in earlier.finished] for wave in waves]
+    left = [number for wave in waves for number in wave]
     done = f", of which {len(plan.jobs) - len(left)} finished before" * bool(earlier.sweep_id)
     messages.say(f"Sweep {launch.sweep_id}: {len(plan.jobs)} jobs{done}")
     if earlier.sweep_id:
         history.end_children(launch.store, earlier.sweep_id, "KILLED")
 
-    def overrides(job: PlannedJob) -> tuple[str, ...]:
-        return tuple(in_own_folder(job, numbers[id(job)]) if plan.jobs[0].request.config.resume else job.overrides)
+    def overrides(number: int) -> tuple[str, ...]:
+        job = earlier.jobs[number]
+        return tuple(in_own_folder(job, number) if job.request.config.resume else job.overrides)
 
-    jobs = [{overrides(job): job.request.composed for job in wave} for wave in waves]
+    jobs = [{overrides(number): earlier.jobs[number].request.composed for number in wave} for wave in waves]
     results = composer.launch(sweep, jobs, partial(run_job, replace(launch, places=places)))
-    returned = dict(zip((numbers[id(job)] for job in left), results, strict=True))
+    returned = dict(zip(left, results, strict=True))
     lost = [number for number, result in returned.items() if not isinstance(result, Outcome)]
     stored = {one.number: one for one in (_stored(launch, plan) if lost else ()) if one.finished not in earlier.seen}
     for number in lost:
-        job = earlier.jobs[number]
-        if number not in stored:
-            stored[number] = replace(
-                unrun(job.request, job.name, endings.describe_lost(returned[number])), number=number
-            )
-            terminal.print_job(job.name, stored[number].report)
-        returned[number] = stored[number]
+        returned[number] = stored.get(number) or replace(_lost(earlier.jobs[number], returned[number]), number=number)
     return [returned.get(number) or earlier.finished[job.id] for number, job in enumerate(earlier.jobs)]
+
+
+def _lost(job: PlannedJob, error: BaseException) -> Outcome:
+    """The outcome of a job that left none."""
+    if isinstance(error, endings.JobInterruptedError):
+        messages.warn(f"{job.name} has not finished. {error}")
+        return unrun(job.request, job.name, NOT_FINISHED)
+    outcome = unrun(job.request, job.name, job.request.concealed.scrubbed(endings.describe_lost(error)))
+    terminal.print_job(job.name, outcome.report)
+    return outcome
 
 
 def _stored(launch: Launch, plan: SweepPlan) -> list[Outcome]:

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 from mpexp.errors import MpexpError
 
@@ -17,6 +18,12 @@ _received: list[int] = []
 _deferring = threading.Event()
 FRAMEWORKS = ("mpexp", "keras", "tensorflow", "jax", "hydra", "omegaconf", "optree", "numpy", "laspy")
 DISK_TROUBLE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOTDIR)
+WARNING_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP)
+"""Schedulers announce a time limit with the first two, and a terminal that closes sends the third."""
+
+
+class JobInterruptedError(MpexpError):
+    """A signal stopped one job of a sweep, and its launcher will not run it again."""
 
 
 class Interrupted(KeyboardInterrupt):
@@ -51,18 +58,44 @@ def deferring() -> Iterator[None]:
 
 
 @contextmanager
-def interruptible() -> Iterator[None]:
+def interruptible() -> Iterator[dict[int, Any]]:
+    """Gives the handlers whose place it takes. A warning signal that is ignored, as under nohup, stays so."""
     if threading.current_thread() is not threading.main_thread():
-        yield
+        yield {}
         return
-    before = {number: signal.signal(number, _interrupt) for number in (signal.SIGINT, signal.SIGTERM)}
+    heeded = [number for number in WARNING_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
+    before: dict[int, Any] = {one: signal.signal(one, _interrupt) for one in (signal.SIGINT, signal.SIGTERM, *heeded)}
     try:
-        yield
+        yield before
     finally:
         for number, handler in before.items():
             signal.signal(number, handler or signal.SIG_DFL)
         if _interrupt not in before.values():
             _received.clear()
+
+
+@contextmanager
+def stopping_for_the_launcher() -> Iterator[None]:
+    """A signal first stops the job inside, which keeps its checkpoint and closes its runs.
+
+    Only then does it reach the launcher's own handler. That of submitit queues the job again and exits.
+    """
+    with interruptible() as before:
+        try:
+            yield
+        except Interrupted:
+            handlers = {number: before.get(number) for number in _received if number != signal.SIGINT}
+            own = {number: handler for number, handler in handlers.items() if handler is not _interrupt}
+            waiting = {number: handler for number, handler in own.items() if callable(handler)}
+            if not waiting:
+                raise
+            cause = f"It was interrupted by {signal.Signals(_received[0]).name}."
+            try:
+                for number, handler in waiting.items():
+                    handler(number, None)
+            except Exception as refusal:
+                raise JobInterruptedError(f"{cause} {refusal}") from None
+            raise JobInterruptedError(cause) from None
 
 
 def describe(error: BaseException) -> str:

@@ -1,13 +1,11 @@
-"""Starting Keras on the chosen backend, quietly."""
+"""Starting Keras on the chosen backend."""
 
-import faulthandler
 import gc
 import logging
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from mpexp.errors import MpexpError
 
@@ -40,29 +38,3 @@ def loading_for_good(module: str) -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
-
-
-@contextmanager
-def quiet(log: Path) -> Iterator[None]:
-    """Sends what native code writes to standard error into `log`, since no setting silences all of it.
-
-    Python's own `sys.stderr` still reaches the user, and so does the place of a native crash.
-    """
-    original = sys.stderr
-    if original is not sys.__stderr__ or original is None:
-        yield
-        return
-    original.flush()
-    with (
-        log.open("ab") as native,
-        open(os.dup(2), "w", buffering=1, encoding=original.encoding, errors="backslashreplace") as stream,  # noqa: PTH123
-    ):
-        os.dup2(native.fileno(), 2)
-        sys.stderr = stream
-        faulthandler.enable(stream, all_threads=False)
-        try:
-            yield
-        finally:
-            faulthandler.disable()
-            os.dup2(stream.fileno(), 2)
-            sys.stderr = original

@@ -3,11 +3,10 @@
 import os
 import sys
 import time
-import traceback
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-import yaml
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
@@ -15,7 +14,9 @@ from mpexp.app.config.fingerprint import files_digest
 from mpexp.app.config.request import Request, overrides_of, read_request, run_name, run_params, variant
 from mpexp.app.launch import endings, framework
 from mpexp.app.tasks import JOB_TASKS
+from mpexp.app.tasks.folder import owned
 from mpexp.app.tasks.job import Job, Launch, Task
+from mpexp.app.tasks.results import ResultFiles
 from mpexp.report import Report
 from mpexp.reports import messages
 from mpexp.reports.messages import ProgressBar
@@ -38,55 +39,74 @@ def run_job(launch: Launch, composed: DictConfig) -> Outcome:
         # Relative paths mean what they meant on the command line, in a worker and under hydra.job.chdir too.
         os.chdir(hydra.runtime.cwd)
     import_from_here()
-    request = read_request(composed, hydra.runtime.choices)
-    task, overrides = JOB_TASKS[request.config.task], overrides_of(hydra)
-    name = run_name(request, request.config.policy.name, variant(overrides, launch.swept))
-    number, job_id = launch.places.get(tuple(overrides), (0, None))
-    folder = Path(hydra.runtime.output_dir)
-    bar = ProgressBar(name, animate=os.getpid() == launch.process, log_stages=not launch.sweep_id)
-    tracker = Tracker(launch.store, launch.tags)
-    status, job, started = "KILLED", None, time.monotonic()
-    with endings.interruptible():
+    request, folder = read_request(composed, hydra.runtime.choices), Path(hydra.runtime.output_dir)
+    with endings.stopping_for_the_launcher(), owned(folder):
+        job = _new_job(request, launch, hydra, folder)
+        status = "KILLED"
         try:
-            given = None if launch.sweep_id else launch.store.given_run_id
-            run_id = task.earlier_run(request, launch.sweep_id, folder) or given
-            run = tracker.start(name, {}, {history.ROLE: request.config.task}, run_id)
-            signals = endings.raise_if_interrupted, endings.deferring
-            job = Job(request, launch, overrides, folder, tracker, run, bar, *signals, request.params)
-            report = replace(_attempt(job, task), run_id=run.id)
-            outcome = Outcome(request.config.task, run.name, report, request.settings, job.conditions, number)
-            params = {key: redacted(value) for key, value in run_params(job.params).items()}
-            outcome = replace(outcome, job=job_id, params=params, seconds=time.monotonic() - started)
-            outcome = task.publish(job, outcome)
+            outcome = _finish(job, JOB_TASKS[request.config.task])
             status = "FAILED" if outcome.report.verdict == "error" else "FINISHED"
         except Exception:
             status = "FAILED"
             raise
         finally:
-            if job:
-                job.run.set_params(run_params(job.params))
-            if unlogged := tracker.close(status):
+            job.run.set_params(run_params(job.params))
+            if unlogged := job.tracker.close(status):
                 messages.warn(f"{unlogged}\nThe result files are in {folder}.")
+    return outcome
+
+
+def _new_job(request: Request, launch: Launch, hydra: Any, folder: Path) -> Job:
+    name = run_name(request, request.config.policy.name, variant(overrides_of(hydra), launch.swept))
+    bar = ProgressBar(name, animate=os.getpid() == launch.process, log_stages=not launch.sweep_id)
+    tracker = Tracker(launch.store, launch.tags, held=True)
+    given = None if launch.sweep_id else launch.store.given_run_id
+    files = ResultFiles(folder, tracker.start(name, {}, {history.ROLE: request.config.task}, given))
+    signals = endings.raise_if_interrupted, endings.deferring
+    return Job(request, launch, hydra, files, tracker, bar, *signals, request.params)
+
+
+def _finish(job: Job, task: Task) -> Outcome:
+    """Runs the task, and publishes what came of it."""
+    started = time.monotonic()
+    report = job.scrubbed(_attempt(job, task))
+    number, job_id = job.launch.places.get(tuple(job.overrides), (0, None))
+    outcome = Outcome(
+        task=job.request.config.task,
+        name=job.run.name,
+        report=replace(report, run_id=job.run.id or report.run_id),
+        settings=job.request.settings,
+        conditions=job.conditions,
+        number=number,
+        seconds=time.monotonic() - started,
+        job=job_id,
+        params={key: redacted(value) for key, value in run_params(job.params).items()},
+        directions=job.directions,
+        loss=job.loss,
+    )
+    with endings.deferring():  # A signal must not leave half of the result files.
+        outcome = task.publish(job, outcome)
+    if complaint := job.files.complaint():
+        messages.complain(complaint)
+    if complaint and outcome.report.passed:
+        outcome = replace(outcome, report=replace(outcome.report, verdict="error", error=complaint))
+        job.run.set_tags({"verdict": "error", "error": complaint})
+        job.run.attach_content(history.OUTCOME_FILE, outcome.to_json().encode())
     return outcome
 
 
 def _attempt(job: Job, task: Task) -> Report:
     config = job.request.config
     try:
-        clear_results(job.folder, task.result)
-        job.save("config.yaml", redacted(yaml.safe_dump(job.request.resolved, sort_keys=False, allow_unicode=True)))
-        job.tracker.flush()
-        with job.progress, framework.quiet(job.folder / "backend.log"), messages.plain_warnings():
+        task.start(job)
+        with job.progress, job.native_log.collecting(), messages.plain_warnings():
             job.progress.begin(f"starting {config.backend}", None)
             framework.start_keras(config.backend)
             _select_device(job)
             report = task.run(job)
     except (Exception, SystemExit) as error:
-        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-        if isinstance(error, SystemExit) and frames[-1].f_globals["__name__"].startswith("submitit."):
-            # The job is out of time or pre-empted, and submitit has queued it again.
-            raise
         report = unrun(job.request, job.run.name, endings.describe(error)).report
+    # A signal is never a verdict, whatever error a framework has made of it.
     endings.raise_if_interrupted()
     return report
 
@@ -100,13 +120,6 @@ def _select_device(job: Job) -> None:
     job.conditions = {"device": job.device.kind, "files": files_digest(job.request)}
     job.environment = {"device": job.device.name, **{f"version.{name}": text for name, text in versions().items()}}
     job.run.set_tags(job.environment)
-
-
-def clear_results(folder: Path, stem: str) -> None:
-    """In a folder that is used again, an old pass must not outlive a job that stops before it writes its own result."""
-    folder.mkdir(parents=True, exist_ok=True)
-    for name in (f"{stem}.json", f"{stem}.md", f"{stem}.html", f"{stem}.png", "replay.npz", "junit.xml"):
-        (folder / name).unlink(missing_ok=True)
 
 
 def unrun(request: Request, name: str, error: str) -> Outcome:

@@ -19,10 +19,8 @@ class PlannedJob:
     name: str
     overrides: list[str]
     request: Request
-
-    @property
-    def id(self) -> str:
-        return digest(self.request.identity)
+    id: str
+    """What tells it from the other jobs of its sweep. A resumed job keeps the one that it began with."""
 
     @property
     def entry(self) -> Entry:
@@ -53,7 +51,7 @@ def plan_sweep(composer: Composer, sweep: DictConfig) -> SweepPlan:
     for overrides in map(list, dict.fromkeys(map(tuple, grid))):
         request = composer.preview(composer.compose_job(sweep, overrides))
         name = run_name(request, request.config.policy.name, variant(overrides, tuple(swept)))
-        jobs.append(PlannedJob(name, overrides, request))
+        jobs.append(PlannedJob(name, overrides, request, digest(request.identity)))
     _require_one_sweep([job.request for job in jobs], sweep.hydra.launcher._target_)
     task = jobs[0].request.config.task
     object_to(unread_by(task, sweep=True), map(key_of, grid[0]), swept, jobs[0].request.written)

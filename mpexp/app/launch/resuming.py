@@ -1,17 +1,20 @@
 """What is left of a sweep that was begun before in the same folder."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from omegaconf import DictConfig, OmegaConf, read_write
 
-from mpexp.app.config.fingerprint import files_digest
+from mpexp.app.config.fingerprint import digest, files_digest
 from mpexp.app.launch.planning import PlannedJob, SweepPlan
+from mpexp.app.tasks.training.changes import is_no_narrower, is_of_the_policy
+from mpexp.app.tasks.training.record import with_own_model
 from mpexp.errors import MpexpError
+from mpexp.parts.digests import differing_keys
 from mpexp.reports import messages
 from mpexp.sweeps.outcome import Outcome
-from mpexp.sweeps.roster import ROSTER_FILE, Roster
+from mpexp.sweeps.roster import ROSTER_FILE, Entry, Roster
 from mpexp.tracking import history
 from mpexp.tracking.store import Store
 
@@ -46,27 +49,62 @@ def find_earlier(plan: SweepPlan, folder: Path, store: Store) -> Earlier:
         roster = Roster.from_json(file.read_bytes())
     except (ValueError, KeyError, TypeError) as error:
         raise MpexpError(f"{file} cannot be read ({error}). Leave out resume=true to start again.") from None
-    planned, numbers = {job.id: job for job in plan.jobs}, {one.job: number for number, one in enumerate(roster.jobs)}
-    for entry in roster.jobs:
-        if entry.job not in planned:
-            now = next((job for job in plan.jobs if job.name == entry.name), plan.jobs[0]).request.settings
-            keys = ", ".join(sorted({key for key, _ in now.items() ^ entry.settings.items()})[:5])
-            raise MpexpError(
-                f"The sweep in {folder} has the job {entry.name}, and this command does not"
-                f"{f' (they differ in {keys})' * bool(keys)}. Resume with the same command, to which you may add "
-                "values, or choose another hydra.sweep.dir."
-            )
-    outcomes, _ = history.read_outcomes(store, roster.task, [roster.sweep_id])
-    ran = [one for one in outcomes if one.job in planned and one.report.verdict != "error"]
-    finished = {
-        one.job: one for one in ran if one.conditions.get("files") == files_digest(planned[one.job or ""].request)
-    }
+    stored = _match(roster, plan, folder)
+    taken = {tuple(job.overrides) for job in stored}
+    added = [job for job in plan.jobs if tuple(job.overrides) not in taken]
+    outcomes = [with_own_model(one, store) for one in history.read_outcomes(store, roster.task, [roster.sweep_id])[0]]
+    finished = _finished({job.id: job for job in stored}, outcomes)
+    return Earlier(stored + added, roster.sweep_id, finished, frozenset(one.finished for one in outcomes))
+
+
+def _match(roster: Roster, plan: SweepPlan, folder: Path) -> list[PlannedJob]:
+    """For each job of the roster, the planned one that is the same, or else that goes on with its training."""
+    free, matches = list(plan.jobs), {}
+    for fits in (_is_the_same, _goes_on_from):
+        for entry in (entry for entry in roster.jobs if entry.job not in matches):
+            if job := next((job for job in free if fits(job, entry, roster.task)), None):
+                matches[entry.job] = replace(job, id=entry.job)
+                free = [other for other in free if other is not job]
+    for entry in (entry for entry in roster.jobs if entry.job not in matches):
+        now = next((job for job in plan.jobs if job.name == entry.name), plan.jobs[0]).request.settings
+        keys = ", ".join(differing_keys(now, entry.settings)[:5])
+        difference = f" (they differ in {keys})" if keys else ""
+        raise MpexpError(
+            f"The sweep in {folder} has the job {entry.name}, and this command does not{difference}. Resume with the "
+            "same command, to which you may add values, or choose another hydra.sweep.dir."
+        )
+    return [matches[entry.job] for entry in roster.jobs]
+
+
+def _is_the_same(job: PlannedJob, entry: Entry, task: str) -> bool:
+    """The ids alone do not tell, since a secret may have been stored in the open and a training been repaired."""
+    config = job.request.config
+    if (config.task, config.seed) != (task, entry.seed) or differing_keys(job.request.settings, entry.settings):
+        return False
+    return task == "train" or entry.job == digest(job.request.identity | entry.settings)
+
+
+def _goes_on_from(job: PlannedJob, entry: Entry, task: str) -> bool:
+    config = job.request.config
+    if (config.task, task, config.seed) != ("train", "train", entry.seed):
+        return False
+    keys = differing_keys(job.request.settings, entry.settings)
+    return all(map(is_of_the_policy, keys)) and is_no_narrower(config.policy.policy(), entry.settings)
+
+
+def _finished(jobs: dict[str, PlannedJob], outcomes: list[Outcome]) -> dict[str | None, Outcome]:
+    """Those that need not run again. The outcomes come oldest first."""
+    ran = [one for one in outcomes if one.job in jobs and one.report.verdict != "error"]
+    finished = {one.job: one for one in ran if one.conditions.get("files") == files_digest(jobs[one.job or ""].request)}
     if stale := {one.job for one in ran} - finished.keys():
         messages.warn(
             f"{len(stale)} finished jobs run again, because a file that their model or dataset names has changed."
         )
-    jobs = sorted(plan.jobs, key=lambda job: numbers.get(job.id, len(numbers)))
-    return Earlier(jobs, roster.sweep_id, finished, frozenset(one.finished for one in outcomes))
+    repaired = [one for one in finished.values() if differing_keys(one.settings, jobs[one.job or ""].request.settings)]
+    if kept := [one for one in repaired if one.report.passed]:
+        messages.warn(f"{len(kept)} jobs passed under the earlier precision, and keep their results.")
+    failed = {one.job for one in repaired if not one.report.passed}
+    return {job: one for job, one in finished.items() if job not in failed}
 
 
 def in_own_folder(job: PlannedJob, number: int) -> list[str]:

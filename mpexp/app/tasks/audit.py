@@ -12,7 +12,7 @@ from mpexp.app.config.effects import is_under
 from mpexp.app.config.fingerprint import digest
 from mpexp.app.config.request import BASELINE_KEYS, key_of, run_name, run_params
 from mpexp.app.tasks.compare import summarise_sweep
-from mpexp.app.tasks.job import Job, Task, log_epoch
+from mpexp.app.tasks.job import CONFIG_FILE, REPORT_FILES, Job, Task, of_the_epoch, recording_at_once
 from mpexp.errors import DataError
 from mpexp.evidence import Run
 from mpexp.report import Report
@@ -100,7 +100,7 @@ def _log_steps(run: TrackedRun, training: Run) -> None:
         gradients = StepGradients(training.gradient_norms[step], training.loss_scales[step], training.skipped[step])
         run.log_metrics({"loss": loss, **step_metrics(gradients, training.weight_names, skipped[step])}, step)
     for number, logs in enumerate(training.epochs, 1):
-        log_epoch(run, number * training.steps_per_epoch - 1, {"epoch": number, **logs})
+        run.log_metrics(of_the_epoch({"epoch": number, **logs}), number * training.steps_per_epoch - 1)
 
 
 def _start_baseline_run(job: Job) -> TrackedRun:
@@ -111,7 +111,7 @@ def _start_baseline_run(job: Job) -> TrackedRun:
     )
     tags = {history.ROLE: "baseline", **job.environment}
     run = job.tracker.start(run_name(request, "float32", overrides), {**params, "policy": "float32"}, tags)
-    run.attach(job.folder / "config.yaml")
+    run.attach(job.folder / CONFIG_FILE)
     return run
 
 
@@ -135,4 +135,4 @@ def save_report(job: Job, outcome: Outcome, *, drawn: bool) -> None:
         job.save("report.html", report_html(outcome))
 
 
-TASK = Task("report", _audit, _publish, summarise_sweep)
+TASK = Task(recording_at_once(*REPORT_FILES, history.BASELINE_FILE), _audit, _publish, summarise_sweep)

@@ -4,13 +4,13 @@ import io
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
 from mpexp.app.config.request import run_params
 from mpexp.app.config.schema.root import Config
-from mpexp.app.tasks.job import Job, Task, save, save_summary
+from mpexp.app.tasks.job import Job, Task, recording_at_once
+from mpexp.app.tasks.results import ResultFiles
 from mpexp.calibration.result import Calibration
 from mpexp.numerics.formats import HALF
 from mpexp.report import Report
@@ -20,7 +20,6 @@ from mpexp.reports.terminal import print_calibration, print_calibrations
 from mpexp.sweeps.calibrations import summarise_calibrations, summary_dict
 from mpexp.sweeps.outcome import EXIT_STATUS, Outcome, worst
 from mpexp.tracking import history
-from mpexp.tracking.tracker import TrackedRun
 
 
 def _calibrate(job: Job) -> Report:
@@ -75,15 +74,15 @@ def _metrics(result: Calibration) -> dict[str, float]:
     return metrics
 
 
-def _summarise(outcomes: Sequence[Outcome], config: Config, folder: Path, run: TrackedRun) -> int:
+def _summarise(outcomes: Sequence[Outcome], config: Config, files: ResultFiles) -> int:
     from mpexp.reports.html import calibrations_html
 
     rows = summarise_calibrations(outcomes)
     print_calibrations(rows)
     pages = {"summary.md": calibrations_markdown(rows), "junit.xml": calibrations_junit(rows)}
-    save_summary(summary_dict(rows, run.id), pages, folder, run)
-    save(folder / "summary.html", calibrations_html(rows), run)
-    return EXIT_STATUS[worst(outcome.report.verdict for outcome in outcomes)]
+    files.save_summary(summary_dict(rows, files.run.id), pages)
+    files.save("summary.html", calibrations_html(rows))
+    return files.exit_status(EXIT_STATUS[worst(outcome.report.verdict for outcome in outcomes)])
 
 
-TASK = Task("calibration", _calibrate, _publish, _summarise)
+TASK = Task(recording_at_once("calibration.json", "calibration.png", "replay.npz"), _calibrate, _publish, _summarise)

@@ -3,22 +3,27 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from mpexp.app.config.request import read_request
 from mpexp.app.config.schema.root import COMPARED_TASKS, Config
-from mpexp.app.tasks.job import save, save_summary
+from mpexp.app.tasks.folder import owned, set_aside
+from mpexp.app.tasks.origin import HYDRA_FOLDER, origin_tags, write_hydra_files
+from mpexp.app.tasks.results import SUMMARY_FILES, ResultFiles
+from mpexp.app.tasks.training.record import with_own_model
 from mpexp.errors import MpexpError
 from mpexp.reports import messages, terminal
 from mpexp.reports.junit import summary_junit
 from mpexp.reports.markdown import summary_markdown
 from mpexp.sweeps.outcome import Outcome
+from mpexp.sweeps.ranking import require_direction
 from mpexp.sweeps.summary import Summary, summarise
 from mpexp.tracking import history
 from mpexp.tracking.store import Store
-from mpexp.tracking.tracker import TrackedRun, Tracker, provenance
+from mpexp.tracking.tracker import Tracker
 
 NOUNS = {"audit": "audit", "train": "training", "scan": "scan"}
 CUT_SHORT = (
@@ -30,6 +35,12 @@ CUT_SHORT = (
 def compare(store: Store, composed: DictConfig) -> int:
     """Hydra's task function. Returns the exit status."""
     hydra = HydraConfig.get()
+    folder = Path(hydra.runtime.output_dir)
+    with owned(folder):
+        return _compare(store, composed, hydra, folder)
+
+
+def _compare(store: Store, composed: DictConfig, hydra: Any, folder: Path) -> int:
     config = read_request(composed, hydra.runtime.choices).config
     sweeps = history.read_sweeps(store, config.compare.sweeps)
     task, outcomes, notes = _read(store, config, sweeps)
@@ -40,19 +51,22 @@ def compare(store: Store, composed: DictConfig) -> int:
     if not outcomes:
         nothing = f"The experiment {store.experiment_name!r} has no finished {NOUNS[task]} to compare."
         raise MpexpError("\n".join([f"{nothing} Run one first, or set tracking.experiment.", *notes]))
-    folder = Path(hydra.runtime.output_dir)
-    tracker = Tracker(store, provenance())
+    require_direction(config.rank.metric, config.rank.mode, [outcome.directions for outcome in outcomes])
+    set_aside(folder, (*SUMMARY_FILES, HYDRA_FOLDER))
+    write_hydra_files(folder, composed, hydra)
+    tracker = Tracker(store, origin_tags())
     status = "KILLED"
     try:
         params = {"margin": str(config.margin), "compare.sweeps": ",".join(config.compare.sweeps)}
         run = tracker.start(
             f"compare ({finished} {NOUNS[task]}s)", params, {history.ROLE: "compare"}, store.given_run_id
         )
+        outcomes = [with_own_model(outcome, store) for outcome in outcomes]
         summary = summarise(outcomes, config.margin, notes, run.id, (config.rank.metric, config.rank.mode), unnamed)
         if summary.missing:
             summary = replace(summary, notes=(CUT_SHORT, *summary.notes))
         status = "FAILED"
-        exit_status = publish_summary(summary, config.strict, folder, run)
+        exit_status = publish_summary(summary, config.strict, ResultFiles(folder, run))
         status = "FINISHED"
     finally:
         if unlogged := tracker.close(status):
@@ -71,17 +85,17 @@ def _read(store: Store, config: Config, sweeps: list[history.Sweep]) -> tuple[st
     return task, outcomes, notes + [f"Left out the {NOUNS[one]}s. For those, add compare.task={one}." for one in others]
 
 
-def summarise_sweep(outcomes: Sequence[Outcome], config: Config, folder: Path, run: TrackedRun) -> int:
-    summary = summarise(outcomes, config.margin, (), run.id, (config.rank.metric, config.rank.mode))
-    return publish_summary(summary, config.strict, folder, run)
+def summarise_sweep(outcomes: Sequence[Outcome], config: Config, files: ResultFiles) -> int:
+    summary = summarise(outcomes, config.margin, (), files.run.id, (config.rank.metric, config.rank.mode))
+    return publish_summary(summary, config.strict, files)
 
 
-def publish_summary(summary: Summary, strict: bool, folder: Path, run: TrackedRun) -> int:
+def publish_summary(summary: Summary, strict: bool, files: ResultFiles) -> int:
     """Returns the exit status."""
     from mpexp.reports.html import summary_html
 
     terminal.print_summary(summary)
     pages = {"summary.md": summary_markdown(summary), "junit.xml": summary_junit(summary, strict)}
-    save_summary(summary.to_dict(), pages, folder, run)
-    save(folder / "summary.html", summary_html(summary), run)
-    return summary.exit_status(strict)
+    files.save_summary(summary.to_dict(), pages)
+    files.save("summary.html", summary_html(summary))
+    return files.exit_status(summary.exit_status(strict))

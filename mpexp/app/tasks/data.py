@@ -27,7 +27,8 @@ def load_dataset(job: Job) -> Dataset:
     """Python's and NumPy's global generators start from the same state in every job."""
     job.begin("loading data", None)
     request = job.request
-    python, numpy = _state_after_import(request.params["dataset._target_"], request.params.get("dataset.source", ""))
+    options = request.resolved["dataset"]
+    python, numpy = _state_after_import(options["_target_"], str(options.get("source", "")))
     make = bind("dataset", request.composed.dataset)
     with internals.sparing_tensorflow():
         keras.utils.set_random_seed(request.config.seed)

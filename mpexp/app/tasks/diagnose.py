@@ -19,7 +19,7 @@ def _diagnose(job: Job) -> Report:
     config = job.request.config
     incident = Incident.load(Path(str(config.incident)).expanduser())
     # A built-in model takes its sizes from the dataset.
-    is_custom = job.request.params["model._target_"] == CUSTOM
+    is_custom = job.request.resolved["model"]["_target_"] == CUSTOM
     parts = Parts(job, Dataset(incident.batch) if is_custom else data.load_dataset(job))
     parts.steps, job.params = incident.planned_steps, job.params | {"policy": incident.policy.name}
     repair = config.repair or "repair" not in map(key_of, job.overrides)

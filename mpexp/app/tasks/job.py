@@ -1,27 +1,39 @@
-"""What a task is, what it is given, and how it saves its results."""
+"""What a task is, and what it is given."""
 
-import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mpexp.app.config.request import Request, variant
+from omegaconf import DictConfig
+
+from mpexp.app.config.request import Request, flatten, overrides_of, variant
 from mpexp.app.config.schema.root import Config
+from mpexp.app.tasks.folder import files_named, set_aside
+from mpexp.app.tasks.native_log import NativeLog
+from mpexp.app.tasks.origin import HYDRA_FOLDER, as_yaml, write_hydra_files
+from mpexp.app.tasks.results import Content, ResultFiles, write
 from mpexp.calibration.result import Calibration
-from mpexp.report import Report, failed_checks, plain
+from mpexp.report import Report, failed_checks
 from mpexp.reports import messages, terminal
 from mpexp.reports.messages import ProgressBar
 from mpexp.settings import MONITORED
 from mpexp.sweeps.outcome import Outcome
+from mpexp.tracking import history
 from mpexp.tracking.store import Store
 from mpexp.tracking.tracker import TrackedRun, Tracker
 from mpexp.training.reuse import CompiledModels
 
 if TYPE_CHECKING:
     from mpexp.backend import Device
+
+CONFIG_FILE, LOG_FILE = "config.yaml", "backend.log"
+SETUP_FILES = (CONFIG_FILE, HYDRA_FOLDER)
+COMMON_RESULTS = (history.OUTCOME_FILE, "junit.xml", "dtypes.json")
+REPORT_FILES = ("report.json", "report.md", "report.html")
+VERDICT_TAGS = ("verdict", "error", "failed_checks", "culprit", "incident")
 
 
 @dataclass(frozen=True)
@@ -41,14 +53,13 @@ class Launch:
 
 @dataclass
 class Job:
-    """It is also the `Observer` of its engine."""
+    """It is also the `Observer` of its engine. Until `start_recording`, it changes no file and nothing in MLflow."""
 
     request: Request
     launch: Launch
-    overrides: list[str]
-    folder: Path
+    hydra: DictConfig
+    files: ResultFiles
     tracker: Tracker
-    run: TrackedRun
     progress: ProgressBar
     stop_if_interrupted: Callable[[], None]
     deferring_interrupts: Callable[[], AbstractContextManager[None]]
@@ -57,9 +68,14 @@ class Job:
     """For MLflow, which cannot change one, so they are logged once it is known which of them have an effect."""
     device: "Device" = field(init=False)
     """Selected before the task is called."""
+    native_log: NativeLog = field(default_factory=NativeLog)
+    is_recording: bool = False
     conditions: dict[str, str] = field(default_factory=dict)
     environment: dict[str, str] = field(default_factory=dict)
     """The device and the library versions, as tags."""
+    directions: dict[str, str | None] = field(default_factory=dict)
+    loss: str | None = None
+    """Both as in `Outcome`."""
     calibration: Calibration | None = None
     """What `task=calibrate` measured."""
     training: dict[str, Any] = field(default_factory=dict)
@@ -69,16 +85,55 @@ class Job:
     _logging_to: TrackedRun | None = None
 
     @property
+    def folder(self) -> Path:
+        return self.files.folder
+
+    @property
+    def run(self) -> TrackedRun:
+        return self.files.run
+
+    @property
+    def overrides(self) -> list[str]:
+        return overrides_of(self.hydra)
+
+    @property
     def variant(self) -> list[str]:
         """The swept overrides, other than the policy and the seed."""
         return variant(self.overrides, self.launch.swept)
 
-    def save(self, name: str, content: bytes | str | dict | list) -> None:
-        save(self.folder / name, content, self.run)
+    def start_recording(self, earlier: Iterable[str], run_id: str | None = None) -> Path | None:
+        """Sets aside the `earlier` files and returns their new folder. With `run_id`, goes on in that MLflow run."""
+        self.stop_if_interrupted()
+        options = dict(flatten(self.request.resolved.get("callbacks") or {}))
+        aside = set_aside(self.folder, earlier, files_named(options.values(), self.folder))
+        self.is_recording = True
+        if run_id:
+            self.run.resume(run_id, without_tags=VERDICT_TAGS)
+        self.tracker.release()
+        self.native_log.keep_in(self.folder / LOG_FILE)
+        write_hydra_files(self.folder, self.request.composed, self.hydra)
+        write(self.folder / CONFIG_FILE, as_yaml(self.request.concealed.shown))
+        self.run.attach(self.folder / CONFIG_FILE)
+        self.tracker.flush()
+        return aside
+
+    def save(self, name: str, content: Content) -> None:
+        if self.is_recording:
+            self.files.save(name, content)
+
+    def scrubbed(self, report: Report) -> Report:
+        """Its messages may quote an error, and that a secret."""
+        scrub = self.request.concealed.scrubbed
+        return replace(
+            report,
+            error=report.error and scrub(report.error),
+            findings=tuple(replace(one, message=scrub(one.message)) for one in report.findings),
+            culprits=tuple(replace(one, message=scrub(one.message)) for one in report.culprits),
+        )
 
     def gets_page(self, report: Report) -> bool:
         """Drawing takes longer than a small job, and a sweep's own page covers the jobs that passed."""
-        return self.launch.sweep_id is None or not report.passed
+        return self.is_recording and (self.launch.sweep_id is None or not report.passed)
 
     def begin(self, stage: str, steps: int | None) -> None:
         self.stop_if_interrupted()
@@ -95,10 +150,10 @@ class Job:
 
     def epoch(self, step: int, metrics: dict[str, float]) -> None:
         if self._logging_to:
-            log_epoch(self._logging_to, step, metrics)
+            self._logging_to.log_metrics(of_the_epoch(metrics), step)
 
     def announce(self, outcome: Outcome, print_in_full: Callable[[], None]) -> None:
-        """Prints and tags the verdict. Call it before writing, so that a full disk does not cost the verdict."""
+        """Prints and tags the verdict."""
         report = outcome.report
         if self.launch.sweep_id is not None:
             terminal.print_job(outcome.name, report)
@@ -114,44 +169,25 @@ class Job:
 
 @dataclass(frozen=True)
 class Task:
-    result: str
-    """The name of its result files, without their suffixes."""
+    start: Callable[[Job], object]
+    """Called before Keras starts. It has the job start recording, unless it leaves that to `run`."""
     run: Callable[[Job], Report]
-    """Called once Keras has started. Raises `MpexpError` if the job cannot run."""
+    """Raises `MpexpError` if the job cannot run."""
     publish: Callable[[Job, Outcome], Outcome]
     """Announces and saves the outcome, also of a job that could not run. Returns it as stored."""
-    summarise: Callable[[Sequence[Outcome], Config, Path, TrackedRun], int]
+    summarise: Callable[[Sequence[Outcome], Config, ResultFiles], int]
     """Publishes a sweep's summary. Returns its exit status."""
-    earlier_run: Callable[[Request, str | None, Path], str | None] = lambda request, sweep_id, folder: None
-    """The MLflow run that a job in this folder goes on with. Outside a sweep, another job's folder is an error."""
 
 
-def log_epoch(run: TrackedRun, step: int, logs: dict[str, float]) -> None:
-    """At the epoch's last step, which has logged its own loss and gradients."""
-    run.log_metrics({name: value for name, value in logs.items() if not _is_of_step(name)}, step)
+def recording_at_once(*results: str) -> Callable[[Job], object]:
+    """The `start` of a task that writes these files. An old pass then cannot outlive a job that stops early."""
+    return lambda job: job.start_recording((*results, *COMMON_RESULTS, *SETUP_FILES))
+
+
+def of_the_epoch(logs: dict[str, float]) -> dict[str, float]:
+    """An epoch is logged at its last step, which has logged its own loss and gradients."""
+    return {name: value for name, value in logs.items() if not _is_of_step(name)}
 
 
 def _is_of_step(name: str) -> bool:
     return name in ("step", "loss") or name.partition("/")[0] in MONITORED
-
-
-def save(file: Path, content: bytes | str | dict | list, run: TrackedRun) -> None:
-    """Writes bytes, text or strict JSON, so that the file is either whole or absent, and logs it."""
-    if isinstance(content, dict | list):
-        content = json.dumps(plain(content), indent=2, allow_nan=False) + "\n"
-    partial = file.with_name(f".{file.name}.{os.getpid()}.partial")
-    try:
-        partial.write_bytes(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
-        partial.replace(file)
-    finally:
-        partial.unlink(missing_ok=True)
-    run.attach(file)
-
-
-def save_summary(content: dict[str, Any], pages: dict[str, str], folder: Path, run: TrackedRun) -> None:
-    """`content` is that of summary.json."""
-    verdicts = {f"verdict.{name}": own["verdict"] for name, own in content["policies"].items()}
-    run.set_tags({"verdict": content["verdict"], **verdicts})
-    save(folder / "summary.json", content, run)
-    for name, page in pages.items():
-        save(folder / name, page, run)

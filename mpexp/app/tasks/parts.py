@@ -9,6 +9,7 @@ from typing import Any
 import keras
 
 from mpexp.app.config.effects import is_under, object_to
+from mpexp.app.config.fingerprint import digest
 from mpexp.app.config.mistakes import choose_from
 from mpexp.app.config.request import CONSTANT, changed_keys, flatten, key_of, run_params
 from mpexp.app.config.targets import bind
@@ -17,15 +18,15 @@ from mpexp.backend.gradients import optimizers_of
 from mpexp.data.dataset import Dataset
 from mpexp.errors import MpexpError, tolerated
 from mpexp.keras_support import internals
+from mpexp.keras_support.objectives import SHORTHANDS, loss_description, metric_directions
 from mpexp.monitor import PrecisionMonitor
 from mpexp.reports import messages
+from mpexp.sweeps.ranking import require_direction
 from mpexp.training.batches import is_stream
 from mpexp.training.epochs import monitored
 
 CUSTOM = "mpexp.models.custom.custom"
 COMPILED = "the model comes compiled with its own optimizer. Change that in the builder, or leave compile out of it"
-ACCURACY = ("accuracy", "acc", "crossentropy", "ce")
-"""The names that `compile` knows beyond `keras.metrics`."""
 
 
 class Parts:
@@ -55,7 +56,7 @@ class Parts:
         monitor = next((one for one in callbacks if isinstance(one, PrecisionMonitor)), PrecisionMonitor())
         monitor.per_layer |= options.per_layer
         monitor.headroom |= options.headroom or options.per_layer
-        monitor.keeps_suspect = True
+        monitor.keeps_unsaved = True
         if options.incidents and monitor.incident_dir is None:
             monitor.incident_dir = self._job.folder / "incidents"
         return monitor, [one for one in callbacks if not isinstance(one, PrecisionMonitor)]
@@ -111,7 +112,7 @@ class Parts:
     def _metrics(self) -> list[Any]:
         metrics = []
         for one in self._request.composed.train.get("metrics") or ():
-            if isinstance(one, str) and one not in ACCURACY:
+            if isinstance(one, str) and one not in SHORTHANDS:
                 try:
                     keras.metrics.get(one)
                 except (ValueError, TypeError):
@@ -130,9 +131,8 @@ class Parts:
             unused["train.batch_size"] = "the data comes in batches already"
         if is_stream(parts[0]) and not isinstance(parts[0], keras.utils.PyDataset):
             unused["train.shuffle"] = "such a stream comes in its own order"
-        if request.params.get("model._target_") == CUSTOM and not request.params["model.source"].lower().endswith(
-            ".keras"
-        ):
+        options = request.resolved["model"]
+        if options["_target_"] == CUSTOM and not options["source"].lower().endswith(".keras"):
             unused["model.module"] = "only a .keras file needs it"
         optimizers = [getattr(one, "inner_optimizer", one) for one in optimizers_of(model)]
         own = {}
@@ -145,6 +145,9 @@ class Parts:
             own = _described(optimizers)
         job.params = {key: value for key, value in job.params.items() if not is_under(key, unused)} | own
         job.run.set_params(run_params(job.params))
+        job.directions, job.loss = metric_directions(model), digest(loss_description(model))[:12]
+        if job.launch.sweep_id and request.config.task != "scan":
+            require_direction(request.config.rank.metric, request.config.rank.mode, [job.directions])
         object_to(unused, [*map(key_of, job.overrides), *changed_keys(request)], job.launch.swept, request.written)
         for callback in self.callbacks() if request.config.task != "scan" else ():
             sets_rate = isinstance(callback, keras.callbacks.ReduceLROnPlateau | keras.callbacks.LearningRateScheduler)
@@ -155,7 +158,7 @@ class Parts:
 
     def _is(self, optimizer: keras.Optimizer, configured: keras.Optimizer) -> bool:
         """A `_target_` is handed the optimizer, and may make its own after it."""
-        handed = self._request.params.get("model._target_") != CUSTOM
+        handed = self._request.resolved["model"]["_target_"] != CUSTOM
         rates = (_config_of(one).get("learning_rate") for one in (optimizer, configured))
         return optimizer is configured or (handed and operator.eq(*rates))
 

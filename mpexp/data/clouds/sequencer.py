@@ -25,6 +25,9 @@ class Sequencer(keras.utils.PyDataset):
     label weigh 0, and other cells 1.
     """
 
+    depends_on_index_alone = True
+    """So a resumed training need not read the earlier batches."""
+
     def __init__(
         self, groups: Sequence[Sequence[Patch]], rows: Sequence[int] | None = None, recipe: Recipe | None = None
     ) -> None:

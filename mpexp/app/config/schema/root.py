@@ -21,7 +21,6 @@ from mpexp.settings import (
     require_choice,
     require_integer,
 )
-from mpexp.sweeps.ranking import direction
 
 COMPARED_TASKS = ("audit", "train", "scan")
 
@@ -101,6 +100,7 @@ class MonitorConfig:
     headroom: bool = True
     per_layer: bool = False
     incidents: bool = True
+    scan: bool = True
 
 
 @dataclass
@@ -110,8 +110,6 @@ class RankConfig:
 
     def __post_init__(self) -> None:
         require_choice("rank.mode", self.mode, ("auto", "min", "max"))
-        if self.metric and self.mode == "auto" and direction(self.metric) is None:
-            raise MpexpError(f"Is a high {self.metric} good or bad? Add rank.mode=max or rank.mode=min.")
 
 
 @dataclass

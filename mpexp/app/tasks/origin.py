@@ -1,0 +1,54 @@
+"""What is recorded of the command itself: its words and Hydra's files, all without secrets."""
+
+import shlex
+import sys
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+
+from mpexp.app.config.secrets import REDACTED, override_without_secrets, without_secrets
+from mpexp.app.tasks.results import write
+from mpexp.tracking.tracker import provenance
+
+HYDRA_FOLDER, MULTIRUN_FILE = ".hydra", "multirun.yaml"
+
+
+def origin_tags() -> dict[str, str]:
+    return provenance(shlex.join(["mpexp", *map(override_without_secrets, sys.argv[1:])]))
+
+
+def write_hydra_files(folder: Path, composed: DictConfig, hydra: DictConfig) -> None:
+    """The three that Hydra would write."""
+    (folder / HYDRA_FOLDER).mkdir(exist_ok=True)
+    settings = _hydra_settings(hydra)
+    files = {
+        "config.yaml": _unresolved(composed),
+        "hydra.yaml": {"hydra": settings},
+        "overrides.yaml": settings["overrides"]["task"],
+    }
+    for name, content in files.items():
+        write(folder / HYDRA_FOLDER / name, as_yaml(content))
+
+
+def write_multirun_file(folder: Path, sweep: DictConfig) -> None:
+    content = _unresolved(sweep) | {"hydra": _hydra_settings(sweep.hydra)}
+    write(folder / MULTIRUN_FILE, as_yaml(content))
+
+
+def as_yaml(content: Any) -> str:
+    return yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
+
+
+def _unresolved(config: DictConfig) -> dict[str, Any]:
+    return without_secrets(OmegaConf.to_container(config, enum_to_str=True))
+
+
+def _hydra_settings(hydra: DictConfig) -> dict[str, Any]:
+    settings = _unresolved(hydra)
+    typed = settings["overrides"]
+    settings["overrides"] = {kind: list(map(override_without_secrets, words)) for kind, words in typed.items()}
+    if settings["overrides"] != typed:
+        settings["job"]["override_dirname"] = REDACTED  # It joins the overrides as they were typed.
+    return settings

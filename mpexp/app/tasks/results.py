@@ -1,0 +1,72 @@
+"""Writes result files, each to its folder and to its MLflow run. A full disk costs neither the verdict nor the run."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from mpexp.report import plain
+from mpexp.reports import messages
+from mpexp.sweeps.outcome import EXIT_STATUS
+from mpexp.tracking.tracker import TrackedRun
+
+Content = bytes | str | dict | list
+SUMMARY_FILES = ("summary.json", "summary.md", "summary.html", "junit.xml")
+
+
+class ResultFiles:
+    def __init__(self, folder: Path, run: TrackedRun) -> None:
+        self.folder, self.run = folder, run
+        self.refused: dict[str, OSError] = {}
+        """What the disk did not take, by name."""
+
+    def save(self, name: str, content: Content) -> None:
+        encoded = _encoded(content)
+        try:
+            write(self.folder / name, encoded)
+        except OSError as error:
+            self.refused[name] = error
+        self.run.attach_content(name, encoded)
+
+    def save_summary(self, content: dict[str, Any], pages: dict[str, str]) -> None:
+        """`content` is that of summary.json."""
+        verdicts = {f"verdict.{name}": own["verdict"] for name, own in content["policies"].items()}
+        self.run.set_tags({"verdict": content["verdict"], **verdicts})
+        self.save("summary.json", content)
+        for name, page in pages.items():
+            self.save(name, page)
+
+    def exit_status(self, of_the_verdict: int) -> int:
+        """Tells the user what was not written. A failure stays one, and a pass without its files is an error."""
+        if complaint := self.complaint():
+            messages.complain(complaint)
+            return of_the_verdict or EXIT_STATUS["error"]
+        return of_the_verdict
+
+    def complaint(self) -> str | None:
+        """What was not written, in words."""
+        if not self.refused:
+            return None
+        cause = next(iter(self.refused.values()))
+        return (
+            f"{', '.join(self.refused)} could not be written in {self.folder}: {cause.strerror or cause}. Check the "
+            "free space and the permissions, or send the results elsewhere with hydra.run.dir (hydra.sweep.dir in a "
+            "sweep)."
+        )
+
+
+def write(file: Path, content: Content) -> None:
+    """The file is either whole or absent."""
+    partial = file.with_name(f".{file.name}.{os.getpid()}.partial")
+    try:
+        partial.write_bytes(_encoded(content))
+        partial.replace(file)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _encoded(content: Content) -> bytes:
+    """A dict or a list becomes strict JSON."""
+    if isinstance(content, dict | list):
+        content = json.dumps(plain(content), indent=2, allow_nan=False) + "\n"
+    return content.encode(errors="backslashreplace") if isinstance(content, str) else content

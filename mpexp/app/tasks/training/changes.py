@@ -1,0 +1,76 @@
+"""What may change between a checkpoint and the command that goes on from it, and how that is noticed."""
+
+import json
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import mpexp
+from mpexp.app.config.effects import is_under
+from mpexp.app.config.fingerprint import file_digest
+from mpexp.parts.digests import HIDDEN
+from mpexp.settings import Policy
+
+FREE_KEYS = ("train.epochs", "device")
+"""These leave the steps so far as they would have been."""
+FILES = "files"
+"""In the place of a key, for an edit of the user's code or data files."""
+WIDER = {
+    "float8": ("mixed_bfloat16", "float32"),
+    "float16": ("mixed_float16", "mixed_bfloat16", "float32"),
+    "bfloat16": ("mixed_bfloat16", "float32"),
+    "mixed_float16": ("mixed_bfloat16", "float32"),
+    "mixed_bfloat16": ("float32",),
+}
+"""For each policy, those that have its range or more in every value, and weights that are at least as exact."""
+
+
+def change(step: int, key: str, before: Any = None, after: Any = None) -> dict[str, Any]:
+    """`step` is the first that was taken after it."""
+    return {"step": step, "key": key, "before": before, "after": after}
+
+
+def described(one: dict[str, Any]) -> str:
+    what = "edited files" if one["key"] == FILES else f"{one['key']}={one['after']} (it was {one['before']})"
+    return f"{what} from step {one['step']:,}"
+
+
+def is_of_the_policy(key: str) -> bool:
+    return is_under(key, ["policy"])
+
+
+def is_no_narrower(policy: Policy, earlier: Mapping[str, str]) -> bool:
+    """Whether it is a wider policy than the settings `earlier` have, or theirs with all their pins."""
+    if policy.name != earlier["policy"]:
+        return policy.name in WIDER.get(earlier["policy"], ())
+    float32, bfloat16 = (_pins(earlier.get(f"policy.keep_{dtype}", "[]")) for dtype in ("float32", "bfloat16"))
+    return float32 <= {*policy.keep_float32} and bfloat16 <= {*policy.keep_float32, *policy.keep_bfloat16}
+
+
+def _pins(setting: str) -> set[str]:
+    """Those that came from the environment are not known."""
+    if setting.startswith(HIDDEN):
+        return set()
+    return set(json.loads(setting)) if setting.startswith("[") else {setting}
+
+
+def imported_code() -> dict[str, str]:
+    """The digest of each of the user's own modules that is loaded, by its path from the current folder."""
+    installed = (sys.prefix, sys.base_prefix, str(Path(mpexp.__file__).parent))
+    modules = [module for module in list(sys.modules.values()) if type(module) is ModuleType]
+    paths = {Path(str(vars(module).get("__file__"))).absolute() for module in modules}
+    own = [path for path in paths if "site-packages" not in path.parts and not any(map(path.is_relative_to, installed))]
+    return {os.path.relpath(path): file_digest(path) for path in sorted(own) if _is_code(path)}
+
+
+def is_edited(code: Mapping[str, str]) -> bool:
+    """Whether a module that `imported_code` once gave is gone or different."""
+    paths = {Path(os.path.normpath(Path(name).absolute())): known for name, known in code.items()}
+    return any(not _is_code(path) or file_digest(path) != known for path, known in paths.items())
+
+
+def _is_code(path: Path) -> bool:
+    return path.suffix == ".py" and path.is_file()

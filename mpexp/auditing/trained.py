@@ -1,0 +1,65 @@
+"""Scans the weights that a training ended with, on a bounded sample of its data."""
+
+from dataclasses import replace
+
+import keras
+
+from mpexp.auditing.incidents import state_in_order
+from mpexp.auditing.procedure import run_audit
+from mpexp.backend import Device
+from mpexp.checks.check import select
+from mpexp.data.dataset import Dataset
+from mpexp.errors import tolerated
+from mpexp.evidence import State
+from mpexp.keras_support.building import Builder
+from mpexp.keras_support.paths import layer_paths, recurrent_paths, variable_paths
+from mpexp.report import Report
+from mpexp.settings import Policy, Training
+from mpexp.training.fitting import Fitting
+from mpexp.training.paired import PairedTrainer
+from mpexp.training.progress import Observer
+from mpexp.training.runner import Runner, state_of
+from mpexp.training.sample import BATCHES
+
+CHECKS = ("layer_error", "predictions", "finite_forward")
+"""Those that find a wrong result. The others are about the worth of a policy, which the user has chosen."""
+
+
+class TrainedScan:
+    def __init__(
+        self, build: Builder, model: keras.Model, policy: Policy, fitting: Fitting, training: Training, device: Device
+    ) -> None:
+        self._build, self._policy, self._fitting, self._device = build, policy, fitting, device
+        self._training = replace(training, epochs=1, steps_per_epoch=None)
+        self._layers = list(layer_paths(model))
+        self._state = state_of(variable_paths(model) | recurrent_paths(model))
+
+    def run(self, observer: Observer) -> Report:
+        """On both kinds of rows. A failure comes with its repair."""
+        validation = self._fitting.validation
+        return self._scan(validation and validation.sample(), True, observer)
+
+    def passes_on_training_rows(self, observer: Observer) -> bool:
+        """Call after a failure."""
+        if self._fitting.validation is not None:
+            with tolerated():
+                return self._scan(None, False, observer).passed
+        return False
+
+    def _scan(self, validation: object, repair: bool, observer: Observer) -> Report:
+        dataset = Dataset(self._fitting.train.sample(), validation, steps_per_epoch=BATCHES, validation_steps=BATCHES)
+        trainer = _AtTrainedWeights(self._build, dataset, self._training, self._device, self._layers, self._state)
+        return run_audit(trainer, self._policy, select(CHECKS), repair, observer)
+
+
+class _AtTrainedWeights(PairedTrainer):
+    start_name = "at the trained weights"
+
+    def __init__(
+        self, build: Builder, dataset: Dataset, training: Training, device: Device, layers: list[str], state: State
+    ) -> None:
+        super().__init__(build, dataset, training, device, trains=False)
+        self._layers, self._state = layers, state
+
+    def _first_state(self, fresh: Runner) -> State:
+        return state_in_order(fresh, self._layers, self._state)

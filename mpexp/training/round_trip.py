@@ -1,0 +1,99 @@
+"""Tells whether a model that was loaded from a file is the one that was saved."""
+
+import keras
+import numpy as np
+
+from mpexp import backend
+from mpexp.errors import tolerated
+from mpexp.keras_support import internals
+from mpexp.keras_support.paths import layer_paths, recurrent_paths, variable_paths
+from mpexp.training.batches import Batch, with_text_as_tensors
+from mpexp.training.runner import state_of
+
+NOISE_FACTOR = 4
+"""A device that sums in a varying order gives two runs of one model a distance. Two models may have this many."""
+ROUNDOFFS = 2
+"""Of the format, by which two compilations of one model may differ, since they may choose different kernels."""
+
+
+class Original:
+    """What a trained model computes, for one batch."""
+
+    def __init__(self, model: keras.Model, batch: Batch, roundoff: float) -> None:
+        self._roundoff = roundoff
+        self._model, self._x = model, with_text_as_tensors(batch)[0]
+        self._unseeded = keras.random.SeedGenerator(0)
+        self._outputs: list[np.ndarray] = []
+        with tolerated():  # Not every model can predict.
+            first, second = self._predict(model), self._predict(model)
+            self._noise = [distances.max(initial=0) for distances in map(_distances, first, second)]
+            self._outputs = first
+
+    def difference_from(self, loaded: keras.Model) -> str | None:
+        """In a sentence. None if there is none."""
+        if self._outputs:
+            loaded.run_eagerly, loaded.jit_compile = self._model.run_eagerly, self._model.jit_compile
+        outputs = self._predict(loaded) if self._outputs else []
+        layers, twins = layer_paths(self._model), layer_paths(loaded).values()
+        for (where, layer), twin in zip(layers.items(), twins, strict=False):
+            if type(layer) is type(twin) and precision_of(layer) != precision_of(twin):
+                return f"It would give {where} another dtype: Keras stores none for a layer that another creates."
+        if [one.shape for one in self._model.weights] != [one.shape for one in loaded.weights]:
+            return "It would have other weights. A get_config may leave out an argument."
+        if not self._are_the_same(outputs):
+            return "It would predict otherwise. A get_config may leave out an argument."
+        return None
+
+    def _are_the_same(self, outputs: list[np.ndarray]) -> bool:
+        if [one.shape for one in outputs] != [one.shape for one in self._outputs]:
+            return False
+        for own, other, noise in zip(self._outputs, outputs, self._noise, strict=True):
+            limit = NOISE_FACTOR * noise + ROUNDOFFS * self._roundoff * _sizes(own)
+            if (_distances(own, other) > limit).any():
+                return False
+        return True
+
+    def _predict(self, model: keras.Model) -> list[np.ndarray]:
+        """With every random stream and recurrent state at zero, so that a model that samples draws alike."""
+        weights = set(map(id, model.weights))
+        streams = {name: one for name, one in variable_paths(model).items() if id(one) not in weights}
+        changing = streams | recurrent_paths(model)
+        before = state_of(changing)
+        for variable in changing.values():
+            variable.assign(keras.ops.zeros(variable.shape, variable.dtype))
+        internals.use_for_unseeded_draws(self._unseeded)
+        self._unseeded.state.assign(np.zeros(2))
+        backend.active().reseed(0)
+        try:
+            outputs = model.predict_on_batch(self._x)
+        finally:
+            for name, variable in changing.items():
+                variable.assign(keras.ops.cast(before[name], variable.dtype))
+        return [np.asarray(one) for one in keras.tree.flatten(outputs) if one is not None]
+
+
+def precision_of(layer: keras.Layer) -> tuple[str, str, str | None]:
+    return layer.compute_dtype, layer.variable_dtype, layer.quantization_mode
+
+
+def _distances(one: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """Equal values have none, also if they are NaN, infinite or text."""
+    if one.dtype.kind in "OSU":
+        return np.asarray(one != other, np.float64)
+    first, second = np.asarray(one, np.float64), np.asarray(other, np.float64)
+    are_equal = (first == second) | (np.isnan(first) & np.isnan(second))
+    with np.errstate(invalid="ignore"):
+        return np.where(are_equal, 0, np.nan_to_num(np.abs(first - second), nan=np.inf))
+
+
+def _sizes(output: np.ndarray) -> np.ndarray | float:
+    """What each value's rounding is relative to. One near zero is a difference of values of the usual size."""
+    if output.size == 0 or "float" not in output.dtype.name:
+        return 0.0
+    sizes = np.nan_to_num(np.abs(np.asarray(output, np.float64)), posinf=0)
+    return sizes + np.median(sizes)
+
+
+def gist(error: BaseException) -> str:
+    """Keras ends a failed load with the cause, after the whole configuration."""
+    return " ".join(str(error).rpartition("Exception encountered:")[2].split())[:300]
