@@ -93,9 +93,10 @@ class PrecisionMonitor(keras.callbacks.Callback):
 
     def restore(self, state: dict[str, Any]) -> None:
         """Call during a `fit`, after its first step."""
-        for name in COUNTS:
+        for name in state.keys() & COUNTS:
             setattr(self, name, state[name])
-        self._incident_name = state["_incident_name"] if FOLDER_NAME.fullmatch(state["_incident_name"]) else ""
+        incident = str(state.get("_incident_name"))
+        self._incident_name = incident if FOLDER_NAME.fullmatch(incident) else ""
         self.unsaved = Incident.from_dict(state["unsaved"]) if state.get("unsaved") else None
         if self.headroom and state.get("headroom"):
             self._headroom.restore(state["headroom"])

@@ -1,5 +1,6 @@
 """Bad input gets a short message, before anything is trained or logged."""
 
+import json
 import shlex
 
 import numpy as np
@@ -88,10 +89,15 @@ def test_an_unreachable_server_stops_the_job_before_training(command, project):
     assert not project.files("*.json")
 
 
-def test_an_old_pass_does_not_outlive_a_job_that_could_not_run(command, project):
+def test_an_old_pass_is_set_aside_by_a_job_that_could_not_run_and_left_by_a_refused_command(command, project):
     (project.folder / "report.json").write_text('{"verdict": "pass"}')
     assert command(*SMALL, "hydra.run.dir=.", "tracking.uri=./runs").status == 1
-    assert not (project.folder / "report.json").exists()
+    assert not (project.folder / "previous-1").exists()
+    assert command(*CUSTOM, "hydra.run.dir=.", "model.source=net.py:absent").status == 1
+    verdicts = [
+        json.loads((project.folder / name / "report.json").read_text())["verdict"] for name in (".", "previous-1")
+    ]
+    assert verdicts == ["error", "pass"]
 
 
 def test_a_deleted_experiment(command, project):

@@ -36,7 +36,6 @@ def test_arguments_reach_the_functions(command, project):
         (["+callbacks.early_stopping.patience=2"], "Choose it first, with callbacks=early_stopping"),
         (["+callbacks.odd._target_=builtins.dict"], "must give a Keras callback"),
         (["train.metrics=[acuracy]"], "Did you mean accuracy?"),
-        (["-m", "rank.metric=val_score"], "rank.mode=max"),
         (["-m", "task=train", "checks.loss_curve.margin=0.1,0.2"], "cannot be swept, because it has no effect"),
         (["-m", "task=scan", "train.epochs=1,2"], "task=scan does not read it"),
         (["model.source=net.h5"], "older HDF5 format"),

@@ -28,7 +28,8 @@ def counted():
 
 
 def finished_at(project):
-    return {file.parent.name: json.loads(file.read_text())["finished"] for file in project.files("outcome.json")}
+    files = project.folder.glob("multirun/*/outcome.json")
+    return {file.parent.name: json.loads(file.read_text())["finished"] for file in files}
 
 
 @pytest.mark.slow

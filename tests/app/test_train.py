@@ -70,7 +70,7 @@ def test_a_run_that_is_not_finite_exits_3_and_leaves_no_model_to_mistake_for_its
     assert command("task=train", *CUSTOM, "hydra.run.dir=outputs").status == 0
     result = command("task=train", *CUSTOM, "model.source=net.py:faulty", "hydra.run.dir=outputs")
     assert (result.status, "not finite at step 0" in result.out) == (3, True)
-    (training,) = project.read("training.json")
+    _, training = project.read("training.json")
     assert (training["verdict"], training["incident"]) == ("fail", "incidents/step-0")
     assert (training["culprits"][0]["where"], training["repair"]["keep_float32"]) == ("loud", ["loud"])
     assert ("Culprit loud" in result.out, len(project.files("report.html"))) == (True, 1)
@@ -80,9 +80,9 @@ def test_a_run_that_is_not_finite_exits_3_and_leaves_no_model_to_mistake_for_its
 @pytest.mark.parametrize(
     ("layer", "warning", "file"),
     [
-        ("Block()", "gives block/inner another dtype", "model.keras"),
-        ("Block(np.random.default_rng(0))", "cannot save this model whole", "model.weights.h5"),
-        ("keras.layers.Lambda(lambda x: 2 * x)", "cannot open model.keras", "model.keras"),
+        ("Block()", "would give block/inner another dtype", "model.weights.h5"),
+        ("Block(np.random.default_rng(0))", "Keras cannot describe it", "model.weights.h5"),
+        ("keras.layers.Lambda(lambda x: 2 * x)", "needs safe_mode=False", "model.keras"),
     ],
 )
 def test_a_model_that_will_not_load_as_it_trained_says_so_and_keeps_its_weights(command, project, layer, warning, file):
@@ -98,7 +98,8 @@ def test_a_model_that_will_not_load_as_it_trained_says_so_and_keeps_its_weights(
         f"def odd():\n    return network({layer})\n"
     )
     result = command("task=train", *CUSTOM, "model.source=net.py:odd")
-    assert (result.status, warning in result.err, "load_weights" in result.err) == (0, True, True), result
+    assert (result.status, warning in result.err) == (0, True), result
+    assert ("load_weights" in result.err) == (file == "model.weights.h5")
     rebuilt = mpexp.build_model(load_function("net.py:odd"), "mixed_float16")
     rebuilt.load_weights(*project.files(file))
     loss = rebuilt.evaluate(*load_function("net.py:data")(), verbose=0)

@@ -62,7 +62,7 @@ def test_a_silent_overflow_is_foreseen_and_fails_the_run_even_across_a_resume(co
     assert (bits[0] > 10, min(bits)) == (True, 0)
     assert "Headroom" in project.files("training.html")[0].read_text(encoding="utf-8")
     assert command(*train, "train.epochs=13", "train.shuffle=false", "monitor.headroom=false").status == 3
-    assert project.read("training.json")[0]["incident"] == training["incident"]
+    assert project.read("training.json")[-1]["incident"] == training["incident"]
 
 
 def train_through(command, project, layers, rows):
@@ -84,7 +84,7 @@ def test_a_silent_overflow_that_nothing_foretold_fails_the_run(command, project,
 def test_a_harmless_infinity_is_examined_and_leaves_nothing(command, project, layers, rows):
     result, training = train_through(command, project, layers, rows)
     assert (result.status, "not finite at step" in result.out) == (0, True), result
-    assert ([one["status"] for one in training["findings"]], training["incident"]) == (["pass"], None)
+    assert ({one["status"] for one in training["findings"]}, training["incident"]) == ({"pass"}, None)
     assert project.files("incident.json") == project.files("report.json") == []
 
 
@@ -92,8 +92,8 @@ def test_a_run_that_recovers_from_a_collapsed_scale_passes_with_a_warning(comman
     project.add("def far():\n    x, y = data()\n    return x, y + 3e6\n")
     result = command("task=train", *CUSTOM, "dataset.source=net.py:far", "train.epochs=1", "train.batch_size=4")
     (training,) = project.read("training.json")
-    assert (result.status, training["findings"][-1]["status"]) == (0, "warn"), result
-    assert "collapsed loss scale" in training["findings"][-1]["message"]
+    (warning,) = [one for one in training["findings"] if one["status"] != "pass"]
+    assert (result.status, warning["status"], "collapsed loss scale" in warning["message"]) == (0, "warn", True)
 
 
 def test_a_bad_batch_is_not_blamed_on_the_precision(command, project):

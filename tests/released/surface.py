@@ -1,5 +1,6 @@
 """How surface.json describes a released name and a released option."""
 
+import functools
 import inspect
 
 
@@ -8,6 +9,9 @@ def arguments(thing):
     if not callable(thing) or (isinstance(thing, type) and issubclass(thing, BaseException)):
         return None
     signature = inspect.signature(thing)
+    if isinstance(thing, type) and hasattr(thing, "call"):
+        # For a layer that inherits its __init__, some versions of Python describe Keras's __new__ instead.
+        signature = inspect.signature(functools.partial(thing.__init__, None))
     bare = [
         one.replace(annotation=one.empty, default=one.default if _is_literal(one.default) else ...)
         for one in signature.parameters.values()

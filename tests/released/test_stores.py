@@ -4,8 +4,6 @@ Each holds the sweep SWEEP over seeds 0 and 1, the failed audit FAULT with its r
 """
 
 import json
-import tarfile
-from pathlib import Path
 
 import keras
 import numpy as np
@@ -15,6 +13,7 @@ import mpexp.models.spconv  # noqa: F401  Importing it registers the layers.
 from mpexp.sweeps.calibrations import summarise_calibrations
 from mpexp.tracking import history
 from mpexp.training.reuse import load_run
+from tests.released.archives import unpack
 from tests.released.surface import holds
 from tests.small import tensorflow_only
 
@@ -26,10 +25,7 @@ FAULT = ["model=custom", "model.source=rms_norm.py:build", "dataset.source=rms_n
 
 @pytest.fixture(params=RELEASES)
 def stored(request, project):
-    with tarfile.open(Path(__file__).with_name(f"{request.param}.tar.xz")) as archive:
-        for member in filter(tarfile.TarInfo.isfile, archive):
-            (project.folder / member.name).parent.mkdir(parents=True, exist_ok=True)
-            (project.folder / member.name).write_bytes(archive.extractfile(member).read())
+    unpack(request.param, project.folder)
     return project
 
 

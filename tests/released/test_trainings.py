@@ -20,7 +20,7 @@ def test_a_stored_checkpoint_is_trained_on(command, project):
     shutil.copytree(STORED, project.folder / "outputs")
     result = command(*TRAIN, "train.epochs=3", "hydra.run.dir=outputs", "resume=true")
     assert (result.status, "resuming after epoch 2" in result.out, "Warning" in result.err) == (0, True, False), result
-    stored, (now,) = json.loads((STORED / "training.json").read_text()), project.read("training.json")
+    stored, now = json.loads((STORED / "training.json").read_text()), project.read("training.json")[-1]
     assert stored.keys() <= now.keys()
     assert now["epochs"][:2] == stored["epochs"]
     assert now["metrics"]["loss"] < stored["metrics"]["loss"]

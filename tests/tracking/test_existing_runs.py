@@ -17,9 +17,13 @@ def store(tmp_path):
     return open_store(empty_store(tmp_path), "theirs")
 
 
-def train(store, steps, value, params=None, **options):
-    tracker = Tracker(store, provenance())
-    run = tracker.start("ours", params or {}, {"attempt": str(value)}, **options)
+def train(store, steps, value, params=None, run_id=None, given=None):
+    tracker = Tracker(store, provenance("mpexp"), held=True)
+    run = tracker.start("ours", params or {}, {"attempt": str(value)}, given)
+    if run_id:
+        run.resume(run_id)
+    tracker.release()
+    tracker.flush()
     assert store.client.get_run(run.id).info.status == "RUNNING"
     for step in steps:
         run.log_metrics({"loss": value}, step)
@@ -65,10 +69,10 @@ def test_a_given_run_keeps_its_name_and_origin_and_gets_all_our_points(store, mo
     given = open_store(store.uri, None)
     assert (given.experiment_name, given.given_run_id) == ("theirs", run_id)
     assert "MLFLOW_RUN_ID" not in os.environ
-    run = train(given, [0, 1], 1, run_id=run_id)
+    run = train(given, [0, 1], 1, given=run_id)
     assert (run.info.run_name, run.data.tags["mlflow.source.name"]) == ("given", "project")
     assert train(given, [0], 2).info.run_id != run_id
-    train(given, [1, 8], 3, run_id=run_id, resumed=True)
+    train(given, [1, 8], 3, run_id=run_id)
     assert curve(store, run) == [(0, 1), (1, 1), (7, 9), (8, 3)]
 
 

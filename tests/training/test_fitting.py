@@ -7,13 +7,14 @@ import tensorflow as tf
 
 from mpexp.backend import select_device
 from mpexp.data.dataset import Dataset
-from mpexp.errors import DataError, ModelError, MpexpError
+from mpexp.errors import CannotResumeError, DataError, MpexpError
 from mpexp.monitor import PrecisionMonitor
 from mpexp.settings import Policy, Training
 from mpexp.training import fitting
+from mpexp.training.checkpointing import CheckpointOptions
 from mpexp.training.checkpoints import Checkpoint
 from mpexp.training.progress import Silent
-from mpexp.training.resuming import Keeping
+from mpexp.training.resuming import Resumption
 
 X = np.random.default_rng(0).normal(size=(96, 4)).astype("float32")
 Y = X[:, :1] - X[:, 1:2]
@@ -88,8 +89,11 @@ class Counter(Silent):
     def step(self, index, metrics):
         self.steps.append(index)
 
+    def state(self):
+        return {}
 
-def train(folder, data, *, make=build, policy="mixed_float16", callbacks=list, stop_at=None, resume=False, **keeping):
+
+def train(folder, data, *, make=build, policy="mixed_float16", callbacks=list, stop_at=None, resume=False, **options):
     """Returns the weights, the result and the steps that were really taken. None if it was stopped."""
     counter, path = Counter(), folder / "checkpoint.npz"
 
@@ -99,17 +103,12 @@ def train(folder, data, *, make=build, policy="mixed_float16", callbacks=list, s
 
     with fitting.isolated(select_device("cpu")):
         keras.utils.set_random_seed(0)
-        fit = fitting.Fitting(data(), Training(epochs=EPOCHS, batch_size=16), shuffle=keeping.pop("shuffle", True))
+        fit = fitting.Fitting(data(), Training(epochs=EPOCHS, batch_size=16), shuffle=options.pop("shuffle", True))
         model = fit.build(make, Policy(policy))
-        earlier = Checkpoint.load(path) if resume else None
+        state = fit.state(model, PrecisionMonitor(headroom=True), callbacks(), counter)
+        resumption = Resumption(Checkpoint.load(path), **options) if resume else None
         try:
-            result = fit.fit(
-                model,
-                PrecisionMonitor(headroom=True),
-                callbacks(),
-                Keeping(path, {}, 60, stop, earlier, **keeping),
-                counter,
-            )
+            result = fit.fit(model, state, CheckpointOptions(folder, dict, 60, stop), resumption)
         except KeyboardInterrupt:
             return None
         return model.get_weights(), result, counter.steps
@@ -176,6 +175,19 @@ def test_an_inexact_resume_reads_only_the_epochs_that_are_left(tmp_path):
     assert next(read) - before < 3 * 40
 
 
+def test_arrays_resume_without_reading_the_earlier_batches(tmp_path):
+    read = []
+
+    def data():
+        return Dataset((X, Y), HELD_OUT, augment=lambda x, rng: read.append(x) or x, steps_per_epoch=100)
+
+    train(tmp_path, data, stop_at=4 * 100 + 94)
+    read.clear()
+    _, _, steps = train(tmp_path, data, resume=True)
+    assert steps == list(range(495, 500))
+    assert len(read) < 20
+
+
 def test_it_trains_as_a_plain_fit_does(tmp_path):
     weights, result, _ = train(tmp_path, SOURCES["arrays"], policy="float32", shuffle=False)
     keras.utils.set_random_seed(0)
@@ -235,14 +247,14 @@ def with_layer(function):
 
 def test_a_loss_that_overflows_stops_the_run_and_leaves_no_checkpoint(tmp_path):
     _, result, steps = train(tmp_path, SOURCES["arrays"], make=with_layer(lambda x: keras.ops.exp(x + 20)))
-    assert (result.findings[0].check, result.findings[0].status, steps) == ("finite_loss", "fail", [0])
+    assert (result.failure.check, steps) == ("finite_loss", [0])
     assert not (tmp_path / "checkpoint.npz").exists()
 
 
 @pytest.mark.filterwarnings("ignore:The loss scale collapsed")
 def test_a_finite_loss_whose_gradients_never_are_is_a_failure(tmp_path):
     _, result, _ = train(tmp_path, SOURCES["arrays"], make=with_layer(lambda x: keras.ops.sqrt(x - x)))
-    assert (result.findings[0].check, result.findings[0].status) == ("skipped_steps", "fail")
+    assert result.failure.check == "skipped_steps"
 
 
 @pytest.mark.parametrize(
@@ -269,7 +281,7 @@ def test_a_callback_that_monitors_what_is_not_logged_is_an_error(tmp_path):
 
 def test_a_checkpoint_of_another_model_or_a_damaged_one_is_refused(tmp_path):
     train(tmp_path, SOURCES["arrays"], stop_at=2)
-    with pytest.raises(ModelError, match="differs from the checkpoint's"):
+    with pytest.raises(CannotResumeError, match="differs from the checkpoint's"):
         train(tmp_path, SOURCES["arrays"], resume=True, make=with_layer(lambda x: x))
     (path := tmp_path / "checkpoint.npz").write_bytes(path.read_bytes()[:200])
     with pytest.raises(MpexpError, match="cannot be read"):

@@ -2,4 +2,3 @@
 history:
   _target_: keras.callbacks.CSVLogger
   filename: ${hydra:runtime.output_dir}/history.csv
-  append: true # so that a resumed run keeps its earlier rows

@@ -21,7 +21,7 @@ from mpexp.app.tasks.training.verdict import Verdict
 from mpexp.auditing.trained import TrainedScan
 from mpexp.data.dataset import Dataset
 from mpexp.errors import CannotResumeError, DataError
-from mpexp.report import Report
+from mpexp.report import Finding, Report
 from mpexp.reports import messages
 from mpexp.tracking import history
 from mpexp.training import fitting, saving
@@ -31,6 +31,8 @@ from mpexp.training.checkpoints import CHECKPOINT_FILE, EARLIER_FILE, Checkpoint
 from mpexp.training.fitting import Fitted, Fitting
 from mpexp.training.resuming import Resumption
 from mpexp.training.training_state import TrainingState
+
+FINITE = Finding("finite_loss", "pass", "Every loss and every weight is finite.")
 
 
 class Attempt:
@@ -175,7 +177,7 @@ class Attempt:
             backend=self._config.backend,
             execution=fitted.execution,
             metrics={"candidate": fitted.metrics},
-            findings=(fitted.failure,) if fitted.failure else (),
+            findings=(fitted.failure or FINITE,),
         )
 
     def _judge(self, model: keras.Model, state: TrainingState, fitted: Fitted) -> Verdict:

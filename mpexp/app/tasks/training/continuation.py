@@ -61,7 +61,7 @@ class Continuation:
 
     def outdated(self) -> list[str]:
         """The folder's files that are of steps after the checkpoint, or of an end that is no longer one."""
-        folder, own = self.file.parent, self.checkpoint.callbacks[0]["_incident_name"]
+        folder, own = self.file.parent, self.checkpoint.callbacks[0].get("_incident_name")
         names = [name for name in RESULTS if (folder / name).exists()]
         names += [f"{INCIDENTS}/{path.name}" for path in (folder / INCIDENTS).glob("step-*") if path.name != own]
         if self.file.name != CHECKPOINT_FILE:

@@ -56,7 +56,9 @@ class Record:
     def read(folder: Path) -> "Record | None":
         """None if the folder has none that can be read."""
         try:
-            content = json.loads((folder / RECORD_FILE).read_bytes())
+            content = {"culprits": [], "repair": None, "incident": None} | json.loads(
+                (folder / RECORD_FILE).read_bytes()
+            )
             return Record(
                 report=read_report(content | {"metrics": {"candidate": content["metrics"]}}),
                 epochs=content["epochs"],
