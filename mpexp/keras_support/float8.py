@@ -18,7 +18,7 @@ Value = TypeVar("Value")
 
 
 def is_float8(layer: keras.Layer) -> bool:
-    return layer.dtype_policy.name.startswith("float8_from_") and isinstance(layer, _KINDS)
+    return isinstance(layer, _KINDS) and layer.quantization_mode == "float8"
 
 
 def takes_float8(layer: keras.Layer) -> bool:
@@ -45,6 +45,7 @@ def without_scales(by_path: Mapping[str, Value]) -> dict[str, Value]:
 
 def dequantize(layer: keras.Layer) -> None:
     """Float8 leaves the kernel as it is, so nothing is lost."""
+    internals.resolve_policy_map(layer)
     internals.forget_quantization(layer, [getattr(layer, name) for name in SCALE_NAMES])
     layer.dtype_policy = layer.dtype_policy.name.removeprefix("float8_from_")
 

@@ -167,9 +167,10 @@ class TrackedRun:
     def _send_metrics(self) -> None:
         from mlflow.entities import Metric
 
-        if self._stored_steps:
-            self._metrics = [one for one in self._metrics if one.step > self._stored_steps.get(one.key, -math.inf)]
-        self._latest.update({point.key: point for point in self._metrics})
+        stored = self._stored_steps
+        self._latest.update({one.key: one for one in self._metrics if one.step >= stored.get(one.key, -math.inf)})
+        if stored:
+            self._metrics = [one for one in self._metrics if one.step > stored.get(one.key, -math.inf)]
         if self.id and self._metrics and (file := address.sqlite_file(self._store.uri)):
             self._metrics = insert_history(file, self.id, self._metrics)
         while self.id and self._metrics:

@@ -1,8 +1,10 @@
 """A training ends with a scan of its weights, which finds the overflows that its steps did not show."""
 
+import keras
 import pytest
 
 from tests.app.runs.folders import NET, RESUMED, TRAIN, training
+from tests.app.runs.net import data
 
 RECURRENT = ["+model.args.fronts=[cell]", "+dataset.args.scale=300", "+dataset.args.validation_scale=300"]
 
@@ -21,7 +23,8 @@ def test_an_overflow_in_the_validation_rows_fails_and_is_repaired_without_traini
     assert ("Only validation rows" in scan_of(before)["message"], "confirmed by a scan" in failed.out) == (True, True)
     repaired, after = command(*overflowing, "policy.keep_float32=[norm]"), training(project)
     assert (repaired.status, "Epoch" in repaired.out, scan_of(after)["status"]) == (0, False, "pass"), repaired
-    assert after["metrics"]["val_loss"] < before["metrics"]["val_loss"]
+    loss, _ = keras.saving.load_model("run/model.keras").evaluate(*data(validation_scale=300)["validation"], verbose=0)
+    assert after["metrics"]["val_loss"] == pytest.approx(loss, rel=1e-3) != before["metrics"]["val_loss"]
 
 
 def test_an_overflow_in_the_training_rows_is_not_mended_by_a_pin_at_the_end(command, project):

@@ -73,7 +73,7 @@ def test_a_failure_that_no_checkpoint_precedes_starts_again(command, project):
     [("mixed_float16", "float32"), ("float16", "mixed_float16"), ("float8", "mixed_bfloat16")],
 )
 def test_a_training_goes_on_under_a_wider_policy_but_not_back(command, project, before, after):
-    adam = ["model.source=net.py:bare", "model.loss=mse", "dataset.source=net.py:split", "+optimizer.epsilon=1e-3"]
+    adam = ["model.source=net.py:bare", "model.loss=mse", "dataset.source=net.py:split", "optimizer.epsilon=1e-3"]
     going_on = [*UNSCANNED, *adam, *RESUMED]
     assert command(*going_on, f"policy={before}").status == 0
     ended = command(*going_on, f"policy={after}")
