@@ -8,6 +8,7 @@ import inspect
 import itertools
 import sys
 from collections.abc import Callable, Container, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import ModuleType
 from typing import Any
@@ -249,7 +250,26 @@ class DirectFeed(DataAdapter):
 
 
 class PackedBatches(PyDatasetAdapter):
-    """Hands the step a lone `x` as `fit` does for arrays: itself, and not `(x,)`."""
+    """Hands the step a lone `x` as `fit` does for arrays: itself, and not `(x,)`.
+
+    With `direct`, TensorFlow gets the batches without `tf.data`, which takes a millisecond for each that Python makes.
+    """
+
+    def __init__(self, batches: keras.utils.PyDataset, class_weight: Any, direct: bool) -> None:
+        super().__init__(batches, class_weight)
+        self._direct = direct
+
+    def get_tf_dataset(self) -> Any:
+        return self if self._direct else super().get_tf_dataset()
+
+    def __iter__(self) -> Iterator[Any]:
+        """Each batch is read while the step before it runs."""
+        with ThreadPoolExecutor(1) as reader:
+            batches = self._get_iterator()
+            ahead = reader.submit(next, batches, None)
+            while (batch := ahead.result()) is not None:
+                ahead = reader.submit(next, batches, None)
+                yield keras.tree.map_structure(keras.ops.convert_to_tensor, batch, none_is_leaf=False)
 
     def _standardize_batch(self, batch: tuple) -> Any:
         return keras.utils.pack_x_y_sample_weight(*super()._standardize_batch(batch))

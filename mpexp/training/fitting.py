@@ -141,7 +141,8 @@ class Fitting:
         if held_out and not is_stream(held_out.data) and is_stream(train.data):
             arguments["validation_batch_size"] = self._training.batch_size
         if isinstance(train.data, IndexedBatches) and not has_own_fit:
-            arguments["x"] = internals.PackedBatches(train.data, arguments.pop("class_weight"))
+            direct = not internals.has_strategy(model)
+            arguments["x"] = internals.PackedBatches(train.data, arguments.pop("class_weight"), direct)
         with ExitStack() as ending:
             if resumption:
                 resumer = Resumer(resumption, state, checkpointer, options, (train, held_out))

@@ -1,5 +1,8 @@
 """Tells whether a model that was loaded from a file is the one that was saved."""
 
+import re
+import textwrap
+
 import keras
 import numpy as np
 
@@ -36,9 +39,9 @@ class Original:
         outputs = self._predict(loaded) if self._outputs else []
         layers, twins = layer_paths(self._model), layer_paths(loaded).values()
         for (where, layer), twin in zip(layers.items(), twins, strict=False):
-            if type(layer) is type(twin) and precision_of(layer) != precision_of(twin):
-                return f"It would give {where} another dtype: Keras stores none for a layer that another creates."
-        if [one.shape for one in self._model.weights] != [one.shape for one in loaded.weights]:
+            if type(layer) is type(twin) and not _is_container(layer) and precision_of(layer) != precision_of(twin):
+                return f"It would give {where} another dtype, {twin.dtype_policy.name} for {layer.dtype_policy.name}."
+        if _shapes_of(self._model) != _shapes_of(loaded):
             return "It would have other weights. A get_config may leave out an argument."
         if not self._are_the_same(outputs):
             return "It would predict otherwise. A get_config may leave out an argument."
@@ -76,6 +79,16 @@ def precision_of(layer: keras.Layer) -> tuple[str, str, str | None]:
     return layer.compute_dtype, layer.variable_dtype, layer.quantization_mode
 
 
+def _is_container(layer: keras.Layer) -> bool:
+    """Keras's own, such as Sequential, store no dtype if they only pass values on."""
+    return type(layer).__module__.startswith("keras.") and bool(internals.sublayers(layer))
+
+
+def _shapes_of(model: keras.Model) -> list[tuple[int, ...]]:
+    """Sorted, because a float8 layer that is loaded may create its scales before its kernel."""
+    return sorted(tuple(weight.shape) for weight in model.weights)
+
+
 def _distances(one: np.ndarray, other: np.ndarray) -> np.ndarray:
     """Equal values have none, also if they are NaN, infinite or text."""
     if one.dtype.kind in "OSU":
@@ -96,4 +109,5 @@ def _sizes(output: np.ndarray) -> np.ndarray | float:
 
 def gist(error: BaseException) -> str:
     """Keras ends a failed load with the cause, after the whole configuration."""
-    return " ".join(str(error).rpartition("Exception encountered:")[2].split())[:300]
+    cause = re.split(r"(?:Exception|Error) encountered(?: during deserialization)?:", str(error))[-1]
+    return textwrap.shorten(cause.partition("Example:")[0], 300, placeholder=" ...")

@@ -80,7 +80,7 @@ def test_a_run_that_is_not_finite_exits_3_and_leaves_no_model_to_mistake_for_its
 @pytest.mark.parametrize(
     ("layer", "warning", "file"),
     [
-        ("Block()", "would give block/inner another dtype", "model.weights.h5"),
+        ("Block()", "give block/inner another dtype", "model.weights.h5"),
         ("Block(np.random.default_rng(0))", "Keras cannot describe it", "model.weights.h5"),
         ("keras.layers.Lambda(lambda x: 2 * x)", "needs safe_mode=False", "model.keras"),
     ],

@@ -54,7 +54,9 @@ def run_single(composer: Composer, composed: DictConfig) -> int:
         raise
     if outcome.report.verdict != "error":
         page = "training.html" if config.task == "train" else "report.html"
-        messages.say_where(folder, Path(outcome.model).name if outcome.model else page, store.how_to_view())
+        if outcome.model and outcome.report.passed:
+            page = Path(outcome.model).name
+        messages.say_where(folder, page, store.how_to_view())
     return EXIT_STATUS[outcome.report.verdict]
 
 

@@ -57,7 +57,7 @@ def _publish(job: Job, outcome: Outcome) -> Outcome:
         job.save(PAGE_FILE, training_html(outcome.name, report, job.training["drawn"]))
     # Last of the results, so that a folder that has it has the others.
     job.save(RECORD_FILE, record.to_dict())
-    for name in filter(None, (record.model, record.last_good)):
+    for name in filter(None, {record.model, record.last_good}):
         job.run.attach(job.folder / name)
     return outcome
 
@@ -68,10 +68,9 @@ def _print(job: Job, record: Record) -> None:
     if record.last_good:
         messages.say(f"The last good weights are in {folder}/{record.last_good}.")
     if report.repair and report.repair.override:
-        aim = "To go on from there" if record.last_good else "To train again"
         place = shlex.quote(f"hydra.run.dir={folder}")
         repair = wording.for_a_shell(report.repair.override)
-        messages.say(f"{aim}, rerun the command with: {repair} {place} resume=true")
+        messages.say(f"To go on with the repair, rerun the command with: {repair} {place} resume=true")
 
 
 TASK = Task(_start, _train, _publish, summarise_sweep)

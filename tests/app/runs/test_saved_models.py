@@ -21,8 +21,11 @@ def test_a_config_that_drops_an_argument_gives_the_weights_and_how_to_load_them(
     assert loss == pytest.approx(training(project)["metrics"]["val_loss"], rel=1e-3)
 
 
-@pytest.mark.parametrize(("fronts", "file"), [("sampling", "model.keras"), ("sampling,forgetful", "model.weights.h5")])
-def test_a_model_that_samples_is_compared_on_the_same_draws(command, project, fronts, file):
+@pytest.mark.parametrize(
+    ("fronts", "file"),
+    [("nested", "model.keras"), ("sampling", "model.keras"), ("sampling,forgetful", "model.weights.h5")],
+)
+def test_neither_nested_models_nor_random_draws_pass_for_a_difference(command, project, fronts, file):
     assert command(*UNSCANNED, f"+model.args.fronts=[{fronts}]", "hydra.run.dir=run").status == 0
     assert training(project)["model"] == file
 

@@ -62,10 +62,13 @@ class Attempt:
         judged = self._judge(model, state, fitted)
         if judged.report.passed and file is None:
             raise job.files.refused.pop(f"the {MODEL} file")
-        last_good = None if judged.report.passed else self._save_last_good(model, judged, state)
-        self._record(judged, file, last_good)
         if judged.report.passed:
             (job.folder / EARLIER_FILE).unlink(missing_ok=True)
+            self._record(judged, file, None)
+        elif judged.good_steps == state.watcher.steps:
+            self._record(judged, file, file or self._save_last_good(model, saving.weights_of(model)))
+        else:
+            self._record(judged, file, self._save_last_good(model, self._weights_before_the_harm(judged)))
         return judged.report
 
     def _checked_data(self, dataset: Dataset) -> dict[str, str]:
@@ -202,24 +205,22 @@ class Attempt:
             messages.warn(caution)
         return file
 
-    def _save_last_good(self, model: keras.Model, judged: Verdict, state: TrainingState) -> Path | None:
-        """The weights before the step that did harm, or else those of the last checkpoint before it."""
-        if judged.good_steps == 0:
-            return None
-        candidates: list[dict[str, Any]] = [judged.incident.variables] if judged.incident else []
-        if judged.good_steps == state.watcher.steps and not judged.incident:
-            candidates = [saving.weights_of(model)]
-        values = next(filter(_is_finite, candidates), None) or self._checkpointed_weights(judged.good_steps)
-        if values is None:
+    def _save_last_good(self, model: keras.Model, weights: dict[str, Any] | None) -> Path | None:
+        if weights is None:
             return None
         with fitting.isolated(self._job.device):
-            saving.set_weights(model, values)
+            saving.set_weights(model, weights)
             return self._save(model, LAST_GOOD, with_optimizer=False)
 
-    def _checkpointed_weights(self, most_steps: int) -> dict[str, Any] | None:
+    def _weights_before_the_harm(self, judged: Verdict) -> dict[str, Any] | None:
+        """Those that the incident started from, or else those of the last checkpoint before it."""
+        if judged.good_steps == 0:
+            return None
+        if judged.incident and _is_finite(judged.incident.variables):
+            return judged.incident.variables
         for file in (self._job.folder / name for name in (CHECKPOINT_FILE, EARLIER_FILE)):
             checkpoint = Checkpoint.load(file) if file.exists() else None
-            if checkpoint and checkpoint.finite and checkpoint.steps <= most_steps:
+            if checkpoint and checkpoint.finite and checkpoint.steps <= judged.good_steps:
                 return checkpoint.variables
         return None
 
