@@ -1,7 +1,8 @@
-"""`task=train` beside a plain `fit` with the same monitor, and its memory on ten times the rows.
+"""`task=train` beside a plain `fit` with the same monitor, its memory on ten times the rows, and the cost of resuming.
 
     python scripts/benchmark_train.py time [--epochs 10] [--repeats 4]
     python scripts/benchmark_train.py memory [--rows 10000]
+    python scripts/benchmark_train.py resume [--steps 100000]
 
 Each side is a whole process, started in a folder whose MLflow store exists. Choose `--epochs` for a fit of a minute.
 The plain side is this file run with `plain`. It neither logs nor saves. Exits 1 if a limit is missed,
@@ -10,6 +11,7 @@ which for time a noisy machine can cause: read the range too.
 
 import argparse
 import os
+import signal
 import statistics
 import subprocess
 import sys
@@ -19,7 +21,8 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve()
 POLICY, BATCH, SIDE = "mixed_bfloat16", 32, 28
-MOST_TIME, MOST_MEMORY = 1.1, 1.1
+EPOCH = 1000
+MOST_TIME, MOST_MEMORY, MOST_RESUMING = 1.1, 1.1, 1.5
 
 
 def build():
@@ -53,6 +56,45 @@ def data(rows=4096):
     return {"train": Images(rows // BATCH, 0), "validation": Images(16, 1)}
 
 
+def small():
+    import keras
+
+    head = keras.layers.Dense(3, "softmax", dtype="float32")
+    model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(16, "relu"), head])
+    model.compile("adam", "sparse_categorical_crossentropy")
+    return model
+
+
+def arrays():
+    import numpy as np
+
+    x = np.random.default_rng(0).normal(size=(EPOCH * BATCH, 8))
+    return x, x[:, :3].argmax(axis=1)
+
+
+def stopper():
+    """Sends SIGTERM in the middle of the last epoch, once."""
+    import keras
+
+    class Stopper(keras.callbacks.Callback):
+        def on_epoch_begin(self, epoch, logs=None):
+            self.is_last = epoch == self.params["epochs"] - 1
+
+        def on_train_batch_end(self, batch, logs=None):
+            if self.is_last and batch == EPOCH // 2 - 1:
+                signal.raise_signal(signal.SIGTERM)
+
+    return Stopper()
+
+
+def time_resuming(folder, steps):
+    """Returns the seconds up to the stop, and from there to the end."""
+    sources = [f"model.source={HERE}:small", f"dataset.source={HERE}:arrays"]
+    stop = "+callbacks.stop._target_=benchmark_train.stopper"
+    overrides = [*sources, stop, f"train.epochs={steps // EPOCH}", f"hydra.run.dir=run-{steps}", "resume=true"]
+    return train(folder, *overrides, expected=128 + signal.SIGTERM)[0], train(folder, *overrides)[0]
+
+
 def plain(epochs):
     import keras
 
@@ -66,35 +108,41 @@ def plain(epochs):
     print(f"  its fit alone: {time.perf_counter() - start:.1f} s", file=sys.stderr)
 
 
-def measure(folder, *command, quiet=True):
+def measure(folder, *command, quiet=True, expected=0):
     """Seconds on the clock, and the peak of resident memory in MiB."""
-    environment = {**os.environ, "PYTHONPATH": str(HERE.parents[1]), "TF_CPP_MIN_LOG_LEVEL": "3"}
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, HERE.parents[:2])), "TF_CPP_MIN_LOG_LEVEL": "3"}
     environment.pop("MLFLOW_TRACKING_URI", None)
     start, hidden = time.perf_counter(), subprocess.DEVNULL
     options = {"cwd": folder, "env": environment, "stdout": hidden, "stderr": hidden if quiet else None}
     with subprocess.Popen([sys.executable, *command], **options) as process:
         _, status, usage = os.wait4(process.pid, 0)
-    if status:
+    if os.waitstatus_to_exitcode(status) != expected:
         sys.exit(f"{' '.join(command)} failed. Run it alone to see why.")
     return time.perf_counter() - start, usage.ru_maxrss / 1024
 
 
-def train(folder, *overrides):
+def train(folder, *overrides, expected=0):
     sources = ["model=custom", f"model.source={HERE}:build", f"dataset.source={HERE}:data"]
-    return measure(folder, "-m", "mpexp", "task=train", f"policy={POLICY}", *sources, *overrides)
+    return measure(folder, "-m", "mpexp", "task=train", f"policy={POLICY}", *sources, *overrides, expected=expected)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=["time", "memory", "plain"])
+    parser.add_argument("what", choices=["time", "memory", "resume", "plain"])
     parser.add_argument("--epochs", type=int, default=10)
     parser.add_argument("--repeats", type=int, default=4)
     parser.add_argument("--rows", type=int, default=10_000)
+    parser.add_argument("--steps", type=int, default=100_000)
     arguments = parser.parse_args()
     if arguments.what == "plain":
         return plain(arguments.epochs)
     with tempfile.TemporaryDirectory() as folder:
         train(folder, "train.epochs=1", "+dataset.args.rows=32")
+        if arguments.what == "resume":
+            times = {steps: time_resuming(folder, steps) for steps in (EPOCH, arguments.steps)}
+            for steps, (before, after) in times.items():
+                print(f"{before:.1f} s to step {steps - EPOCH // 2:,}, and {after:.1f} s to resume and end")
+            return times[arguments.steps][1] > MOST_RESUMING * times[EPOCH][1]
         if arguments.what == "memory":
             sizes = arguments.rows, 10 * arguments.rows
             peaks = [train(folder, "train.epochs=1", f"+dataset.args.rows={rows}")[1] for rows in sizes]

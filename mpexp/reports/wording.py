@@ -234,7 +234,7 @@ def summary_next_step(summary: Summary) -> str:
 
 def summary_method(summary: Summary) -> str:
     if summary.task == "train":
-        return "A training passes if it stays finite and its weights predict soundly. Only an audit also trains in float32."
+        return "A training passes if it stays finite and predicts soundly. Only an audit also trains in float32."
     if summary.task == "scan":
         return "A scan compares predictions at the given weights. Training was not examined."
     return (
