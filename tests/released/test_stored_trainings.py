@@ -8,10 +8,14 @@
 | stopped | STOPPED, which got SIGTERM in the last step of its second epoch |
 | failed | SPIKED +model.args.front=share, which has a NaN at step 9 |
 | overflowed | SPIKED +model.args.front=norm, which overflows silently at step 9 |
+
+`training-2/` holds version 2 of the checkpoint of `stopped`, and the result of `failed` once it was repaired.
 """
 
 import json
+import shutil
 import sys
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -33,6 +37,7 @@ TRAININGS = ["-m", "task=train", *OWN, "+model.args.note=${oc.env:NOTE}", "hydra
 STOPPED = ["task=train", *OWN, "train.shuffle=false", "callbacks=early_stopping", "+callbacks.stop._target_=net.Stop"]
 STOPPED += ["+callbacks.csv._target_=keras.callbacks.CSVLogger", "+callbacks.csv.filename=stopped/log.csv"]
 SPIKED = ["task=train", *OWN, "dataset.source=net.py:spiked"]
+VERSION_2 = Path(__file__).with_name("training-2")
 
 pytestmark = tensorflow_only
 
@@ -63,7 +68,18 @@ def test_everything_opens_whole(stored):
     assert [Incident.load(folder).step for folder in stored.folder.glob("*/incidents/*")] == [9, 9]
 
 
-def test_the_stopped_training_ends_as_an_unbroken_one(command, stored):
+def test_a_result_with_changes_opens_whole(tmp_path):
+    shutil.copy(VERSION_2 / "training.json", tmp_path)
+    read = json.loads(json.dumps(Record.read(tmp_path).to_dict()))
+    assert holds(read, result_in(VERSION_2))
+    assert read["changes"][0]["key"] == "policy.keep_float32"
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_stopped_training_ends_as_an_unbroken_one(command, stored, version):
+    if version == 2:
+        shutil.copy(VERSION_2 / "checkpoint.npz", stored.folder / "stopped")
+        (stored.folder / "stopped/log.csv").unlink()
     resumed = command(*STOPPED, "hydra.run.dir=stopped", "resume=true")
     assert (resumed.status, "after batch 4 of epoch 2" in resumed.out) == (0, True), resumed
     rows = (stored.folder / "stopped/log.csv").read_text().splitlines()

@@ -63,8 +63,9 @@ def interruptible() -> Iterator[dict[int, Any]]:
     if threading.current_thread() is not threading.main_thread():
         yield {}
         return
-    heeded = [number for number in WARNING_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
-    before: dict[int, Any] = {one: signal.signal(one, _interrupt) for one in (signal.SIGINT, signal.SIGTERM, *heeded)}
+    of_submitit = getattr(signal, f"SIG{os.environ.get('SUBMITIT_PREEMPT_SIGNAL')}", signal.SIGUSR2)
+    heeded = {number for number in (*WARNING_SIGNALS, of_submitit) if signal.getsignal(number) != signal.SIG_IGN}
+    before: dict[int, Any] = {one: signal.signal(one, _interrupt) for one in {signal.SIGINT, signal.SIGTERM, *heeded}}
     try:
         yield before
     finally:

@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from mpexp.errors import MpexpError
 from mpexp.reports import messages, wording
 
-LOCK_FILE = ".lock"
+LOCK_FILE = ".mpexp.lock"
 EARLIER_FOLDERS = "previous-*"
 FIELD = re.compile(r"\{[^}]*\}")
 """A part of a file name that a callback fills in, such as `{epoch}`."""

@@ -51,4 +51,6 @@ def _hydra_settings(hydra: DictConfig) -> dict[str, Any]:
     settings["overrides"] = {kind: list(map(override_without_secrets, words)) for kind, words in typed.items()}
     if settings["overrides"] != typed:
         settings["job"]["override_dirname"] = REDACTED  # It joins the overrides as they were typed.
+    for name in settings["job"]["env_copy"]:  # Hydra has put their values here.
+        settings["job"]["env_set"][name] = f"${{oc.env:{name}}}"
     return settings

@@ -7,7 +7,8 @@ import keras
 import pytest
 
 from tests.app.project import finish, roles, wait_until
-from tests.app.runs.folders import AUDIT, CSV, NET, RESUMED, STOP, UNSCANNED, contents, stored, training
+from tests.app.runs.folders import AUDIT, CSV, NET, RESUMED, STOP, TRAIN, UNSCANNED, contents, stored, training
+from tests.app.runs.net import build
 
 WAITING = [*UNSCANNED, f"+callbacks.wait._target_={NET}.Wait"]
 
@@ -36,8 +37,16 @@ def test_a_rerun_sets_every_earlier_file_aside(command, project, task):
     before = contents(project.folder / "run")
     assert command(*task, "hydra.run.dir=run", "seed=1").status == 0
     assert contents(project.folder / "run/previous-1") == {
-        name: content for name, content in before.items() if name not in (".lock", "backend.log")
+        name: content for name, content in before.items() if name not in (".mpexp.lock", "backend.log")
     }
+
+
+def test_a_model_is_trained_on_in_the_folder_where_it_lies(command, project):
+    (project.folder / "run").mkdir()
+    build(width=5).save(project.folder / "run/model.keras")
+    result = command(*TRAIN, "model.source=run/model.keras", "hydra.run.dir=run")
+    assert (result.status, "Warning" in result.err) == (0, False), result
+    assert len(list(project.folder.glob("run/**/model.keras"))) == 2
 
 
 def test_more_epochs_keep_the_earlier_result_on_disk_and_in_the_run(command, project):

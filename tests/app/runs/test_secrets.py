@@ -36,7 +36,8 @@ def files_with(text, folder):
 )
 def test_a_secret_is_in_no_file_and_not_in_the_store(command, project, monkeypatch, given, stored):
     monkeypatch.setenv("HUB_TOKEN", SECRET)
-    assert command("-m", *UNSCANNED, given, "seed=0,1").status == 0
+    monkeypatch.setenv("PRIVATE", SECRET)
+    assert command("-m", *UNSCANNED, given, "seed=0,1", "hydra.job.env_copy=[HUB_TOKEN,PRIVATE]").status == 0
     monkeypatch.setenv("REFUSE_TOKEN", "1")
     refused = command(*AUDIT, given)
     assert (refused.status, f"The hub refused {stored}" in refused.err) == (1, True), refused

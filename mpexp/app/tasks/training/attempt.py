@@ -185,9 +185,9 @@ class Attempt:
 
     def _judge(self, model: keras.Model, state: TrainingState, fitted: Fitted) -> Verdict:
         job, build = self._job, self._parts.model
-        judged = verdict.with_diagnosis(job, Verdict(self._report(fitted), fitted.good_steps), state.monitor, build)
-        is_unexplained = judged.incident is None and fitted.has_sound_weights
-        if is_unexplained and self._config.monitor.scan and self._policy.name != "float32":
+        judged = Verdict(self._report(fitted), fitted.good_steps, fitted.has_sound_weights)
+        judged = verdict.with_diagnosis(job, judged, state.monitor, build)
+        if judged.has_sound_weights and self._config.monitor.scan and self._policy.name != "float32":
             scan = TrainedScan(build, model, self._policy, self._fitting, self._config.training(), job.device)
             judged = verdict.with_scan(job, judged, scan)
         return verdict.with_advice(judged)

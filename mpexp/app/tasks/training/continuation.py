@@ -10,7 +10,7 @@ from mpexp.app.config.fingerprint import files_digest
 from mpexp.app.config.request import Request
 from mpexp.app.tasks.job import SETUP_FILES
 from mpexp.app.tasks.training import changes
-from mpexp.app.tasks.training.record import INCIDENTS, RESULTS, Record
+from mpexp.app.tasks.training.record import INCIDENTS, MODEL_FILES, RESULTS, Record
 from mpexp.errors import CannotResumeError
 from mpexp.parts.digests import HIDDEN, differing_keys
 from mpexp.training.checkpoints import CHECKPOINT_FILE, EARLIER_FILE, Checkpoint
@@ -88,7 +88,7 @@ def holds_a_training(folder: Path) -> bool:
     """Whether there is one that a command must not disturb unless it runs."""
     record = Record.read(folder)
     has_verdict = record is not None and not record.report.error
-    return has_verdict or any((folder / name).exists() for name in (CHECKPOINT_FILE, EARLIER_FILE))
+    return has_verdict or any((folder / name).exists() for name in (CHECKPOINT_FILE, EARLIER_FILE, *MODEL_FILES))
 
 
 def find_start(request: Request, sweep_id: str | None, folder: Path) -> Beginning | Continuation:

@@ -23,6 +23,8 @@ class Verdict:
     report: Report
     good_steps: int
     """How many steps are not known to have done harm."""
+    has_sound_weights: bool
+    """Whether nothing speaks against the weights that the training ended with."""
     incident: Incident | None = None
     """The step at which a failed training went wrong."""
     incident_folder: Path | None = None
@@ -41,20 +43,19 @@ def with_diagnosis(job: Job, verdict: Verdict, monitor: PrecisionMonitor, build:
         incident = incident or Incident.load(Path(str(folder)))
         diagnosis = diagnose_incident(build, incident, job.device, True, job)
     except Exception as error:
-        diagnosis = replace(report, verdict="error", error=f"The diagnosis did not run: {error}")
-    if is_suspect and not diagnosis.error and set(failed_checks(diagnosis.findings)) <= {INCIDENT}:
-        return verdict
-    folder = folder or _saved(job, incident, monitor)
-    if folder and diagnosis.error and diagnosis.error.startswith("The diagnosis did not run"):
-        again = f"To try again, rerun the command with task=diagnose {shlex.quote(f'incident={folder}')}."
-        diagnosis = replace(diagnosis, error=f"{diagnosis.error} {again}")
+        folder = folder or _saved(job, incident, monitor)
+        diagnosis = _undiagnosed(report, error, folder)
+    else:
+        if is_suspect and not diagnosis.error and set(failed_checks(diagnosis.findings)) <= {INCIDENT}:
+            return verdict
+        folder = folder or _saved(job, incident, monitor)
     _save_evidence(job, "diagnose", diagnosis)
     told = Finding(INCIDENT, "fail", diagnosis.error) if diagnosis.error else diagnosis.findings[0]
-    if report.passed and "layer_error" not in failed_checks(diagnosis.findings):
+    if verdict.has_sound_weights and "layer_error" not in failed_checks(diagnosis.findings):
         warned = replace(report, findings=(*report.findings, replace(told, status="warn")))
         return replace(verdict, report=warned, incident_folder=folder)
     good_steps = min(verdict.good_steps, incident.step) if incident else verdict.good_steps
-    return Verdict(_failed(report, told, diagnosis), good_steps, incident, folder)
+    return Verdict(_failed(report, told, diagnosis), good_steps, False, incident, folder)
 
 
 def with_scan(job: Job, verdict: Verdict, scan: TrainedScan) -> Verdict:
@@ -89,6 +90,13 @@ def with_advice(verdict: Verdict) -> Verdict:
     first, *others = report.findings
     findings = replace(first, message=f"{first.message} {AUDIT_IT}"), *others
     return replace(verdict, report=replace(report, findings=findings))
+
+
+def _undiagnosed(report: Report, error: Exception, folder: Path | None) -> Report:
+    again = (
+        f" To try again, rerun the command with task=diagnose {shlex.quote(f'incident={folder}')}." if folder else ""
+    )
+    return replace(report, verdict="error", error=f"The diagnosis did not run: {error}{again}")
 
 
 def _unscanned(verdict: Verdict, reason: str) -> Verdict:
