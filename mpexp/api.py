@@ -18,7 +18,7 @@ from mpexp.keras_support.building import Builder, require_builder
 from mpexp.report import Report
 from mpexp.reports.messages import ProgressBar
 from mpexp.settings import Policy, Training, chosen_execution
-from mpexp.training.paired import PairedTrainer
+from mpexp.subject.keras_subject import KerasSubject
 from mpexp.watching.incident import Incident
 
 
@@ -67,7 +67,7 @@ def audit(
 
     training = Training(seed, epochs, batch_size, chosen_execution("execution", execution))
     dataset = Dataset(data, validation_data, None, None, None, steps_per_epoch, validation_steps, class_weight)
-    trainer = PairedTrainer(compiled, dataset, training, select_device(device))
+    trainer = KerasSubject(compiled, dataset, training, select_device(device))
     with ProgressBar(f"audit of {policy}", animate=progress, log_stages=False) as bar:
         return run_audit(trainer, precision, selected, repair, bar, memory=memory)
 
@@ -97,7 +97,7 @@ def scan(
     selected = select(checks)
     precision = Policy(policy, "auto", keep_float32, keep_bfloat16)  # type: ignore[arg-type]
     training = Training(seed, 1, batch_size, chosen_execution("execution", execution))
-    trainer = PairedTrainer(build, Dataset(data, steps_per_epoch=steps), training, select_device(device), trains=False)
+    trainer = KerasSubject(build, Dataset(data, steps_per_epoch=steps), training, select_device(device), trains=False)
     with ProgressBar(f"scan of {policy}", animate=progress, log_stages=False) as bar:
         return run_audit(trainer, precision, selected, repair, bar)
 

@@ -52,6 +52,15 @@ def raise_if_out_of_memory(error: BaseException, what: str = AUDIT_MEMORY) -> No
         cause = cause.__cause__ or cause.__context__
 
 
+def summarise(error: BaseException) -> str:
+    """Gives the error's type and the lines that matter, without the graph dump that TensorFlow appends."""
+    text = str(getattr(error, "message", error)).rpartition("Error encountered:")[2]
+    lines = [line.strip() for line in text.splitlines()]
+    noise = ("File ", "Graph execution", "Detected at", "in user")
+    lines = [line for line in lines if line and not line.startswith(noise)]
+    return f"{type(error).__name__}: {' '.join(lines[:2])[:300]}"
+
+
 @contextmanager
 def tolerated() -> Iterator[None]:
     """Passes over any error but running out of memory."""

@@ -6,8 +6,9 @@ from enum import StrEnum
 from numbers import Integral, Real
 
 from mpexp.errors import MpexpError
+from mpexp.numerics.precisions import PRECISIONS, QUANTIZATIONS, Precision
 
-POLICIES = ("float32", "mixed_float16", "mixed_bfloat16", "float16", "bfloat16", "float8")
+POLICIES = tuple(PRECISIONS)
 TASKS = ("audit", "scan", "train", "diagnose", "calibrate", "compare")
 DEVICES = ("auto", "gpu", "cpu")
 BACKENDS = ("tensorflow", "jax", "torch")
@@ -59,7 +60,7 @@ class Policy:
     keep_float32: tuple[str, ...] = ()
     """Layer paths, globs or class names, `input` and `loss`. A pin covers a layer and its sublayers."""
     keep_bfloat16: tuple[str, ...] = ()
-    """Under `float8`, the layers that are not quantized, named in the same way."""
+    """Under a policy that quantizes, the layers that it leaves out, named in the same way."""
 
     def __post_init__(self) -> None:
         require_choice("policy", self.name, POLICIES)
@@ -68,30 +69,36 @@ class Policy:
         if not fixed and scale not in ("auto", "dynamic", "none"):
             raise MpexpError(f"loss_scale={scale!r} is not valid. Give auto, dynamic, none or a positive number.")
         for key in ("keep_float32", "keep_bfloat16"):
-            pins = (given,) if isinstance(given := getattr(self, key), str) else tuple(given)
+            given = getattr(self, key)
+            pins = (given,) if isinstance(given, str) else tuple(given)
             if not all(isinstance(pin, str) for pin in pins):
                 raise MpexpError(f"{key}={list(pins)!r} is not valid. Give layer paths or globs, as text.")
             object.__setattr__(self, key, pins)
-        if self.keep_bfloat16 and self.name != "float8":
-            raise MpexpError(f"keep_bfloat16 belongs to the policy float8, and {self.name} would ignore it.")
+        if self.keep_bfloat16 and not self.precision.quantization:
+            owners = ", ".join(QUANTIZATIONS)
+            raise MpexpError(f"keep_bfloat16 belongs to the policy {owners}, and {self.name} would ignore it.")
+
+    @property
+    def precision(self) -> Precision:
+        return PRECISIONS[self.name]
 
     @property
     def keras_name(self) -> str:
-        """The global policy, over which `float8` quantizes single layers."""
-        return "mixed_bfloat16" if self.name == "float8" else self.name
+        """The global policy, over which single layers may be quantized."""
+        return self.precision.keras_name
 
     @property
     def compute_dtype(self) -> str:
-        """What passes between layers."""
-        return self.keras_name.removeprefix("mixed_")
+        """The dtype of what passes between layers."""
+        return self.precision.compute
 
     @property
     def lowest_dtype(self) -> str:
-        return self.name.removeprefix("mixed_")
+        return self.precision.lowest
 
     @property
     def variable_dtype(self) -> str:
-        return "float32" if self.keras_name.startswith("mixed_") else self.name
+        return self.precision.weights
 
 
 FLOAT32 = Policy("float32")

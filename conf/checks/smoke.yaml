@@ -11,5 +11,7 @@ head_dtype:
   strict: true
 live_kernels:
   strict: true
+finite_forward:
+  strict: true
 loss_ratio:
   strict: true

@@ -3,5 +3,5 @@ step_scaling:
   _target_: mpexp.checks.StepScaling
   # Between two loss scales. A sound step shows exactly 0, or the little that an epsilon beside a norm makes.
   limit: 0.01
-  # After one skipped step: half the change. It must also be more than the loss of half the steps explains.
+  # After one skipped step: half the change. It must also be more than the loss of three quarters of the steps explains.
   skip_limit: 0.5

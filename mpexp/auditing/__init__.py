@@ -1,1 +1,1 @@
-"""The course of one audit: what to gather next, and when to stop."""
+"""The course of one audit, from a subject to a report."""

@@ -12,20 +12,24 @@ from mpexp.auditing.procedure import run_audit
 from mpexp.backend import Device
 from mpexp.backend.gradients import optimizers_of, slots_of
 from mpexp.checks.check import select
-from mpexp.checks.grades import LayerLimits
+from mpexp.checks.stage_words import OF_THE_OUTPUT, describe, roundoffs_of
 from mpexp.data.dataset import Dataset, check_finite
+from mpexp.engine.limits import HARM, StageLimits
+from mpexp.engine.observing import OF_AN_INCIDENT
+from mpexp.engine.progress import Progress, Silent
 from mpexp.errors import DataError, ModelError
 from mpexp.evidence import Evidence, Run, State
 from mpexp.keras_support.building import Builder
 from mpexp.keras_support.float8 import without_scales
 from mpexp.numerics.formats import HALF
+from mpexp.observations import Weights
 from mpexp.report import INCIDENT, Culprit, Finding, Repair, Report
-from mpexp.settings import Execution, Training
+from mpexp.settings import Execution, Policy, Training
+from mpexp.subject.keras_subject import KerasSubject
+from mpexp.subject.runner import UNSEEDED, Habits, Runner
 from mpexp.training.batches import Batch, Epoch, by_name, to_arrays
 from mpexp.training.feed import Feed
-from mpexp.training.paired import PairedTrainer
-from mpexp.training.progress import Observer, Silent
-from mpexp.training.runner import UNSEEDED, Runner, state_of
+from mpexp.training.states import state_of
 from mpexp.watching.incident import Incident
 
 STEPS = 16
@@ -36,7 +40,7 @@ NOT_THE_CAUSE = "so the precision is not the cause"
 SAME_MODEL = "Give the builder that the run used, with the same arguments and optimizer."
 
 
-def diagnose_incident(build: Builder, incident: Incident, device: Device, repair: bool, observer: Observer) -> Report:
+def diagnose_incident(build: Builder, incident: Incident, device: Device, repair: bool, progress: Progress) -> Report:
     """Never a pass: the run did fail."""
     policy, event = incident.policy, f"The run had a {incident.reason} at step {incident.step:,}"
     unexplained = Report("error", policy.name, 0, device.name, keras.backend.backend())
@@ -47,7 +51,9 @@ def diagnose_incident(build: Builder, incident: Incident, device: Device, repair
         for name, array in by_name(batch).items():
             check_finite(name, array)
         trainer = IncidentTrainer(build, incident, batch, device)
-        report = run_audit(trainer, policy, select([*CHECKS, error_with_harm]), repair, observer)
+        report = run_audit(
+            trainer, policy, select([*CHECKS, error_with_harm]), repair, progress, observers=OF_AN_INCIDENT
+        )
     except DataError as error:
         return replace(unexplained, error=f"{event}. Its batch fails in float32 too, {NOT_THE_CAUSE}. {error}")
     if report.evidence is None:
@@ -72,17 +78,18 @@ def diagnose_incident(build: Builder, incident: Incident, device: Device, repair
 
 def error_with_harm(evidence: Evidence) -> list[Finding]:
     """Late in a run float32's gradient is near zero, so weighing an error by it can hide one that the loss shows."""
-    limits, run = LayerLimits(), evidence.candidate
-    own = [
-        one for one in limits.grades(evidence) if one.own and one.aspect == "output" and one.value > limits.fail_limit
-    ]
-    if run is None or not own or limits.failures(evidence):
+    suspects, run = StageLimits().suspects(evidence), evidence.candidate
+    outputs = [one for one in suspects if one.is_own and one.observation.quantity in OF_THE_OUTPUT]
+    large = [one for one in outputs if one.observation.error > one.limit.fail]
+    if run is None or not large or any(one.fails for one in suspects):
         return []
     exact, loss = float(evidence.baseline.losses.mean()), float(run.losses.mean())
     if loss - exact <= evidence.loss_margin * abs(exact):
         return []
-    message = f"{own[0].message} The loss is {loss:.4g}, against {exact:.4g} in float32."
-    return [Finding("layer_error", "fail", message, own[0].value, limits.fail_limit, own[0].replay.where)]
+    message = f"{describe(large[0], evidence)} The loss is {loss:.4g}, against {exact:.4g} in float32."
+    return [
+        Finding("layer_error", "fail", message, roundoffs_of(large[0], evidence), HARM, large[0].observation.place.path)
+    ]
 
 
 class RecordedFeed(Feed):
@@ -103,22 +110,26 @@ class RecordedFeed(Feed):
         return self._epoch
 
 
-class IncidentTrainer(PairedTrainer):
+class IncidentTrainer(KerasSubject):
     """Variables and layers are matched by their order, since Keras numbers unnamed layers anew in each process."""
 
-    start_name = "at the incident"
+    start_name = Weights.INCIDENT
 
     def __init__(self, build: Builder, incident: Incident, batch: Batch, device: Device) -> None:
         mode = Execution(incident.execution)
         training = Training(epochs=STEPS, execution=mode if mode in backend.active().executions else Execution.AUTO)
         feed = RecordedFeed(batch, incident.bare, training)
         super().__init__(build, Dataset(batch), training, device, feed=feed)
-        self._incident, self.masks_in = incident, incident.policy.compute_dtype
-        self._holds_weights = False
+        self._incident, self._holds_weights = incident, False
 
-    def train_baseline(self, observer: Observer) -> Run:
+    def prepare(self, policy: Policy) -> None:
+        """Once the reference has been seen to be float32, both sides get the dropout masks that the run drew."""
+        super().prepare(policy)
+        self.masks_in = policy.compute_dtype
+
+    def train_baseline(self, progress: Progress) -> Run:
         """Many steps on one wild batch may diverge, which the run never did. Then each step starts anew."""
-        run = super().train_baseline(observer)
+        run = super().train_baseline(progress)
         self._holds_weights = not (run.losses <= run.losses[0] + abs(run.losses[0])).all()
         return super().train_baseline(Silent()) if self._holds_weights else run
 
@@ -133,8 +144,8 @@ class IncidentTrainer(PairedTrainer):
     def path_of(self, where: str) -> str:
         return dict(zip(self._incident.layers, self.reference.layers, strict=False)).get(where, where)
 
-    def _runner(self, model: keras.Model, tensor_float32: bool) -> Runner:
-        runner, incident = super()._runner(model, tensor_float32), self._incident
+    def _runner(self, model: keras.Model, arithmetic: backend.Arithmetic, habits: Habits) -> Runner:
+        runner, incident = super()._runner(model, arithmetic, habits), self._incident
         _matched(without_scales(incident.variables), without_scales(runner.variables))
         own, saved = _numbered([*map(slots_of, optimizers_of(model))]), _numbered(incident.optimizers)
         runner.start_from(list(zip(own.values(), _matched(saved, own), strict=True)), incident.loss_scale)

@@ -9,17 +9,18 @@ from mpexp.auditing.procedure import run_audit
 from mpexp.backend import Device
 from mpexp.checks.check import select
 from mpexp.data.dataset import Dataset
+from mpexp.engine.progress import Progress
 from mpexp.errors import tolerated
 from mpexp.evidence import State
 from mpexp.keras_support.building import Builder
 from mpexp.keras_support.paths import layer_paths, recurrent_paths, variable_paths
 from mpexp.report import Report
 from mpexp.settings import Policy, Training
+from mpexp.subject.keras_subject import KerasSubject
+from mpexp.subject.runner import Runner
 from mpexp.training.fitting import Fitting
-from mpexp.training.paired import PairedTrainer
-from mpexp.training.progress import Observer
-from mpexp.training.runner import Runner, state_of
 from mpexp.training.sample import BATCHES
+from mpexp.training.states import state_of
 
 CHECKS = ("layer_error", "predictions", "finite_forward")
 """Those that find a wrong result. The others are about the worth of a policy, which the user has chosen."""
@@ -34,27 +35,25 @@ class TrainedScan:
         self._layers = list(layer_paths(model))
         self._state = state_of(variable_paths(model) | recurrent_paths(model))
 
-    def run(self, observer: Observer) -> Report:
+    def run(self, progress: Progress) -> Report:
         """On both kinds of rows. A failure comes with its repair."""
         validation = self._fitting.validation
-        return self._scan(validation and validation.sample(), True, observer)
+        return self._scan(validation and validation.sample(), True, progress)
 
-    def passes_on_training_rows(self, observer: Observer) -> bool:
+    def passes_on_training_rows(self, progress: Progress) -> bool:
         """Call after a failure."""
         if self._fitting.validation is not None:
             with tolerated():
-                return self._scan(None, False, observer).passed
+                return self._scan(None, False, progress).passed
         return False
 
-    def _scan(self, validation: object, repair: bool, observer: Observer) -> Report:
+    def _scan(self, validation: object, repair: bool, progress: Progress) -> Report:
         dataset = Dataset(self._fitting.train.sample(), validation, steps_per_epoch=BATCHES, validation_steps=BATCHES)
         trainer = _AtTrainedWeights(self._build, dataset, self._training, self._device, self._layers, self._state)
-        return run_audit(trainer, self._policy, select(CHECKS), repair, observer)
+        return run_audit(trainer, self._policy, select(CHECKS), repair, progress)
 
 
-class _AtTrainedWeights(PairedTrainer):
-    start_name = "at the trained weights"
-
+class _AtTrainedWeights(KerasSubject):
     def __init__(
         self, build: Builder, dataset: Dataset, training: Training, device: Device, layers: list[str], state: State
     ) -> None:

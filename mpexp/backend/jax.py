@@ -15,9 +15,12 @@ from jax.extend import core
 
 from mpexp.backend.jax_taps import LogsTap, StateStepper, jaxprs_in_params, probed, probed_eagerly
 from mpexp.backend.probes import Probes
-from mpexp.backend.protocol import Around, Backend, Function, Gpu, GradientTap, Memory, Operation, Stepper
+from mpexp.backend.protocol import MOVES, Around, Backend, Function, Gpu, GradientTap, Memory, Stepper
+from mpexp.engine.stages import Operation
 from mpexp.keras_support import internals
 from mpexp.keras_support.internals import passes_through_layer, replaced, without_distribution
+from mpexp.keras_support.tensors import keep_mask
+from mpexp.numerics.formats import is_narrow
 from mpexp.parts.sources import stack_lines, telling_line
 from mpexp.settings import Execution
 
@@ -26,6 +29,8 @@ EXACT = ("highest", "float32", "F32_F32_F32")
 LOOSE = (jax.lax.Precision.DEFAULT, jax.lax.Precision.HIGH)
 _IMITATING = jax.make_user_context(False)
 """Keeps what is traced under imitated TensorFloat-32 apart in JAX's caches."""
+_WIDENING = jax.make_user_context(False)
+"""Does the same for what is traced with its casts widened."""
 
 
 class JaxBackend:
@@ -36,6 +41,7 @@ class JaxBackend:
     accumulates_in_half = False
     analyses_freely = True
     splits_evenly = True
+    builds_in_step = False
 
     def first_gpu(self) -> Gpu | None:
         unset = PREALLOCATE not in os.environ
@@ -113,6 +119,63 @@ class JaxBackend:
     def protector(self) -> Function:
         return lambda leaf: leaf
 
+    def keeper(self) -> Function:
+        values: dict[int, tuple[Any, Any]] = {}
+
+        def keep(leaf: Any) -> Any:
+            value = leaf.to_concrete_value() if isinstance(leaf, jax.core.Tracer) else None
+            if value is None:
+                return leaf
+            # Holding the tracer keeps its id taken.
+            return keep_mask(leaf, values.setdefault(id(leaf), (leaf, jax.numpy.asarray(value)))[1])
+
+        return keep
+
+    def tapped(self, tensor: Any, note: Callable[[Any], None]) -> Any:
+        def backward(_: None, gradient: Any) -> tuple[Any]:
+            note(self.keeper()(gradient))
+            return (gradient,)
+
+        identity = jax.custom_vjp(lambda values: values)
+        identity.defvjp(lambda values: (values, None), backward)
+        return identity(tensor)
+
+    @contextmanager
+    def noting_objectives(self, describe: Function) -> Iterator[list[Any]]:
+        objectives: list[Any] = []
+        value_and_grad = jax.value_and_grad
+
+        def noting(fun: Function, argnums: Any = 0, has_aux: bool = False, **options: Any) -> Function:
+            def described(*args: Any, **kwargs: Any) -> Any:
+                value, aux = fun(*args, **kwargs) if has_aux else (fun(*args, **kwargs), None)
+                return value, (aux, describe(value))
+
+            def run(*args: Any, **kwargs: Any) -> Any:
+                (value, (aux, objective)), gradient = value_and_grad(described, argnums, True, **options)(
+                    *args, **kwargs
+                )
+                objectives.append(objective)
+                return ((value, aux) if has_aux else value), gradient
+
+            return run
+
+        with replaced(jax, "value_and_grad", lambda _: noting):
+            yield objectives
+
+    def narrow_operations(self, function: Callable[[], Any]) -> list[tuple[str, str | None]]:
+        return list(_narrow_operations(jax.make_jaxpr(lambda: [function(), None][1])().jaxpr, set(stack_lines())))
+
+    @contextmanager
+    def widened(self) -> Iterator[None]:
+        def wrap(bind: Function) -> Function:
+            def wide(*operands: Any, new_dtype: Any, **params: Any) -> Any:
+                return bind(*operands, new_dtype=np.dtype("float32") if is_narrow(new_dtype) else new_dtype, **params)
+
+            return wide
+
+        with _WIDENING(True), replaced(jax.lax.convert_element_type_p, "bind", wrap):
+            yield
+
     def differentiate(self, function: Callable[[list], tuple], primals: list) -> tuple[Any, list]:
         gradients, extra = jax.grad(function, has_aux=True)(primals)
         return extra, gradients
@@ -179,6 +242,10 @@ class JaxBackend:
 
     def eager_train_step(self, model: keras.Model, batch: tuple) -> dict[str, Any]:
         return model.train_step(_state_of(model), batch)[0]
+
+    def eager_test_step(self, model: keras.Model, batch: tuple) -> dict[str, Any]:
+        groups = model.trainable_variables, model.non_trainable_variables, model.metrics_variables
+        return model.test_step(tuple([variable.value for variable in group] for group in groups), batch)[0]
 
     def eager_predict_step(self, model: keras.Model, data: Any) -> Any:
         groups = model.trainable_variables, model.non_trainable_variables
@@ -248,6 +315,21 @@ def _with_ten_bits(bind: Function) -> Function:
         return bind(*operands, **params)
 
     return rounding
+
+
+def _narrow_operations(program: core.Jaxpr, callers: set[tuple[str, int]]) -> Iterator[tuple[str, str | None]]:
+    for equation in program.eqns:
+        inner = list(jaxprs_in_params(equation.params))
+        for called in inner:
+            yield from _narrow_operations(called, callers)
+        dtypes = [str(getattr(atom.aval, "dtype", "")) for atom in equation.outvars]
+        only_moves = any(move in equation.primitive.name for move in MOVES)
+        if not inner and not only_moves and any(map(is_narrow, dtypes)):
+            frames = equation.source_info.traceback.frames if equation.source_info.traceback else []
+            yield (
+                next(filter(is_narrow, dtypes)),
+                telling_line([(one.file_name, one.line_num) for one in frames], callers),
+            )
 
 
 def _multiply_adds(program: core.Jaxpr) -> Counter[str]:

@@ -10,9 +10,24 @@ import keras
 import numpy as np
 
 from mpexp.backend.probes import Probes
+from mpexp.engine.stages import Operation
 from mpexp.settings import Execution
 
 Function = Callable[..., Any]
+MOVES = (
+    "read",
+    "identity",
+    "const",
+    "gather",
+    "index",
+    "slice",
+    "shape",
+    "transpose",
+    "broadcast",
+    "expand",
+    "squeeze",
+)
+"""An operation with one of these in its name only moves values, so it rounds nothing."""
 Gpu = tuple[str, tuple[int, int] | None]
 """Its name and compute capability."""
 
@@ -33,19 +48,6 @@ class StepGradients:
     """The updates that the loss scaler dropped since the last reading."""
     underflows: np.ndarray | None = None
     """(weights, 2): in a sample of each scaled gradient, how many values are subnormal, and how many are not zero."""
-
-
-@dataclass(frozen=True)
-class Operation:
-    """One primitive that ran inside a layer."""
-
-    name: str
-    """In lower case, without underscores."""
-    inputs: list[np.ndarray]
-    outputs: list[np.ndarray]
-    source: str | None
-    in_layer: bool = True
-    """Whether a layer's call, or a backward pass that cannot tell, ran it."""
 
 
 class GradientTap(Protocol):
@@ -92,6 +94,9 @@ class Backend(Protocol):
     """Whether `compiled_memory` can read a step that has run, without compiling it again."""
     splits_evenly: bool
     """Whether each device must get the same number of a batch's rows."""
+
+    builds_in_step: bool
+    """Whether a training step can create the weights of the layers that it calls."""
 
     def first_gpu(self) -> Gpu | None: ...
 
@@ -141,6 +146,21 @@ class Backend(Protocol):
     def protector(self) -> Function:
         """A function that copies a tensor, if tensors can change in place. Until it changes, it gets the same copy."""
 
+    def keeper(self) -> Function:
+        """Gives a function like `protector`'s, which also takes a tensor's value out of a gradient that is being traced."""
+
+    def tapped(self, tensor: Any, note: Callable[[Any], None]) -> Any:
+        """Gives the same values. An eager backward pass through them calls `note` with its gradient."""
+
+    def noting_objectives(self, describe: Function) -> AbstractContextManager[list[Any]]:
+        """Gives a list that gains `describe(scalar)` for each scalar that is differentiated inside."""
+
+    def narrow_operations(self, function: Callable[[], Any]) -> list[tuple[str, str | None]]:
+        """Gives the dtype and the line of each operation of `function` that rounds to a float of under 32 bits."""
+
+    def widened(self) -> AbstractContextManager[Any]:
+        """Makes each cast to such a float a cast to float32."""
+
     def differentiate(self, function: Callable[[list], tuple], primals: list) -> tuple[Any, list]:
         """For a `function` that returns a scalar and a by-product: the by-product, and the scalar's gradients."""
 
@@ -176,6 +196,9 @@ class Backend(Protocol):
 
     def eager_train_step(self, model: keras.Model, batch: tuple) -> dict[str, Any]:
         """The logs of one step. It may change the model's variables."""
+
+    def eager_test_step(self, model: keras.Model, batch: tuple) -> dict[str, Any]:
+        """The logs of one step."""
 
     def eager_predict_step(self, model: keras.Model, data: Any) -> Any:
         """The outputs of one step."""

@@ -13,15 +13,18 @@ import keras
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context
+from tensorflow.python.ops import gen_math_ops
 
 from mpexp.backend import tensorflow_kernels
 from mpexp.backend.probes import Probes
-from mpexp.backend.protocol import Around, Backend, Function, Gpu, GradientTap, Memory, Operation, Stepper
+from mpexp.backend.protocol import MOVES, Around, Backend, Function, Gpu, GradientTap, Memory, Stepper
 from mpexp.backend.tensorflow_taps import IteratorStepper, VariableTap, agreed, op_callback, probed
+from mpexp.engine.stages import Operation
 from mpexp.errors import MpexpError
 from mpexp.keras_support import internals
 from mpexp.keras_support.internals import DirectFeed, passes_through_layer, replaced
 from mpexp.keras_support.tensors import as_tensors
+from mpexp.numerics.formats import is_narrow
 from mpexp.parts.sources import stack_lines, telling_line
 from mpexp.settings import Execution
 
@@ -34,6 +37,7 @@ class TensorFlowBackend:
     accumulates_in_half = True
     analyses_freely = False
     splits_evenly = False
+    builds_in_step = True
 
     def first_gpu(self) -> Gpu | None:
         gpus = tf.config.get_visible_devices("GPU")
@@ -114,6 +118,54 @@ class TensorFlowBackend:
 
     def protector(self) -> Function:
         return lambda leaf: leaf
+
+    def keeper(self) -> Function:
+        return self.protector()
+
+    def tapped(self, tensor: Any, note: Callable[[Any], None]) -> Any:
+        def backward(gradient: Any) -> Any:
+            note(self.as_tensor(gradient))
+            return gradient
+
+        return tf.custom_gradient(lambda values: (tf.identity(values), backward))(tensor)
+
+    @contextmanager
+    def noting_objectives(self, describe: Function) -> Iterator[list[Any]]:
+        objectives: list[Any] = []
+
+        def wrap(gradient: Function) -> Function:
+            def noting(tape: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
+                objectives.extend(describe(one) for one in tf.nest.flatten(target) if one.shape.rank == 0)
+                return gradient(tape, target, *args, **kwargs)
+
+            return noting
+
+        with replaced(tf.GradientTape, "gradient", wrap):
+            yield objectives
+
+    def narrow_operations(self, function: Callable[[], Any]) -> list[tuple[str, str | None]]:
+        found, callers = [], set(stack_lines())
+
+        def note(kind: str, inputs: tuple, attrs: Any, outputs: tuple, op_name: Any = None, graph: Any = None) -> None:
+            narrow = [
+                output.dtype.name for output in outputs or () if output.dtype.is_floating and output.dtype.size < 4
+            ]
+            if narrow and not any(move in kind.lower() for move in MOVES):
+                found.append((narrow[0], telling_line(stack_lines(), callers)))
+
+        with op_callback(note):
+            function()
+        return found
+
+    def widened(self) -> AbstractContextManager[Any]:
+        def wrap(cast: Function) -> Function:
+            @tf.autograph.experimental.do_not_convert
+            def wide(values: Any, DstT: Any, *args: Any, **kwargs: Any) -> Any:
+                return cast(values, tf.float32 if is_narrow(tf.as_dtype(DstT).name) else DstT, *args, **kwargs)
+
+            return wide
+
+        return replaced(gen_math_ops, "cast", wrap)
 
     def differentiate(self, function: Callable[[list], tuple], primals: list) -> tuple[Any, list]:
         with tf.GradientTape(watch_accessed_variables=False) as tape:
@@ -204,6 +256,9 @@ class TensorFlowBackend:
 
     def eager_train_step(self, model: keras.Model, batch: tuple) -> dict[str, Any]:
         return model.train_step(batch)
+
+    def eager_test_step(self, model: keras.Model, batch: tuple) -> dict[str, Any]:
+        return model.test_step(batch)
 
     def eager_predict_step(self, model: keras.Model, data: Any) -> Any:
         return model.predict_step(data)

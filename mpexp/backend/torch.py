@@ -13,11 +13,13 @@ from keras import ops
 from torch.utils.flop_counter import flop_registry
 
 from mpexp.backend.probes import Probes
-from mpexp.backend.protocol import Around, Backend, Function, Gpu, GradientTap, Memory, Operation, Stepper
+from mpexp.backend.protocol import MOVES, Around, Backend, Function, Gpu, GradientTap, Memory, Stepper
 from mpexp.backend.torch_taps import ListStepper, OptimizerTap, Primitives, array_of, name_of, operands_of, probed
+from mpexp.engine.stages import Operation
 from mpexp.errors import MpexpError
 from mpexp.keras_support import internals
 from mpexp.keras_support.tensors import dtype_of, keep_mask
+from mpexp.numerics.formats import is_narrow
 from mpexp.parts.sources import stack_lines, telling_line
 from mpexp.settings import Execution
 
@@ -37,6 +39,7 @@ class TorchBackend:
     accumulates_in_half = False
     analyses_freely = False
     splits_evenly = False
+    builds_in_step = True
 
     def first_gpu(self) -> Gpu | None:
         if not torch.cuda.is_available():
@@ -128,6 +131,54 @@ class TorchBackend:
 
         return protect
 
+    def keeper(self) -> Function:
+        return self.protector()
+
+    def tapped(self, tensor: Any, note: Callable[[Any], None]) -> Any:
+        copy = tensor.clone()
+        if copy.requires_grad:
+            copy.register_hook(lambda gradient: note(self.as_tensor(gradient).detach()))
+        return copy
+
+    @contextmanager
+    def noting_objectives(self, describe: Function) -> Iterator[list[Any]]:
+        objectives: list[Any] = []
+
+        def wrap(differentiate: Function) -> Function:
+            def noting(*args: Any, **kwargs: Any) -> Any:
+                targets = keras.tree.flatten(args[0] if args else kwargs.get("outputs", kwargs.get("tensors")))
+                objectives.extend(describe(one).detach() for one in targets if one.ndim == 0)
+                return differentiate(*args, **kwargs)
+
+            return noting
+
+        with internals.replaced(torch.autograd, "backward", wrap), internals.replaced(torch.autograd, "grad", wrap):
+            yield objectives
+
+    def narrow_operations(self, function: Callable[[], Any]) -> list[tuple[str, str | None]]:
+        found, callers = [], set(stack_lines())
+
+        def note(primitive: Any, args: tuple, kwargs: dict) -> Any:
+            outputs = primitive(*args, **kwargs)
+            first = outputs[0] if isinstance(outputs, tuple | list) and outputs else outputs
+            only_moves = primitive.is_view or any(move in name_of(primitive) for move in MOVES)
+            if isinstance(first, torch.Tensor) and is_narrow(first.dtype) and not only_moves:
+                found.append((str(first.dtype).removeprefix("torch."), telling_line(stack_lines(), callers)))
+            return outputs
+
+        with Primitives(note):
+            function()
+        return found
+
+    @contextmanager
+    def widened(self) -> Iterator[None]:
+        with (
+            internals.replaced(torch.autocast, "__enter__", lambda _: lambda scope: scope),
+            internals.replaced(torch.autocast, "__exit__", lambda _: lambda scope, *error: False),
+            _WideCasts(),
+        ):
+            yield
+
     def differentiate(self, function: Callable[[list], tuple], primals: list) -> tuple[Any, list]:
         primals = [primal.detach().requires_grad_() for primal in primals]
         with torch.enable_grad():
@@ -212,6 +263,9 @@ class TorchBackend:
     def eager_train_step(self, model: keras.Model, batch: tuple) -> dict[str, Any]:
         return model.train_step(batch)
 
+    def eager_test_step(self, model: keras.Model, batch: tuple) -> dict[str, Any]:
+        return model.test_step(batch)
+
     def eager_predict_step(self, model: keras.Model, data: Any) -> Any:
         return model.predict_step(data)
 
@@ -234,6 +288,16 @@ class TorchBackend:
 
 
 BACKEND: Backend = TorchBackend()
+
+
+class _WideCasts(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        def wide(value: Any) -> Any:
+            return torch.float32 if isinstance(value, torch.dtype) and is_narrow(value) else value
+
+        if func in (torch.Tensor.half, torch.Tensor.bfloat16):
+            func = torch.Tensor.float
+        return func(*map(wide, args), **{name: wide(value) for name, value in (kwargs or {}).items()})
 
 
 def _gpus() -> list[int]:

@@ -16,11 +16,11 @@ from mpexp.calibration.operators.operator import Arrays, Operator
 from mpexp.calibration.result import OUTPUT, Calibration, Failure, Quantity, Validation
 from mpexp.calibration.tolerance import Tolerance, find_mismatch
 from mpexp.calibration.trials import Plan, TrialBatch, chunks, comparable
+from mpexp.engine.progress import Progress
 from mpexp.errors import ModelError, MpexpError
 from mpexp.numerics.formats import format_of
 from mpexp.report import Finding
 from mpexp.settings import FLOAT32, Execution, Policy
-from mpexp.training.progress import Observer
 
 WRONG = ("inaccurate", "not finite")
 
@@ -47,7 +47,7 @@ def running_layer() -> Iterator[None]:
 class LayerTrials:
     """Sets tolerances on some trials, validates them on others, and runs a failed one again."""
 
-    def __init__(self, operator: Operator, policy: Policy, execution: Execution, observer: Observer) -> None:
+    def __init__(self, operator: Operator, policy: Policy, execution: Execution, observer: Progress) -> None:
         self.operator, self._observer = operator, observer
         self.format = format_of(policy.compute_dtype)
         with running_layer():
@@ -144,7 +144,7 @@ def _excess(tolerances: Tolerances, reference: Arrays, results: Arrays) -> Array
 
 
 def calibrate(
-    name: str, operator: Operator, policy: Policy, plan: Plan, device: backend.Device, observer: Observer
+    name: str, operator: Operator, policy: Policy, plan: Plan, device: backend.Device, observer: Progress
 ) -> Calibration:
     """Raises `MpexpError` if the layer does not run even in float32. Float32 is true float32."""
     result = _in_true_float32(name, operator, policy, plan, device, observer)
@@ -164,7 +164,7 @@ def calibrate(
 
 
 def _in_true_float32(
-    name: str, operator: Operator, policy: Policy, plan: Plan, device: backend.Device, observer: Observer
+    name: str, operator: Operator, policy: Policy, plan: Plan, device: backend.Device, observer: Progress
 ) -> Calibration:
     if plan.execution not in (Execution.AUTO, *(modes := backend.active().executions)):
         raise MpexpError(

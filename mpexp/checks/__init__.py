@@ -1,6 +1,6 @@
-"""Checks: pure functions from evidence to findings. `conf/checks` gives the reason for each limit."""
+"""Checks: named limits over observations, each independent of the others. `conf/checks` gives the reason for each limit."""
 
-from mpexp.checks.check import Check, Needs, select
+from mpexp.checks.check import Check, select
 from mpexp.checks.execution import DeviceKernels, ExecutionModes
 from mpexp.checks.inference import Metrics, Predictions
 from mpexp.checks.layers import Dtypes, LayerError, PolicyReach
@@ -28,7 +28,6 @@ __all__ = [
     "LossCurve",
     "LossRatio",
     "Metrics",
-    "Needs",
     "PolicyReach",
     "Predictions",
     "SkippedSteps",

@@ -1,13 +1,16 @@
-"""Whether the model runs at all, and runs alike however it is executed."""
+"""Whether the model runs alike however it is executed."""
 
-import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-from mpexp.checks.check import Needs, margin_in, require_limits
-from mpexp.checks.grades import LayerLimits
-from mpexp.checks.losses import loss_yardstick
+from mpexp.checks.check import margin_in, require_limits, skipped, skipped_in_training
+from mpexp.engine.bench import Bench, Record
+from mpexp.engine.judge import Limit, worst_of
+from mpexp.engine.limits import ROUNDING, StageLimits
+from mpexp.engine.observers.modes import observe_modes
 from mpexp.evidence import Evidence
-from mpexp.report import Finding, Status
+from mpexp.observations import Quantity
+from mpexp.report import Finding
 from mpexp.settings import Execution, require_integer
 
 
@@ -15,8 +18,8 @@ from mpexp.settings import Execution, require_integer
 class ExecutionModes:
     """Eager, graph and XLA execution give the same loss on one batch, after `steps` training steps in each."""
 
-    limit: float = 16.0
-    """Roundoffs."""
+    limit: float = ROUNDING
+    """It is in roundoffs."""
     margin: float | None = None
     steps: int = 0
 
@@ -24,58 +27,46 @@ class ExecutionModes:
         require_limits("execution_modes", self)
         require_integer("checks.execution_modes.steps", self.steps, 0)
 
-    @property
-    def needs(self) -> Needs:
-        return Needs(modes=True, mode_steps=self.steps)
+    def observe(self, bench: Bench) -> Iterable[Record]:
+        return observe_modes(bench, self.steps)
 
     def __call__(self, evidence: Evidence) -> list[Finding]:
-        modes, run = evidence.modes, evidence.candidate
-        if run is None or len(modes) < 2:
-            return [Finding("execution_modes", "skip", "Modes are compared once a half-precision training is sound.")]
-        # A kernel that only this CPU runs in half precision is no fault of the model.
-        excused = (
-            any(replay.kernel_error for replay in evidence.measurements) or not evidence.baseline.inference_settled
+        modes, roundoff = evidence.observed(Quantity.MODE), evidence.coarsest.roundoff
+        crashes = [one for one in modes if one.candidate is None]
+        judged = worst_of(crashes or modes, Limit(self.limit * roundoff, margin_in(evidence, self.margin)))
+        if judged is None:
+            return skipped_in_training("execution_modes", evidence, "It takes two modes, and a loss that is finite.")
+        found = judged.observation
+        if crashes:
+            return [Finding("execution_modes", "fail", f"In {found.place.part} mode the model crashes: {found.detail}")]
+        message = (
+            f"In {found.place.part} mode the loss on one batch is {found.candidate:.4g}, against {found.reference:.4g} "
+            "otherwise."
         )
-        for mode, outcome in modes.items():
-            if isinstance(outcome, str):
-                return [Finding("execution_modes", "fail", f"In {mode} mode the model crashes: {outcome}")]
-        losses = {mode: float(outcome) for mode, outcome in modes.items()}
-        finite = sorted(loss for loss in losses.values() if math.isfinite(loss))
-        # Three modes outvote the odd one. With fewer, the mode that trained is the standard.
-        usual = finite[1] if len(finite) == 3 else losses.get(run.execution, math.nan)
-        size = loss_yardstick(usual, evidence.baseline)
-        gaps = {
-            mode: abs(loss - usual) / size if math.isfinite(loss - usual) else math.inf for mode, loss in losses.items()
-        }
-        mode = max(gaps, key=gaps.__getitem__)
-        roundoffs = gaps[mode] / evidence.coarsest.roundoff
-        if roundoffs <= self.limit and (not evidence.quantized or gaps[mode] <= margin_in(evidence, self.margin)):
-            return [Finding("execution_modes", "pass", f"These agree: {', '.join(modes)}.", roundoffs, self.limit)]
-        status: Status = "fail" if gaps[mode] > margin_in(evidence, self.margin) and not excused else "warn"
-        message = f"In {mode} mode the loss on one batch is {losses[mode]:.4g}, against {usual:.4g} otherwise."
-        return [Finding("execution_modes", status, message, roundoffs, self.limit)]
+        if judged.status == "pass":
+            message = f"These agree: {', '.join(one.place.part for one in modes)}."
+        return [Finding("execution_modes", judged.status, message, found.error / roundoff, self.limit)]
 
 
 @dataclass(frozen=True)
 class DeviceKernels:
-    """Errors that come from this CPU adding up in half precision outside XLA."""
+    """Warns of errors that come from this CPU adding up in half precision outside XLA."""
 
     def __call__(self, evidence: Evidence) -> list[Finding]:
         if not evidence.measurements:
-            return [Finding("device_kernels", "skip", "No layer was replayed.")]
+            return skipped("device_kernels", evidence, "No layer was replayed.")
         # A layer that fails anyway has to be pinned, and then runs on other kernels.
-        failing = {grade.replay.where for grade in LayerLimits().failures(evidence)}
-        others = [replay for replay in evidence.measurements if replay.where not in failing]
-        error, where = max(((replay.kernel_error or 0.0, replay.where) for replay in others), default=(0.0, ""))
-        if not error:
+        failing = {one.observation.place for one in StageLimits().failures(evidence)}
+        judged = worst_of((one for one in evidence.observed(Quantity.KERNEL) if one.place not in failing), Limit(0.0))
+        if judged is None:
             return [Finding("device_kernels", "pass", "No replayed error comes from this device's kernels.", 0.0)]
-        if (evidence.candidate or evidence.baseline).execution == Execution.XLA:
-            message = (
-                f"XLA ran the model, and avoids the kernels that add up in {evidence.format.name}. Keep jit_compile on."
-            )
-            return [Finding("device_kernels", "pass", message, error, None, where)]
+        dtype, where = evidence.format.name, judged.observation.place.path
+        roundoffs = judged.observation.error / evidence.format.roundoff
+        if evidence.baseline.execution == Execution.XLA:
+            message = f"XLA ran the model, and avoids the kernels that add up in {dtype}. Keep jit_compile on."
+            return [Finding("device_kernels", "pass", message, roundoffs, None, where)]
         message = (
-            f"Outside XLA this device adds up in {evidence.format.name}, which costs {error:,.0f} roundoffs here. "
+            f"Outside XLA this device adds up in {dtype}, which costs {roundoffs:,.0f} roundoffs here. "
             "That error is the device's, and a GPU's kernel does not make it. On a CPU, compile with jit_compile=True."
         )
-        return [Finding("device_kernels", "warn", message, error, None, where)]
+        return [Finding("device_kernels", "warn", message, roundoffs, None, where)]

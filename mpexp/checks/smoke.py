@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mpexp.checks.check import not_compared, require_limits
+from mpexp.checks.check import require_limits, skipped
 from mpexp.evidence import Evidence, Run
 from mpexp.numerics.formats import HALF
 from mpexp.report import Finding, Status
@@ -17,15 +17,17 @@ class FirstEpoch:
 
     def __call__(self, evidence: Evidence) -> list[Finding]:
         if evidence.is_scan:
-            return not_compared("first_epoch", evidence)
+            return skipped("first_epoch", evidence)
         runs = {evidence.policy.name: evidence.candidate, "float32": evidence.baseline}
         findings = []
         for policy in dict.fromkeys(("float32", "mixed_float16", "mixed_bfloat16", evidence.policy.name)):
             check = f"first_epoch_{policy}"
             if policy not in runs:
                 findings.append(Finding(check, "skip", f"Audit policy={policy} to run this."))
-            elif (run := runs[policy]) is None:
-                findings += not_compared(check, evidence)
+                continue
+            run = runs[policy]
+            if run is None:
+                findings += skipped(check, evidence)
             else:
                 loss = run.epoch_loss(1)
                 status: Status = "pass" if math.isfinite(loss) else "fail"
@@ -39,17 +41,22 @@ class HeadDtype:
 
     def __call__(self, evidence: Evidence) -> list[Finding]:
         if evidence.is_scan:  # The rule is about what reaches the loss.
-            return not_compared("head_dtype", evidence)
+            return skipped("head_dtype", evidence)
         if not evidence.heads:
             return [Finding("head_dtype", "skip", "The model produced no outputs to inspect.")]
         half = [where for where, dtype in evidence.heads.items() if dtype in HALF]
         if not half:
             return [Finding("head_dtype", "pass", "The outputs stay float32.", 0, 0, next(iter(evidence.heads)))]
-        message = (
-            f"The output is {evidence.heads[half[0]]}, so probabilities near 0 and 1 reach the loss rounded. "
-            'Build the last layer with dtype="float32".'
-        )
-        return [Finding("head_dtype", "fail" if self.strict else "warn", message, len(half), 0, half[0])]
+        probabilities = [where for where in half if where in evidence.probabilities]
+        where = (probabilities or half)[0]
+        if not probabilities and not self.strict:
+            message = (
+                f"The output is {evidence.heads[where]}, but holds no probabilities, which would need more digits."
+            )
+            return [Finding("head_dtype", "pass", message, 0, 0, where)]
+        rounded = "probabilities near 0 and 1 reach" if probabilities else "it reaches"
+        message = f'The output is {evidence.heads[where]}, so {rounded} the loss rounded. Build the last layer with dtype="float32".'
+        return [Finding("head_dtype", "fail" if self.strict else "warn", message, len(half), 0, where)]
 
 
 @dataclass(frozen=True)
@@ -64,43 +71,47 @@ class LiveKernels:
 
     def __call__(self, evidence: Evidence) -> list[Finding]:
         if evidence.candidate is None:
-            return not_compared("live_kernels", evidence)
-        own, reference = _kernel_norms(evidence.candidate), _kernel_norms(evidence.baseline)
-        if not own:
+            return skipped("live_kernels", evidence)
+        run = evidence.candidate
+        norms, reference = _kernel_norms(run), _kernel_norms(evidence.baseline)
+        if not norms:
             return [Finding("live_kernels", "skip", "No step gave finite gradients to a weight named kernel.")]
-        dead = [name for name, norm in own.items() if not norm > self.least_norm]
+        dead = [name for name, norm in norms.items() if not norm > self.least_norm]
         # Float32 shares a dead kernel unless its own gradient is alive, and clearly larger.
-        lost = [name for name in dead if reference.get(name, 0) > max(self.least_norm, 2 * own[name])]
-        if evidence.quantized and not self.strict:  # Float8's scales start at 1, and may flush the first gradients.
-            steps = evidence.candidate.gradient_norms
-            alive = np.array(evidence.candidate.weight_names)[np.nanmax(steps, axis=0) > self.least_norm]
-            lost = [name for name in lost if name not in alive]
+        lost = [name for name in dead if reference.get(name, 0) > max(self.least_norm, 2 * norms[name])]
         if not self.strict:
-            # A kernel behind one that starts at zero, as in LoRA, comes alive at the second step.
-            run = evidence.candidate
             largest = dict(zip(run.weight_names, np.nanmax(run.gradient_norms[~run.skipped], axis=0), strict=True))
-            own |= {name: float(largest[name]) for name in dead if name not in lost}
-            dead = [name for name in dead if not own[name] > self.least_norm]
-        name = min(lost or own, key=own.__getitem__)
+            if evidence.quantization:  # A quantized layer's scales start at 1, and may flush the first gradients.
+                lost = [name for name in lost if not largest[name] > self.least_norm]
+            # A kernel behind one that starts at zero, as in LoRA, comes alive at the second step.
+            norms |= {name: float(largest[name]) for name in dead if name not in lost}
+            dead = [name for name in dead if not norms[name] > self.least_norm]
+        name = min(lost or norms, key=norms.__getitem__)
         status: Status = "fail" if lost or (dead and self.strict) else "warn" if dead else "pass"
         message = (
-            f"The weakest kernel gradient has norm {own[name]:.3g}, against {reference.get(name, 0):.3g} in float32."
+            f"The weakest kernel gradient has norm {norms[name]:.3g}, against {reference.get(name, 0):.3g} in float32."
         )
-        return [Finding("live_kernels", status, message, own[name], self.least_norm, name.rpartition("/")[0])]
+        return [Finding("live_kernels", status, message, norms[name], self.least_norm, name.rpartition("/")[0])]
 
 
 @dataclass(frozen=True)
 class FiniteForward:
+    strict: bool = False
+
     def __call__(self, evidence: Evidence) -> list[Finding]:
         share = evidence.non_finite_outputs
         if share is None:
             return [Finding("finite_forward", "skip", "The model produced no outputs to inspect.")]
-        message = f"{share:.1%} of the first outputs are NaN or infinite." if share else "The first outputs are finite."
-        status: Status = "fail" if share else "pass"
-        errors = [max(found.typical.error, found.worst_error) for found in evidence.predictions]
-        if share and errors and max(errors) < math.inf:
-            status, message = "warn", f"{message} They are masks, or are not finite in float32 either."
-        return [Finding("finite_forward", status, message, share, 0)]
+        if not share:
+            return [Finding("finite_forward", "pass", "The first outputs are finite.", share, 0)]
+        message = f"{share:.1%} of the first outputs are NaN or infinite."
+        if self.strict or evidence.spoils_first_outputs:
+            return [Finding("finite_forward", "fail", message, share, 0)]
+        return [
+            Finding(
+                "finite_forward", "warn", f"{message} They are masks, or are not finite in float32 either.", share, 0
+            )
+        ]
 
 
 @dataclass(frozen=True)
@@ -115,7 +126,7 @@ class LossRatio:
 
     def __call__(self, evidence: Evidence) -> list[Finding]:
         if evidence.candidate is None or evidence.is_reference:
-            return not_compared("loss_ratio", evidence)
+            return skipped("loss_ratio", evidence)
         own, reference = evidence.candidate.epoch_loss(3), evidence.baseline.epoch_loss(3)
         # This is own / reference for a positive loss, and keeps its sense for a negative one.
         ratio = 1 + (own - reference) / (abs(reference) or np.finfo(np.float32).tiny)

@@ -1,13 +1,14 @@
 """Whether the training step itself is sound: its use of the loss scaler, its arithmetic and its state."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from mpexp.checks.check import Needs, not_compared, require_limits
-from mpexp.checks.grades import LayerLimits
-from mpexp.checks.losses import training_harmed
-from mpexp.evidence import Evidence, Gap
-from mpexp.numerics.closeness import norm
+from mpexp.checks.check import require_limits, skipped_in_training
+from mpexp.engine import limits
+from mpexp.engine.judge import Judgement, Limit, judge, worst, worst_of
+from mpexp.engine.limits import StageLimits, loss_suffers, step_limit
+from mpexp.evidence import Evidence
+from mpexp.observations import TRAIN_STEP, Observation, Quantity
 from mpexp.report import Finding, Status
 
 STOCK_STEP = "The model trains with Keras's own step."
@@ -21,121 +22,116 @@ class StepScaling:
 
     limit: float = 0.01
     skip_limit: float = 0.5
-    needs = Needs(steps=True)
 
     def __post_init__(self) -> None:
         require_limits("step_scaling", self)
 
     def __call__(self, evidence: Evidence) -> list[Finding]:
-        if (trial := evidence.scaler_trial) is None:
+        scaled = worst_of(evidence.observed(Quantity.SCALING), Limit(self.limit, self.limit))
+        skipping = worst_of(evidence.observed(Quantity.SKIP), Limit(self.skip_limit, self.skip_limit))
+        if scaled is None or skipping is None:
             return _skipped("step_scaling", evidence, "The step was not tried under a loss scaler.")
-        if trial.scaled.exceeds(self.limit):
-            message = f"Even in float32, training {_differs(trial.scaled)} between a loss scale of 1 and a large one."
-            return [Finding("step_scaling", "fail", message, trial.scaled.error, self.limit, "train_step")]
-        # The floor is the loss of half the steps, and a skip that only delays a step's counter loses fewer.
-        if trial.skipped.exceeds(self.skip_limit, floor_factor=1.5):
-            message = f"Even in float32, training {_differs(trial.skipped)} once the scaler has skipped a single step."
-            return [Finding("step_scaling", "fail", message, trial.skipped.error, self.skip_limit, "train_step")]
+        for judged, when in (
+            (scaled, "between a loss scale of 1 and a large one"),
+            (skipping, "once the scaler has skipped a single step"),
+        ):
+            if judged.fails:
+                message = f"Even in float32, training {_differs(judged.observation)} {when}."
+                return [_of_the_step("step_scaling", judged, message)]
         message = "The step's updates depend neither on the loss scale nor on a skipped step."
-        return [Finding("step_scaling", "pass", message, trial.scaled.error, self.limit, "train_step")]
+        return [_of_the_step("step_scaling", scaled, message)]
 
 
 @dataclass(frozen=True)
 class StepError:
-    """The loss, gradients and updates of a model's own step, from the same weights on both sides."""
+    """Holds the loss, the gradients and the updates of a model's own step to the limits of a stage."""
 
-    limit: float = LayerLimits.limit
-    fail_limit: float = LayerLimits.fail_limit
-    gross: float = LayerLimits.gross
-    needs = Needs(steps=True)
+    limit: float = limits.ROUNDING
+    fail_limit: float = limits.HARM
+    gross: float = limits.GROSS
 
     def __post_init__(self) -> None:
         require_limits("step_error", self)
 
     def __call__(self, evidence: Evidence) -> list[Finding]:
-        if not evidence.own_step and evidence.short_runs and (ratio := evidence.short_runs[0].update_ratio) > TWICE:
-            message = f"From the same weights, its first updates are {ratio:.3g} times as large as float32's."
-            return [Finding("step_error", "warn", message, ratio, TWICE, "optimizer")]
-        if not evidence.own_step or not evidence.short_runs:
-            return _skipped("step_error", evidence, "The audit did not get as far as the step.")
-        roundoff = evidence.format.roundoff
-        if evidence.quantized:  # One product of e4m3 values is off by up to two roundoffs, which is then the limit.
-            roundoff = 2 * evidence.coarsest.roundoff / self.limit
-        kinks = math.sqrt(self.limit * roundoff)
-        results = []
-        for run in evidence.short_runs:
-            results += [(f"loss {run.probe}", run.loss, self.limit * roundoff, self.fail_limit * roundoff)]
-            results += [(f"gradient {run.probe}", run.gradient, kinks, self.gross)]
-            # Updates that stall in half-precision weights are not the step's doing.
-            if evidence.policy.variable_dtype == "float32":
-                results += [(f"update {run.probe}", run.update, kinks, self.gross)]
-        statuses: tuple[Status, Status] = "fail", "warn"
-        for status in statuses:
-            for name, gap, *limits in results:
-                if gap.exceeds(limit := limits[status == "fail"]):
-                    message = f"The step's {name} {_differs(gap)} from float32's."
-                    return [Finding("step_error", status, message, gap.error, limit, "train_step")]
-        largest = max(run.loss.error for run in evidence.short_runs)
-        message = "The step's loss, gradients and updates are within rounding."
-        return [Finding("step_error", "pass", message, largest, self.limit * roundoff, "train_step")]
+        if not evidence.own_step:
+            return _of_the_optimizer(evidence)
+        stage_limits = StageLimits(self.limit, self.fail_limit, gross=self.gross)
+        observed = evidence.observed(Quantity.STEP_LOSS, Quantity.GRADIENT, Quantity.UPDATE)
+        judged = [
+            judge(one, step_limit(one.quantity, evidence, stage_limits)) for one in observed if one.place == TRAIN_STEP
+        ]
+        gravest = worst(judged)
+        if gravest is None:
+            return _skipped("step_error", evidence, "The step was not compared.")
+        if gravest.status == "pass":
+            losses = [one for one in judged if one.observation.quantity == Quantity.STEP_LOSS]
+            largest = max(losses, key=lambda one: one.observation.error)
+            return [_of_the_step("step_error", largest, "The step's loss, gradients and updates are within rounding.")]
+        first = next(one for one in judged if one.status == gravest.status)
+        found = first.observation
+        message = f"The step's {found.quantity} {found.snapshot} {_differs(found)} from float32's. {found.doubt or ''}"
+        return [_of_the_step("step_error", first, message.strip())]
 
 
 @dataclass(frozen=True)
 class StateDrift:
-    """Weights that are not trained, such as averages and counters, keep up with float32's."""
+    """Weights that are not trained, such as averages and counters, stay finite and keep up with float32's."""
 
-    share: float = 0.25
-    needs = Needs(steps=True)
+    share: float = limits.DRIFT
 
     def __post_init__(self) -> None:
         require_limits("state_drift", self)
 
     def __call__(self, evidence: Evidence) -> list[Finding]:
-        if evidence.candidate is None or evidence.is_reference:
-            return not_compared("state_drift", evidence)
-        if not evidence.drifts:
-            return [Finding("state_drift", "skip", "No weight was seen to change without being trained.")]
-        stalls = _stalls(evidence, self.share)
-        if not stalls:
-            message = f"All {len(evidence.drifts)} weights that change without being trained keep up with float32's."
+        drifts = evidence.observed(Quantity.DRIFT)
+        for spoilt in (one for one in drifts if one.error == math.inf):
+            message = f"By the end of the training {spoilt.place.path} is not finite, although it is in float32."
+            return [Finding("state_drift", "fail", message, math.inf, self.share, spoilt.origin)]
+        changing = {one.place for one in drifts if one.floor is not None}
+        if not changing:
+            return skipped_in_training("state_drift", evidence, "No weight was seen to change without being trained.")
+        stalls = self._stalls(evidence)
+        limit = Limit(self.share, self.share)
+        if loss_suffers(evidence, evidence.loss_margin):
+            # The trained weights have then drifted as well, perhaps because of this, and are no floor.
+            drifts = [replace(one, floor=None) for one in drifts]
+        judged = worst_of((one for one in drifts if one.place.path in stalls), limit)
+        if judged is None:
+            message = f"All {len(changing)} weights that change without being trained keep up with float32's."
             return [Finding("state_drift", "pass", message, 0.0, self.share)]
-        harmful = [name for name in stalls if self._harms(name, evidence)]
-        name = max(harmful or stalls, key=lambda name: evidence.drifts[name].error)
-        drift, (error, where) = evidence.drifts[name].error, stalls[name]
+        name, drift = judged.observation.place.path, judged.observation.error
         message = (
-            f"From the same weights, the update of {name} is {error:.0%} off float32's. "
+            f"From the same weights, the update of {name} is {stalls[name].error:.0%} off float32's. "
             f"By the end of the training it has drifted by {drift:.0%} of its change."
         )
-        return [Finding("state_drift", "fail" if harmful else "warn", message, drift, self.share, where)]
+        status: Status = "fail" if judged.fails else "warn"
+        return [Finding("state_drift", status, message, drift, self.share, stalls[name].origin)]
 
-    def _harms(self, name: str, evidence: Evidence) -> bool:
-        drift, baseline = evidence.drifts[name], evidence.baseline
-        final = baseline.final_state[name]
-        # Merely storing the right value costs a roundoff, however little it has changed.
-        rounding = 8 * evidence.format.roundoff * norm(final) / norm(final - baseline.initial_state[name])
-        limit = max(self.share, rounding)
-        return drift.exceeds(limit) or (drift.error > limit and training_harmed(evidence, evidence.loss_margin))
+    def _stalls(self, evidence: Evidence) -> dict[str, Observation]:
+        """Gives the worst update of each weight whose update rounding spoils."""
+        updates = sorted(evidence.observed(Quantity.WEIGHT_UPDATE), key=lambda one: one.error)
+        return {one.place.path: one for one in updates if judge(one, Limit(self.share)).status != "pass"}
 
 
-def _stalls(evidence: Evidence, share: float) -> dict[str, tuple[float, str]]:
-    """The weights whose update rounding spoils, each with that error and the stage that makes the update."""
-    stalls = {}
-    for name in evidence.drifts:
-        updaters = (replay for replay in evidence.replays if replay.state_error is not None)
-        holder = next((r for r in updaters if name.startswith(f"{r.where}/") or r.role == "model"), None)
-        gaps = [run.states[name] for run in evidence.short_runs if name in run.states and evidence.own_step]
-        if holder and (error := (holder.state_error or 0) * evidence.format.roundoff) > share:
-            stalls[name] = error, holder.where
-        elif not holder and (errors := [gap.error for gap in gaps if gap.exceeds(share)]):
-            stalls[name] = max(errors), "train_step"
-    return stalls
+def _of_the_optimizer(evidence: Evidence) -> list[Finding]:
+    judged = worst_of(evidence.observed(Quantity.UPDATE_SIZE), Limit(TWICE))
+    if judged is None or judged.status == "pass" or judged.observation.error == math.inf:
+        return _skipped("step_error", evidence, STOCK_STEP)
+    ratio = judged.observation.error
+    message = f"From the same weights, its first updates are {ratio:.3g} times as large as float32's."
+    return [Finding("step_error", "warn", message, ratio, TWICE, "optimizer")]
 
 
-def _differs(gap: Gap) -> str:
-    return "differs without bound" if gap.error == math.inf else f"differs by {gap.error:.0%}"
+def _of_the_step(check: str, judged: Judgement, message: str) -> Finding:
+    limit = judged.limit.fail if judged.fails else judged.limit.warn
+    return Finding(check, judged.status, message, judged.observation.error, limit, TRAIN_STEP.path)
+
+
+def _differs(found: Observation) -> str:
+    return f"differs by {found.error:.0%}" if found.error < math.inf else "differs without bound"
 
 
 def _skipped(check: str, evidence: Evidence, reason: str) -> list[Finding]:
-    if evidence.candidate is None or evidence.is_reference:
-        return not_compared(check, evidence)
-    return [Finding(check, "skip", reason if evidence.own_step else STOCK_STEP)]
+    reason = evidence.why_not(TRAIN_STEP.path) or reason
+    return skipped_in_training(check, evidence, reason if evidence.own_step else STOCK_STEP)

@@ -2,43 +2,76 @@
 
 import math
 
-from mpexp.checks.grades import Grade
-from mpexp.evidence import Evidence, Mechanism, Replay
-from mpexp.numerics.formats import Format
+from mpexp.checks.stage_words import OF_A_QUANTIZED_LAYER, OF_THE_OUTPUT, describe, roundoffs_of
+from mpexp.engine.judge import Judgement
+from mpexp.evidence import Evidence
+from mpexp.numerics.formats import Format, format_of
+from mpexp.observations import Kind, Mechanism, Observation, Quantity, Replay
 from mpexp.report import Culprit
 
-E5M2_GRADIENT = "Float8 keeps 2 bits of the gradient that reaches it, and clips what is above that of earlier steps."
+MOSTLY_LOST = 0.25
+"""An output has underflowed once this share of its values rounds to zero."""
 
 
-def explain(grade: Grade, evidence: Evidence) -> Culprit:
-    replay, format_ = grade.replay, evidence.format
-    mechanism = replay.mechanism or Mechanism("lost resolution", "")
-    if replay.float8:
-        if grade.aspect == "gradient" and mechanism.cause == "lost resolution":
-            mechanism = Mechanism(mechanism.cause, E5M2_GRADIENT)
-        return Culprit(replay.where, mechanism.cause, f"{grade.message} {mechanism.detail}")
-    cause, detail = _from_ranges(grade, format_) or (mechanism.cause, mechanism.detail or _unspecific(grade, format_))
-    if not grade.own and not _from_ranges(grade, format_):
-        cause = "lost resolution"
-        detail = f"{_magnified(replay, format_)} {mechanism.detail}".strip()
+def replay_of(judged: Judgement) -> Replay:
+    """Every observation that the limits of a stage apply to has one."""
+    assert judged.observation.replay
+    return judged.observation.replay
+
+
+def explain(judged: Judgement, evidence: Evidence) -> Culprit:
+    observation, replay, format_ = judged.observation, replay_of(judged), evidence.format
+    mechanism = observation.mechanism or Mechanism("lost resolution", "")
+    if observation.quantity in OF_A_QUANTIZED_LAYER:
+        return _of_a_quantized_layer(judged, mechanism, evidence)
+    cause, detail = _cause(judged, mechanism, evidence)
+    sentences = [describe(judged, evidence)]
+    share = roundoffs_of(judged, evidence) * format_.roundoff
+    if math.isfinite(share):
+        sentences.append(f"That is {share:.0%} of its size.")
+    sentences.append(detail)
+    if observation.quantity in OF_THE_OUTPUT and (replay.worst_channel_error or 0) > 2 * replay.output_error:
+        sentences.append(f"Channel {replay.worst_channel} is worst, at {replay.worst_channel_error:,.0f} roundoffs.")
+    return Culprit(replay.where, cause, " ".join(sentences), mechanism.source)
+
+
+def _of_a_quantized_layer(judged: Judgement, mechanism: Mechanism, evidence: Evidence) -> Culprit:
+    detail, quantization = mechanism.detail, evidence.quantization
+    is_gradient = judged.observation.quantity == Quantity.QUANTIZED_GRADIENT
+    if quantization and is_gradient and mechanism.cause == "lost resolution":
+        detail = (
+            f"{quantization.name.capitalize()} keeps {format_of(quantization.gradients).bits} bits of the gradient that "
+            "reaches it, and clips what is above that of earlier steps."
+        )
+    return Culprit(replay_of(judged).where, mechanism.cause, f"{describe(judged, evidence)} {detail}")
+
+
+def _cause(judged: Judgement, mechanism: Mechanism, evidence: Evidence) -> tuple[str, str]:
+    observation, replay, format_ = judged.observation, replay_of(judged), evidence.format
     in_float32 = any(layer.where == replay.where and layer.compute == "float32" for layer in evidence.dtypes)
-    if grade.own and evidence.tensor_float32 and in_float32 and math.isfinite(grade.value):
-        cause, detail = "lost resolution", "It computes in float32, but TensorFloat-32 leaves its products 10 bits."
-    size = f" That is {grade.value * format_.roundoff:.0%} of its size." if math.isfinite(grade.value) else ""
-    return Culprit(replay.where, cause, f"{grade.message}{size} {detail}{_channel(grade)}", mechanism.source)
+    if judged.is_own and evidence.tensor_float32 and in_float32 and math.isfinite(observation.error):
+        return "lost resolution", "It computes in float32, but TensorFloat-32 leaves its products 10 bits."
+    from_ranges = _from_ranges(observation, replay, format_)
+    if from_ranges:
+        return from_ranges
+    if not judged.is_own:
+        return "lost resolution", f"{_magnified(replay, format_)} {mechanism.detail}".strip()
+    return mechanism.cause, mechanism.detail or _unspecific(observation, format_)
 
 
-def _from_ranges(grade: Grade, format_: Format) -> tuple[str, str] | None:
-    """Causes that show in the values going in and coming out."""
-    replay, limit = grade.replay, f"{format_.name} ends at {format_.largest:.5g}"
+def _from_ranges(observation: Observation, replay: Replay, format_: Format) -> tuple[str, str] | None:
+    """Gives the causes that show in the values that go in and come out."""
+    limit = f"{format_.name} ends at {format_.largest:.5g}"
     if replay.largest_input > format_.largest:
         return "overflow", f"Its input reaches {replay.largest_input:.5g}, and {limit}."
+    if observation.quantity not in OF_THE_OUTPUT:
+        return None
     # A block's largest value may be one that it hands to a layer inside it, and then its mechanism says more.
-    told = replay.role == "block" and replay.mechanism and replay.mechanism.cause == "overflow"
-    if replay.largest > format_.largest and grade.aspect == "output" and not told:
-        subject = "The data reaches" if replay.role == "input" else "In float32 its output reaches"
+    is_told = replay.role == Kind.BLOCK and observation.mechanism and observation.mechanism.cause == "overflow"
+    if replay.largest > format_.largest and not is_told:
+        subject = "The data reaches" if replay.role == Kind.INPUT else "In float32 its output reaches"
         return "overflow", f"{subject} {replay.largest:.5g}, and {limit}."
-    if replay.underflow_share > 0.25 and grade.aspect == "output":
+    if replay.underflow_share > MOSTLY_LOST:
         return "underflow", (
             f"{replay.underflow_share:.0%} of its values are under {format_.smallest_subnormal / 2:.1g}, "
             f"which {format_.name} rounds to zero."
@@ -47,25 +80,17 @@ def _from_ranges(grade: Grade, format_: Format) -> tuple[str, str] | None:
 
 
 def _magnified(replay: Replay, format_: Format) -> str:
-    size = replay.largest if replay.role == "input" else replay.largest_input
-    steps = f" Its inputs reach {size:.4g}, where values are up to {2 * format_.roundoff * size:.2g} apart."
-    subject = "inputs or weights" if replay.role == "layer" else "inputs"
-    return f"It depends on digits that its {subject} lose when rounded to {format_.name}." + steps * bool(size)
+    subject = "inputs or weights" if replay.role == Kind.LAYER else "inputs"
+    message = f"It depends on digits that its {subject} lose when rounded to {format_.name}."
+    size = replay.largest if replay.role == Kind.INPUT else replay.largest_input
+    if size:
+        message += f" Its inputs reach {size:.4g}, where values are up to {2 * format_.roundoff * size:.2g} apart."
+    return message
 
 
-def _unspecific(grade: Grade, format_: Format) -> str:
-    if grade.aspect == "state":
-        return f"It updates a running value in {format_.name}, where the small change of each step is rounded away."
-    if grade.value == math.inf:
+def _unspecific(observation: Observation, format_: Format) -> str:
+    if observation.error == math.inf:
         return f"A value inside it leaves the range of {format_.name}."
+    if observation.quantity == Quantity.STATE:
+        return f"It updates a running value in {format_.name}, where the small change of each step is rounded away."
     return f"{format_.name} keeps about {-math.log10(format_.roundoff):.1f} digits, and its arithmetic needs more."
-
-
-def _channel(grade: Grade) -> str:
-    replay = grade.replay
-    stands_out = grade.aspect == "output" and (replay.worst_channel_error or 0) > 2 * replay.output_error
-    return (
-        f" Channel {replay.worst_channel} is worst, at {replay.worst_channel_error:,.0f} roundoffs."
-        if stands_out
-        else ""
-    )

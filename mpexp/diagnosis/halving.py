@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
+from mpexp.engine.accounting import why_no_pass, why_nothing_ran
 from mpexp.evidence import Evidence
 from mpexp.report import Culprit, Finding, failed_checks
 from mpexp.settings import Policy
@@ -13,7 +14,7 @@ MOST_STAGES = 3
 """A harm that needs more pins than this, and most of the model, is no one stage's."""
 FEWEST_ATTEMPTS, MOST_ATTEMPTS = 8, 64
 SEARCH_PARAMETERS = 200_000_000
-"""Between those two, a search's attempts times the model's parameters."""
+"""Between those two, a search's attempts times the model's parameters stay under this."""
 
 
 @dataclass(frozen=True)
@@ -28,14 +29,12 @@ class Diagnosis:
 
     @property
     def passed(self) -> bool:
-        return self.harmless and not self.failed
+        return not self.failed and not why_no_pass(self.evidence)
 
     @property
     def harmless(self) -> bool:
-        """Passed, or failed only because every layer is pinned. Dropping needless pins may still cure that."""
-        run = self.evidence.candidate
-        ran = bool(self.evidence.predictions) if self.evidence.is_scan else run and run.first_applied is not None
-        return bool(ran) and self.failed <= {"dtypes"}
+        """Whether it passed, or would have with fewer layers pinned. Dropping needless pins may still cure that."""
+        return self.failed <= {"dtypes"} and not why_nothing_ran(self.evidence)
 
     @property
     def failed(self) -> set[str]:
@@ -50,8 +49,9 @@ class SearchEnded(Exception):
     """A search has used up its attempts."""
 
 
-def bounded(attempt: Attempt, parameters: int) -> Attempt:
-    """For one search. The larger the model, the fewer attempts."""
+def bounded(attempt: Attempt, evidence: Evidence) -> Attempt:
+    """Limits the attempts of one search. The larger the model, the fewer."""
+    parameters = sum(weight.size for weight in evidence.baseline.initial_state.values())
     most, tried = min(max(SEARCH_PARAMETERS // max(parameters, 1), FEWEST_ATTEMPTS), MOST_ATTEMPTS), set()
 
     def counted(policy: Policy) -> Diagnosis:
@@ -68,7 +68,7 @@ def pinned(policy: Policy, pins: Sequence[str]) -> Policy:
 
 
 def shortest_cure(evidence: Evidence, attempt: Attempt, inside: str = "") -> tuple[str, ...]:
-    """The shortest run of neighbouring stages whose pins remove the harm. Empty if pinning all of them does not."""
+    """Gives the shortest run of neighbouring stages whose pins remove the harm. It is empty if no such run does."""
     stages = _stages(evidence, inside)
 
     @cache
@@ -88,7 +88,8 @@ def shortest_cure(evidence: Evidence, attempt: Attempt, inside: str = "") -> tup
 def locate_by_pins(failed: Diagnosis, attempt: Attempt) -> Diagnosis:
     """A stage is blamed only if the harm goes when it is pinned, and stays when the rest of the model is."""
     evidence = failed.evidence
-    if not (cure := shortest_cure(evidence, attempt)):
+    cure = shortest_cure(evidence, attempt)
+    if not cure:
         if not evidence.own_step:
             return failed
         message = "The harm remains with every layer in float32, so it arises in the step."
@@ -108,7 +109,7 @@ def locate_by_pins(failed: Diagnosis, attempt: Attempt) -> Diagnosis:
 
 
 def _stages(evidence: Evidence, inside: str) -> list[str]:
-    """Those that a pin could change, in their order."""
+    """Lists the stages that a pin could change, in their order."""
     wide = {layer.where for layer in evidence.dtypes if layer.leaf and layer.compute == "float32"}
     paths = [path for path in evidence.paths if path.startswith(inside) and "/" not in path.removeprefix(inside)]
     layers = [path for path in paths if path not in wide]

@@ -71,6 +71,8 @@ class Construction:
         self._names = internals.new_name_counters()
         self._pinned: set[Identity] = set()
         self._watching = False
+        self.widened_weights = False
+        """Whether a float32 build gave float32 to a weight for which a layer asked for half precision."""
 
     def run(self, build: Builder) -> keras.Model:
         require_builder(build)
@@ -106,10 +108,22 @@ class Construction:
                 return
             self._watching = True
             try:
-                with internals.on_construction(self._adopt):
+                with (
+                    internals.on_construction(self._adopt),
+                    internals.replaced(keras.Layer, "add_weight", self._adding),
+                ):
                     yield
             finally:
                 self._watching = False
+
+    def _adding(self, add_weight: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(add_weight)
+        def widening(layer: keras.Layer, *args: Any, dtype: Any = None, **kwargs: Any) -> Any:
+            if dtype is not None and keras.backend.standardize_dtype(dtype) in HALF:
+                dtype, self.widened_weights = "float32", True
+            return add_weight(layer, *args, **kwargs, **({} if dtype is None else {"dtype": dtype}))
+
+        return widening if self.policy.name == "float32" else add_weight
 
     def _adopt(self, made: Any) -> None:
         kind = (type(made).__name__, made.name)
@@ -118,9 +132,10 @@ class Construction:
         self._made.append(made)
         # The reference must be float32 even where the builder asks for half precision by name.
         reference = self.policy.name == "float32"
-        if isinstance(made, keras.Loss) and (reference or "loss" in self.policy.keep_float32):
+        is_pinned_loss = isinstance(made, keras.Loss) and "loss" in self.policy.keep_float32
+        if is_pinned_loss or (reference and isinstance(made, keras.Loss | keras.Metric)):
             if made.dtype in HALF:
-                internals.set_loss_dtype(made, "float32")
+                internals.set_dtype(made, "float32")
         elif isinstance(made, keras.Layer):
             if reference:
                 self.origins[id(made)] = _origin_of(made)
@@ -139,7 +154,7 @@ class Construction:
 
     def _quantize(self, layers: Iterable[keras.Layer]) -> None:
         """Once they are built. It also undoes the builder's own float8 wherever that must not be."""
-        policy = self.policy
+        policy, quantization = self.policy, self.policy.precision.quantization
         layers = [one for one in layers if one.built and (float8.is_float8(one) or float8.takes_float8(one))]
         pins = (*policy.keep_float32, *policy.keep_bfloat16)
         kept = set(map(id, _covered(pins, self.model))) if pins and layers else set()
@@ -151,9 +166,9 @@ class Construction:
             )
             if float8.is_float8(layer) and not wanted:
                 float8.dequantize(layer)
-            elif policy.name == "float8" and wanted and not float8.is_float8(layer):
-                layer.quantize("float8")
-        if any(map(float8.is_float8, layers)) and policy.name == "float8" and self.model.built:  # type: ignore[union-attr]
+            elif quantization and wanted and not float8.is_float8(layer):
+                layer.quantize(quantization.name)
+        if any(map(float8.is_float8, layers)) and quantization and self.model.built:  # type: ignore[union-attr]
             internals.track_again(self.model)
 
     def _pin_late_layers(self) -> list[keras.Layer]:

@@ -210,8 +210,14 @@ def track_again(model: keras.Layer) -> None:
             layer._track_variables()
 
 
-def set_loss_dtype(loss: keras.Loss, dtype: str) -> None:
-    loss._dtype_policy, loss._dtype = keras.DTypePolicy(dtype), dtype
+def set_dtype(part: keras.Loss | keras.Metric, dtype: str) -> None:
+    part._dtype_policy, part._dtype = keras.DTypePolicy(dtype), dtype
+
+
+def build_metrics(model: keras.Model, y: Any, outputs: Callable[[], Any]) -> None:
+    """Creates the compiled metrics, as the first step would."""
+    if model._compile_metrics is not None and not model._compile_metrics.built:
+        model._compile_metrics.build(y, outputs())
 
 
 def optimizer_weights(optimizer: keras.Optimizer) -> list[keras.Variable]:
@@ -342,7 +348,7 @@ def replaced(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None
 
 @contextmanager
 def on_construction(notify: Callable[[Any], None]) -> Iterator[None]:
-    """Calls `notify` on each new layer, loss and optimizer, before its subclass's `__init__` goes on."""
+    """Calls `notify` on each new layer, loss, metric and optimizer, before its subclass's `__init__` goes on."""
 
     def wrap(initialise: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(initialise)
@@ -357,6 +363,7 @@ def on_construction(notify: Callable[[Any], None]) -> Iterator[None]:
     with (
         replaced(keras.Layer, "__init__", wrap),
         replaced(keras.Loss, "__init__", wrap),
+        replaced(keras.Metric, "__init__", wrap),
         replaced(BaseOptimizer, "__init__", wrap),
     ):
         yield

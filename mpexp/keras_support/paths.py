@@ -4,9 +4,8 @@ from collections.abc import Container
 
 import keras
 
+from mpexp.evidence import RECURRENT
 from mpexp.keras_support.internals import own_variables, recurrent_states, sublayers
-
-RECURRENT = "/recurrent/"
 
 
 def layer_paths(model: keras.Layer) -> dict[str, keras.Layer]:

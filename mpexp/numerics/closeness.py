@@ -4,6 +4,9 @@ import math
 
 import numpy as np
 
+SAME = 1e-4
+"""Two float32 runs of one layer agree this closely, even on a GPU, whose sums have no fixed order."""
+
 
 def widen(values: object) -> np.ndarray:
     with np.errstate(invalid="ignore"):

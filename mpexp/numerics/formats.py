@@ -1,5 +1,7 @@
 """The limits of each floating-point format."""
 
+import math
+import re
 from dataclasses import dataclass
 from functools import cache
 
@@ -7,8 +9,6 @@ import numpy as np
 
 HALF = ("float16", "bfloat16")
 FLOATS = (*HALF, "float32", "float64")
-E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"
-"""Float8's formats: for inputs and kernels, and for gradients."""
 
 
 @dataclass(frozen=True)
@@ -20,10 +20,25 @@ class Format:
     smallest_normal: float
     smallest_subnormal: float
 
+    @property
+    def bits(self) -> int:
+        """How many bits of the mantissa it stores."""
+        return round(-math.log2(self.roundoff)) - 1
+
+    @property
+    def short_name(self) -> str:
+        """Its name for messages, such as `e4m3`."""
+        return self.name.rpartition("_")[2].removesuffix("fn")
+
     def round(self, values: np.ndarray) -> np.ndarray:
         """The nearest values in this format, widened to float64. Too large a value becomes infinite."""
         with np.errstate(over="ignore", invalid="ignore"):
             return np.asarray(values).astype(self.name).astype(np.float64)
+
+
+def is_narrow(dtype: object) -> bool:
+    """Tells whether a dtype of any framework is a float of under 32 bits."""
+    return re.search(r"float(16|8|6|4)(?!\d)", str(getattr(dtype, "__name__", dtype))) is not None
 
 
 @cache

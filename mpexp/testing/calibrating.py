@@ -7,9 +7,9 @@ from typing import Any
 from mpexp.calibration.operators import OPERATORS
 from mpexp.calibration.result import Calibration
 from mpexp.calibration.trials import Plan
+from mpexp.engine.progress import Silent
 from mpexp.errors import MpexpError
 from mpexp.settings import CALIBRATION_OF_FLOAT8, Policy, chosen_execution, require_choice
-from mpexp.training.progress import Silent
 
 
 def calibrate(

@@ -7,10 +7,10 @@ import keras
 import numpy as np
 
 from mpexp.backend.gradients import optimizers_of
+from mpexp.engine.progress import Progress
 from mpexp.errors import ModelError, MpexpError, tolerated
-from mpexp.keras_support.logs import logged_loss
+from mpexp.keras_support.logs import logged_loss, loss_names
 from mpexp.training.batches import Schedule, rows_of
-from mpexp.training.progress import Observer
 
 Logs = dict[str, float]
 
@@ -23,8 +23,11 @@ def numbers(logs: Mapping[str, Any]) -> Logs:
 
 def as_validation(logs: Mapping[str, Any]) -> Logs:
     """`evaluate`'s logs under the names that `fit` gives them, with `val_loss` and `val_accuracy` however named."""
-    metrics = {f"val_{name}": value for name, value in numbers(logs).items()} | {"val_loss": logged_loss(dict(logs))}
-    if accuracies := [value for name, value in metrics.items() if name.endswith(("accuracy", "acc"))]:
+    metrics = {f"val_{name}": value for name, value in numbers(logs).items()}
+    if loss_names(logs):
+        metrics["val_loss"] = logged_loss(dict(logs))
+    accuracies = [value for name, value in metrics.items() if name.endswith(("accuracy", "acc"))]
+    if accuracies:
         metrics.setdefault("val_accuracy", accuracies[0])
     return metrics
 
@@ -65,11 +68,11 @@ class Epochs(keras.callbacks.Callback):
         callbacks: list[keras.callbacks.Callback],
         leader: list[Logs] | None,
         validate: Callable[[], Logs],
-        observer: Observer,
+        progress: Progress,
     ) -> None:
         super().__init__()
         self._rows, self._steps = [rows_of(batch) for batch in schedule.batches], len(schedule)
-        self._own, self._leader, self._validate, self._observer = callbacks, leader, validate, observer
+        self._own, self._leader, self._validate, self._progress = callbacks, leader, validate, progress
         self._batches: list[Logs] = []
         self._stopping = False
         self.logs: list[Logs] = []
@@ -118,7 +121,7 @@ class Epochs(keras.callbacks.Callback):
         _ = self.model  # On JAX, asking for the model copies the step's state into its variables.
         logs = {name: float(np.average([one[name] for one in batches], weights=self._rows)) for name in batches[0]}
         self.logs.append(logs | self._validate() | self._rate)
-        self._observer.epoch(step, {"epoch": epoch + 1, **self.logs[-1]})
+        self._progress.epoch(step, {"epoch": epoch + 1, **self.logs[-1]})
         seen = dict((self._leader or self.logs)[epoch])
         require_monitored(self._own, seen)
         self._tell("on_epoch_end", epoch, seen)

@@ -36,6 +36,7 @@ class Feed:
         held_out = dataset.validation
         self._given_validation = None if held_out is None else self._read(held_out, *self._validation_steps)
         self.validation = self._given_validation.batches if self._given_validation else []
+        self.bare_validation = bool(self._given_validation and self._given_validation.bare)
         self.prepared = False
         """Whether the model's own method changed the data, which must then not pass through it again."""
         self._hold(self._given, dataset.class_weight)

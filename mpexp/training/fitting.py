@@ -1,13 +1,12 @@
 """One training under a policy: the model's own `fit`, watched and checkpointed."""
 
-import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import keras
-import numpy as np
 
 from mpexp import backend
 from mpexp.backend.gradients import optimizers_of
@@ -16,8 +15,9 @@ from mpexp.errors import MpexpError, raise_if_out_of_memory
 from mpexp.keras_support import internals
 from mpexp.keras_support.building import Builder, Construction, check_pins, execution_of, preserved_random_state
 from mpexp.keras_support.float8 import require_quantized
-from mpexp.keras_support.paths import layer_paths
+from mpexp.keras_support.paths import variable_paths
 from mpexp.monitor import PrecisionMonitor
+from mpexp.numerics.finiteness import breaks_loss, spoilt_weights, with_infinities
 from mpexp.report import Finding
 from mpexp.settings import Execution, Policy, Training
 from mpexp.training.batches import is_stream
@@ -26,7 +26,8 @@ from mpexp.training.epochs import Logs, as_validation
 from mpexp.training.first_call import call_once, require_compiled
 from mpexp.training.indexed import IndexedBatches
 from mpexp.training.resuming import Resumer, Resumption
-from mpexp.training.runner import state_of
+from mpexp.training.states import state_of
+from mpexp.training.step_loss import logging_a_loss
 from mpexp.training.streams import Stream, open_streams
 from mpexp.training.training_state import ResumableObserver, TrainingState
 
@@ -79,8 +80,9 @@ class Fitting:
             pass
         if model.built:
             check_pins(policy, model)
-            if policy.name == "float8":
+            if policy.precision.quantization:
                 require_quantized(model)
+        self._infinite_on_purpose = with_infinities(state_of(variable_paths(model)))
         return model
 
     def state(
@@ -116,9 +118,12 @@ class Fitting:
         if metrics["skipped_steps"] >= watcher.steps:
             failure = Finding("skipped_steps", "fail", "The loss scaler skipped every step, so nothing was learnt.")
             return Fitted(metrics, watcher.epochs, failure, 0, execution_of(model))
-        if spoilt := _spoilt_weight(model):
-            return Fitted(metrics, watcher.epochs, spoilt, watcher.steps - 1, execution_of(model))
-        is_finite = math.isfinite(metrics.get("val_loss", 0))
+        spoilt = spoilt_weights(state_of(variable_paths(model)), self._infinite_on_purpose)
+        if spoilt:
+            where, _, name = spoilt[0].rpartition("/")
+            failure = Finding("finite_weights", "fail", f"The weight {name} is not finite.", where=where)
+            return Fitted(metrics, watcher.epochs, failure, watcher.steps - 1, execution_of(model))
+        is_finite = not breaks_loss(metrics.get("val_loss", 0))
         not_finite = None if is_finite else Finding("finite_loss", "fail", "The validation loss is not finite.")
         return Fitted(metrics, watcher.epochs, not_finite, watcher.steps, execution_of(model), has_sound_weights=True)
 
@@ -144,6 +149,8 @@ class Fitting:
             direct = not internals.has_strategy(model)
             arguments["x"] = internals.PackedBatches(train.data, arguments.pop("class_weight"), direct)
         with ExitStack() as ending:
+            if internals.overrides(model, "train_step"):
+                ending.enter_context(internals.replaced(model, "train_step", partial(logging_a_loss, model, ())))
             if resumption:
                 resumer = Resumer(resumption, state, checkpointer, options, (train, held_out))
                 ending.callback(resumer.close)
@@ -166,16 +173,6 @@ class _Positions(keras.callbacks.Callback):
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         self._state.step_logs = dict(logs)
-
-
-def _spoilt_weight(model: keras.Model) -> Finding | None:
-    for where, layer in {model.name: model, **layer_paths(model)}.items():
-        weights = {one.name: one for one in internals.own_variables(layer) if keras.backend.is_float_dtype(one.dtype)}
-        for name, value in state_of(weights).items():
-            # A constant may be infinite on purpose, as in a mask.
-            if np.isnan(value).any() or (weights[name].trainable and np.isinf(value).any()):
-                return Finding("finite_weights", "fail", f"The weight {name} is not finite.", where=where)
-    return None
 
 
 @contextmanager

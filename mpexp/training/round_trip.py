@@ -11,7 +11,7 @@ from mpexp.errors import tolerated
 from mpexp.keras_support import internals
 from mpexp.keras_support.paths import layer_paths, recurrent_paths, variable_paths
 from mpexp.training.batches import Batch, with_text_as_tensors
-from mpexp.training.runner import state_of
+from mpexp.training.states import state_of
 
 NOISE_FACTOR = 4
 """A device that sums in a varying order gives two runs of one model a distance. Two models may have this many."""

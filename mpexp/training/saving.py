@@ -22,7 +22,7 @@ from mpexp.numerics.formats import format_of
 from mpexp.settings import Policy
 from mpexp.training.batches import Batch
 from mpexp.training.round_trip import Original, gist, precision_of
-from mpexp.training.runner import state_of
+from mpexp.training.states import state_of
 
 
 def save_model(

@@ -8,19 +8,19 @@ import numpy as np
 from keras import ops
 
 from mpexp import backend
+from mpexp.engine.progress import Progress
 from mpexp.errors import CannotResumeError
 from mpexp.monitor import PrecisionMonitor
 from mpexp.training import callback_state, variable_state
 from mpexp.training.checkpoints import Checkpoint
-from mpexp.training.progress import Observer
-from mpexp.training.runner import state_of
+from mpexp.training.states import state_of
 from mpexp.training.watcher import Watcher
 
 STREAM, EPOCH_STREAM = "/stream", "/epoch_stream"
 """The framework's own random stream, and as it was when the epoch drew its order from it."""
 
 
-class ResumableObserver(Observer, Protocol):
+class ResumableObserver(Progress, Protocol):
     def state(self) -> dict[str, Any]:
         """What it needs from a checkpoint, as plain values and arrays."""
 

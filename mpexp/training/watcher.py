@@ -1,22 +1,22 @@
 """Follows a training's steps and epochs, and stops one that is lost."""
 
-import math
 from typing import Any
 
 import keras
 
+from mpexp.engine.progress import Progress
 from mpexp.errors import DataError
 from mpexp.keras_support.logs import logged_loss, loss_names
+from mpexp.numerics.finiteness import breaks_loss
 from mpexp.report import Finding
 from mpexp.settings import MONITORED
 from mpexp.training.epochs import Logs, as_validation, learning_rate, numbers, require_monitored
-from mpexp.training.progress import Observer
 
 
 class Watcher(keras.callbacks.Callback):
     """Tells the observer of each step and epoch."""
 
-    def __init__(self, callbacks: list[keras.callbacks.Callback], observer: Observer) -> None:
+    def __init__(self, callbacks: list[keras.callbacks.Callback], observer: Progress) -> None:
         super().__init__()
         self._callbacks, self._observer = tuple(callbacks), observer
         self.epochs: list[Logs] = []
@@ -38,7 +38,7 @@ class Watcher(keras.callbacks.Callback):
         self.steps, loss = self._steps_before + batch + 1, logged_loss(logs)
         watched = {name: value for name, value in logs.items() if name.partition("/")[0] in MONITORED}
         self._observer.step(self.steps - 1, {"loss": loss, **watched})
-        if not math.isfinite(loss):
+        if breaks_loss(loss):
             self._fail("finite_loss", f"The loss is not finite at step {self.steps - 1:,}.")
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:

@@ -1,6 +1,5 @@
 """Holds on to what a step starts from, and saves it if the step goes wrong."""
 
-import math
 import os
 import shutil
 import warnings
@@ -19,6 +18,7 @@ from mpexp.errors import MpexpError
 from mpexp.keras_support import internals
 from mpexp.keras_support.building import execution_of, policy_of
 from mpexp.keras_support.paths import layer_paths, recurrent_paths, variable_paths
+from mpexp.numerics.finiteness import breaks_loss, breaks_update
 from mpexp.numerics.formats import HALF
 from mpexp.watching.headroom import Headroom, subject_of
 from mpexp.watching.incident import COLLAPSE, NON_FINITE_GRADIENT, NON_FINITE_LOSS, OVERFLOW, SUSPECT, Incident
@@ -88,9 +88,9 @@ class Recorder:
         """Returns whether the step is an incident that harms the training."""
         self._history.append(logs)
         overflowed = headroom.overflowed if headroom else None
-        if not math.isfinite(logs["loss"]):
+        if breaks_loss(logs["loss"]):
             reason = NON_FINITE_LOSS
-        elif not skipped and not math.isfinite(logs["grad_norm"]):
+        elif breaks_update(logs["grad_norm"], skipped):
             reason = NON_FINITE_GRADIENT
         elif collapsed:
             reason = COLLAPSE

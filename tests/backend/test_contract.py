@@ -18,7 +18,7 @@ from mpexp.keras_support.internals import replaced
 from mpexp.keras_support.tensors import to_array
 from mpexp.settings import Execution
 from mpexp.training.batches import Schedule
-from mpexp.training.runner import state_of
+from mpexp.training.states import state_of
 from tests.small import users_tensor_float32
 
 ACTIVE = backend.active()

@@ -16,13 +16,13 @@ from mpexp.auditing.procedure import run_audit
 from mpexp.backend.protocol import Memory
 from mpexp.checks import STANDARD
 from mpexp.data.dataset import Dataset
+from mpexp.engine.progress import Silent
 from mpexp.keras_support import internals
 from mpexp.models.recurrent import lstm
 from mpexp.settings import Policy, Training
+from mpexp.subject.keras_subject import KerasSubject
+from mpexp.subject.runner import Runner
 from mpexp.testing import calibrate
-from mpexp.training.paired import PairedTrainer
-from mpexp.training.progress import Silent
-from mpexp.training.runner import Runner
 from tests.small import blamed, compiled, data, stack, statuses, tensorflow_only, users_tensor_float32
 
 ACTIVE = backend.active()
@@ -52,7 +52,7 @@ def readings(offset):
 
 
 def audit_on(device, build, rows, policy="mixed_bfloat16", repair=True, epochs=4):
-    trainer = PairedTrainer(build, Dataset(rows), Training(epochs=epochs), device)
+    trainer = KerasSubject(build, Dataset(rows), Training(epochs=epochs), device)
     return run_audit(trainer, Policy(policy), STANDARD, repair, Silent())
 
 
@@ -135,7 +135,7 @@ def test_the_peak_memory_of_a_side_leaves_out_the_other():
         return Memory(used=10**6, peak=10**6 + 5000)
 
     with mock.patch.object(ACTIVE, "take_memory", take_memory):
-        trainer = PairedTrainer(stack, Dataset(data()), Training(epochs=1), backend.Device("card", "gpu"))
+        trainer = KerasSubject(stack, Dataset(data()), Training(epochs=1), backend.Device("card", "gpu"))
         peak = trainer.train_baseline(Silent()).metrics["peak_memory_bytes"]
     # The weights, Adam's two moments, and its step and rate.
     assert peak == 5000 + 4 * (3 * (7 * 8 + 9 * 3) + 2) + 4 * (keras.backend.backend() == "tensorflow")
@@ -167,7 +167,7 @@ def test_sums_without_a_fixed_order_change_no_verdict(fault):
 
 
 def test_a_training_that_breaks_sooner_the_second_time_is_replayed_there():
-    trainer = PairedTrainer(stack, Dataset(data()), Training(epochs=1), backend.select_device())
+    trainer = KerasSubject(stack, Dataset(data()), Training(epochs=1), backend.select_device())
     runner, start = trainer.candidate(trainer.construction(Policy("mixed_bfloat16"))), trainer.untrained().initial_state
     run = runner.train(trainer.schedule, start, ACTIVE.executions[0], Silent())
     trainer.schedule.batches[1][0][0] = np.inf

@@ -7,11 +7,11 @@ import ml_dtypes
 import numpy as np
 import pytest
 from keras import layers
+from mpexp.subject.float8 import within_range
 
 import mpexp
 from mpexp.errors import ModelError
 from mpexp.keras_support.float8 import quantized_layers, without_scales
-from mpexp.replay.float8 import within_range
 from mpexp.testing import calibrate
 from tests.small import blamed, compiled, data, stack, statuses
 

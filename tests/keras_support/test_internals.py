@@ -9,12 +9,12 @@ from keras import layers, ops
 
 from mpexp import backend
 from mpexp.data.dataset import Dataset
+from mpexp.engine.progress import Silent
 from mpexp.keras_support import internals
 from mpexp.settings import Training
-from mpexp.training.draws import paired_draws
+from mpexp.subject.draws import paired_draws
+from mpexp.subject.runner import Runner
 from mpexp.training.feed import Feed
-from mpexp.training.progress import Silent
-from mpexp.training.runner import Runner
 from tests.small import compiled, data, stack
 
 

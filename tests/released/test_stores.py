@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import mpexp.models.spconv  # noqa: F401  Importing it registers the layers.
+from mpexp.subject.reuse import load_run
 from mpexp.sweeps.calibrations import summarise_calibrations
 from mpexp.tracking import history
-from mpexp.training.reuse import load_run
 from tests.released.archives import unpack
 from tests.released.surface import holds
 from tests.small import tensorflow_only

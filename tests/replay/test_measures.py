@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mpexp.backend.protocol import Operation
+from mpexp.engine import measures
+from mpexp.engine.mechanisms import find_mechanism
 from mpexp.numerics.closeness import relative_error
 from mpexp.numerics.formats import HALF, format_of
-from mpexp.replay import measures
-from mpexp.replay.mechanisms import find_mechanism
 
 FLOAT16 = format_of("float16")
 

@@ -6,10 +6,10 @@ from mpexp.auditing.procedure import run_audit
 from mpexp.backend import select_device
 from mpexp.checks import FiniteLoss, LossCurve
 from mpexp.data.dataset import Dataset
+from mpexp.engine.progress import Silent
 from mpexp.errors import ModelError
 from mpexp.settings import Policy, Training
-from mpexp.training.paired import PairedTrainer
-from mpexp.training.progress import Silent
+from mpexp.subject.keras_subject import KerasSubject
 
 X = np.random.default_rng(0).normal(size=(64, 4)).astype("float32")
 Y = X[:, :1] - X[:, 1:2]
@@ -25,7 +25,7 @@ def build(*middle):
 
 
 def audit(callbacks, make=build):
-    trainer = PairedTrainer(
+    trainer = KerasSubject(
         make, Dataset((X, Y), HELD_OUT), Training(0, 8, 16), select_device("cpu"), callbacks=callbacks
     )
     return run_audit(trainer, Policy("mixed_bfloat16"), [FiniteLoss(), LossCurve()], False, Silent()).evidence
@@ -86,7 +86,7 @@ def test_it_leaves_a_recurrent_state_as_it_was_too():
         return model
 
     data, device = Dataset((X, Y), HELD_OUT), select_device("cpu")
-    trainers = [PairedTrainer(stateful, data, Training(0, 2, 16), device, callbacks=one) for one in (list, None)]
+    trainers = [KerasSubject(stateful, data, Training(0, 2, 16), device, callbacks=one) for one in (list, None)]
     np.testing.assert_array_equal(*(trainer.train_baseline(Silent()).losses for trainer in trainers))
 
 

@@ -7,13 +7,13 @@ import tensorflow as tf
 
 from mpexp.backend import select_device
 from mpexp.data.dataset import Dataset
+from mpexp.engine.progress import Silent
 from mpexp.errors import CannotResumeError, DataError, MpexpError
 from mpexp.monitor import PrecisionMonitor
 from mpexp.settings import Policy, Training
 from mpexp.training import fitting
 from mpexp.training.checkpointing import CheckpointOptions
 from mpexp.training.checkpoints import Checkpoint
-from mpexp.training.progress import Silent
 from mpexp.training.resuming import Resumption
 
 X = np.random.default_rng(0).normal(size=(96, 4)).astype("float32")

@@ -13,16 +13,16 @@ from mpexp.auditing.procedure import run_audit
 from mpexp.backend import select_device
 from mpexp.checks import SMOKE
 from mpexp.data.dataset import Dataset
+from mpexp.engine.progress import Silent
 from mpexp.settings import Execution, Policy, Training
-from mpexp.training.paired import PairedTrainer
-from mpexp.training.progress import Silent
-from mpexp.training.reuse import CompiledModels, load_run, save_run
+from mpexp.subject.keras_subject import KerasSubject
+from mpexp.subject.reuse import CompiledModels, load_run, save_run
 from tests.small import data, stack
 
 
 def trainer(seed, models, rate=0.3):
     build, reuse = lambda: stack(layers.Dropout(rate)), models and partial(models.runners, "configuration")
-    return PairedTrainer(build, Dataset(data()), Training(seed, epochs=2), select_device(), reuse)
+    return KerasSubject(build, Dataset(data()), Training(seed, epochs=2), select_device(), reuse)
 
 
 def evidence(trainer, policy="mixed_float16", **options):
@@ -69,7 +69,7 @@ class Doubling(layers.Layer):
 def test_a_users_model_is_reused_unless_the_seed_enters_a_constant(layer, reused):
     reuse = partial(CompiledModels().runners, "configuration")
     first, second = (
-        PairedTrainer(lambda: stack(layer()), Dataset(data()), Training(seed), select_device(), reuse).reference
+        KerasSubject(lambda: stack(layer()), Dataset(data()), Training(seed), select_device(), reuse).reference
         for seed in (0, 1)
     )
     assert (first is second) == reused

@@ -7,10 +7,10 @@ import pytest
 import mpexp
 from mpexp.backend import active, select_device
 from mpexp.data.dataset import Dataset
+from mpexp.engine.progress import Silent
 from mpexp.errors import ModelError
 from mpexp.settings import Policy, Training
-from mpexp.training.paired import PairedTrainer
-from mpexp.training.progress import Silent
+from mpexp.subject.keras_subject import KerasSubject
 from tests.small import data, stack, tensorflow_only
 
 USUAL = active().executions[0]
@@ -20,7 +20,7 @@ USUAL = active().executions[0]
 def test_the_state_at_a_step_is_that_of_a_training_stopped_there(step, steps_trained):
     x, y = data()
     weights = np.where(np.arange(len(x)) // 32 == 2, 1e9, 1).astype("float32")
-    trainer = PairedTrainer(stack, Dataset((x, y, weights)), Training(epochs=1), select_device())
+    trainer = KerasSubject(stack, Dataset((x, y, weights)), Training(epochs=1), select_device())
     runner, start = trainer.candidate(trainer.construction(Policy("mixed_float16"))), trainer.untrained().initial_state
     run = runner.train(trainer.schedule, start, USUAL, Silent(), 16.0)
     assert run.skipped.tolist() == [False, False, True, False]

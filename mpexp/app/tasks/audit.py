@@ -19,17 +19,17 @@ from mpexp.report import Report
 from mpexp.reports import terminal
 from mpexp.reports.junit import report_junit
 from mpexp.reports.markdown import report_markdown
+from mpexp.subject.reuse import load_run, save_run
 from mpexp.sweeps.outcome import Outcome
 from mpexp.tracking import history
 from mpexp.tracking.tracker import TrackedRun
-from mpexp.training.reuse import load_run, save_run
 
 
 def _audit(job: Job) -> Report:
     from mpexp.app.tasks import data
     from mpexp.app.tasks.parts import Parts
     from mpexp.auditing.procedure import run_audit
-    from mpexp.training.paired import PairedTrainer
+    from mpexp.subject.keras_subject import KerasSubject
 
     request, config = job.request, job.request.config
     job.stage_runs["candidate"] = job.run
@@ -37,7 +37,7 @@ def _audit(job: Job) -> Report:
     parts, trains = Parts(job, dataset), config.task == "audit"
     reuse = partial(job.launch.compiled.runners, digest(request.section(*BASELINE_KEYS), job.conditions))
     callbacks = parts.callbacks if trains else None
-    trainer = PairedTrainer(parts.model, dataset, config.training(), job.device, reuse, trains, callbacks)
+    trainer = KerasSubject(parts.model, dataset, config.training(), job.device, reuse, trains, callbacks)
     parts.steps = len(trainer.schedule)
     prints = data.fingerprints(dataset, trainer.schedule.batches, trainer.feed.validation)
     if complaint := data.unlike_others(job, prints):

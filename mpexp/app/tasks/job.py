@@ -20,11 +20,11 @@ from mpexp.report import Report, failed_checks
 from mpexp.reports import messages, terminal
 from mpexp.reports.messages import ProgressBar
 from mpexp.settings import MONITORED
+from mpexp.subject.reuse import CompiledModels
 from mpexp.sweeps.outcome import Outcome
 from mpexp.tracking import history
 from mpexp.tracking.store import Store
 from mpexp.tracking.tracker import TrackedRun, Tracker
-from mpexp.training.reuse import CompiledModels
 
 if TYPE_CHECKING:
     from mpexp.backend import Device

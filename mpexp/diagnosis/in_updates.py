@@ -1,0 +1,131 @@
+"""Blames the optimizer and the code around it."""
+
+import math
+
+import numpy as np
+
+from mpexp.checks.updates import gradient_ratio
+from mpexp.engine.judge import Limit, judge
+from mpexp.engine.observers.scaling import LOSS_SCALING, NEVER_SCALES
+from mpexp.evidence import Evidence, Run
+from mpexp.observations import OPTIMIZER, TRAIN_STEP, Kind, Quantity
+from mpexp.report import Culprit, Finding
+
+STALLED = "stalled updates"
+TOO_LARGE = 1.25
+"""Rounding a weight loses as much of an update as it adds, so updates beyond this factor have another cause."""
+
+Failed = dict[str, Finding]
+
+
+def of_update(evidence: Evidence, failed: Failed) -> Culprit | None:
+    run = evidence.candidate
+    if run is None:
+        return None
+    return (
+        _of_broken_weight(evidence)
+        or _of_missing_scale(run, failed)
+        or _of_gradient_size(evidence, failed)
+        or _of_scaling_trial(evidence, failed)
+        or _of_fixed_scale(evidence, run)
+        or _of_inflated_updates(evidence)
+        or _of_lost_values(evidence, failed)
+    )
+
+
+def of_collapse(evidence: Evidence) -> Culprit | None:
+    """Blames the stage whose backward pass overflows at the lowest scale: a layer before its block, then the last."""
+    overflows = evidence.observed(Quantity.GRADIENT_OVERFLOW)[::-1]
+    if not overflows:
+        return None
+    worst = min(overflows, key=lambda one: (one.candidate, one.place.kind in (Kind.BLOCK, Kind.MODEL)))
+    message = (
+        f"Its gradient overflows {evidence.format.name} {worst.snapshot} with the loss scale as low as "
+        f"{worst.candidate:g}, so the scaler keeps skipping steps."
+    )
+    return Culprit(worst.place.path, "overflow", message)
+
+
+def _of_broken_weight(evidence: Evidence) -> Culprit | None:
+    weight = next((one.place.part for one in evidence.observed(Quantity.FINITE_WEIGHT) if one.origin), None)
+    if weight is None:
+        return None
+    message = f"With finite gradients, an update made {weight} non-finite."
+    dtype = evidence.weight_dtypes[weight]
+    if dtype == "float32":
+        return Culprit(OPTIMIZER.path, "overflow", message, evidence.step_source)
+    message += (
+        f" The optimizer computes in the weight's dtype, and in {dtype} squared gradients and a small epsilon round to "
+        "zero."
+    )
+    is_the_layers_choice = evidence.policy.variable_dtype == "float32"
+    return Culprit(weight.rpartition("/")[0] if is_the_layers_choice else OPTIMIZER.path, "underflow", message)
+
+
+def _of_missing_scale(run: Run, failed: Failed) -> Culprit | None:
+    underflow = failed.get("gradient_underflow")
+    if underflow is None or run.dynamic_scale:
+        return None
+    reason = "No dynamic loss scale lifts it: compile adds one only if the model's own policy is mixed_float16."
+    return Culprit(OPTIMIZER.path, LOSS_SCALING, f"At {underflow.where}, {underflow.message} {reason}")
+
+
+def _of_gradient_size(evidence: Evidence, failed: Failed) -> Culprit | None:
+    trial = next(iter(evidence.observed(Quantity.SCALING)), None)
+    # A step that is sound at every scale in float32 gets its gradients wrong in some other way.
+    if "gradient_scale" not in failed or (trial and judge(trial, Limit(0.0)).status == "pass"):
+        return None
+    ratio, scale = gradient_ratio(max(evidence.observed(Quantity.GRADIENT_SIZE), key=lambda one: one.error), evidence)
+    if scale <= 1 or not ratio:
+        return None
+    if trial and trial.mechanism and trial.mechanism.detail == NEVER_SCALES:
+        mistake = "The training step never calls optimizer.scale_loss, yet the optimizer divides by the scale."
+    elif ratio < 1 and evidence.own_step:
+        mistake = "The step clips, normalises or unscales its scaled gradients, and the optimizer unscales them too."
+    elif ratio > 1 and (trial or abs(math.log2(ratio / scale)) < 1):
+        mistake = "The loss or a part of it is scaled twice, or a scaled gradient is used as if it were not."
+    else:
+        return None
+    return Culprit(OPTIMIZER.path, LOSS_SCALING, f"{failed['gradient_scale'].message} {mistake}", evidence.step_source)
+
+
+def _of_scaling_trial(evidence: Evidence, failed: Failed) -> Culprit | None:
+    finding = failed.get("step_scaling")
+    for trial in evidence.observed(Quantity.SCALING, Quantity.SKIP):
+        if finding and trial.mechanism and trial.error == finding.value:
+            mechanism = trial.mechanism
+            return Culprit(TRAIN_STEP.path, mechanism.cause, f"{finding.message} {mechanism.detail}", mechanism.source)
+    return None
+
+
+def _of_fixed_scale(evidence: Evidence, run: Run) -> Culprit | None:
+    overflows = evidence.observed(Quantity.GRADIENT_OVERFLOW)
+    if not overflows or run.dynamic_scale or np.isfinite(run.gradient_norms).all():
+        return None
+    message = (
+        f"At the fixed loss scale of {overflows[0].candidate:g} the gradient overflows {evidence.format.name} "
+        f"in {overflows[0].place.path}, and nothing skips that update."
+    )
+    return Culprit(OPTIMIZER.path, LOSS_SCALING, message)
+
+
+def _of_inflated_updates(evidence: Evidence) -> Culprit | None:
+    ratio = next((one.error for one in evidence.observed(Quantity.UPDATE_SIZE)), 0.0)
+    if not TOO_LARGE < ratio < math.inf or evidence.policy.variable_dtype != "float16":
+        return None
+    message = (
+        f"From the same weights, its first updates are {ratio:.3g} times as large as float32's. It computes in "
+        "float16, where squared gradients round to zero, and its epsilon is too small to guard the division by them. "
+        "Raise the epsilon to 1e-3, or use the mixed policy."
+    )
+    return Culprit(OPTIMIZER.path, "underflow", message)
+
+
+def _of_lost_values(evidence: Evidence, failed: Failed) -> Culprit | None:
+    stalled, underflow = failed.get("stalled_updates"), failed.get("gradient_underflow")
+    if stalled:
+        where = stalled.where if evidence.policy.variable_dtype == "float32" and stalled.where else OPTIMIZER.path
+        return Culprit(where, STALLED, f"In {stalled.where}, {stalled.message}")
+    if underflow and underflow.where:
+        return Culprit(underflow.where, "underflow", underflow.message)
+    return None

@@ -1,0 +1,76 @@
+"""A pass must be earned: each part of the model needs an observation, or a stated reason for having none."""
+
+from collections.abc import Iterator
+
+from mpexp.engine.subject import Outline
+from mpexp.evidence import Evidence
+from mpexp.numerics.precisions import QUANTIZATIONS
+from mpexp.observations import LOSS, PREDICT, TRAIN_STEP, Kind, Quantity, Unexamined
+
+TRAINING = "training"
+"""A scan lists this place as not examined."""
+NEVER_CALLED = "It is not called in an eager pass of the model's step, so it has no replay."
+
+
+def unaccounted_layers(evidence: Evidence, outline: Outline) -> Iterator[Unexamined]:
+    """Gives the reason for each layer that no replay reached, alone or inside another."""
+    replays = [one.replay for one in evidence.observations if one.replay and one.place.kind != Kind.LOSS]
+    if any(replay.whole and replay.role == Kind.MODEL for replay in replays):
+        return
+    whole = {replay.where for replay in replays if replay.whole}
+    for path in outline.layers if replays else ():
+        names = path.split("/")
+        if not any("/".join(names[:length]) in whole for length in range(1, len(names) + 1)):
+            yield Unexamined(path, NEVER_CALLED)
+    if not replays:
+        yield from (Unexamined(path, NEVER_CALLED) for path in outline.layers)
+
+
+def unaccounted(evidence: Evidence, outline: Outline) -> list[str]:
+    """Names the parts that have neither an observation nor a reason."""
+    parts = [*(one.where for one in unaccounted_layers(evidence, outline)), PREDICT.path]
+    if not evidence.is_scan:
+        parts += [LOSS.path, TRAIN_STEP.path, *evidence.baseline.state_names]
+        parts += [f"metric/{name}" for name in outline.metrics]
+    accounted = {one.place.path for one in evidence.observations} | {one.where for one in evidence.unexamined}
+    if not evidence.own_step and evidence.observed(Quantity.FINAL_LOSS):
+        accounted.add(TRAIN_STEP.path)  # Keras's own step is seen in the training that it gives.
+    return [part for part in parts if part not in accounted]
+
+
+def count_in_precision(evidence: Evidence) -> tuple[int, int]:
+    """Counts the innermost layers that compute in the policy's dtype or are quantized, and all of them."""
+    dtypes = evidence.policy.lowest_dtype, *QUANTIZATIONS
+    layers = [layer for layer in evidence.dtypes if layer.leaf]
+    # A layer that was never seen, such as a cell inside a compiled loop, counts by its policy if any other ran.
+    ran = any(layer.compute in dtypes and layer.output is not None for layer in evidence.dtypes)
+    return sum(ran and layer.compute in dtypes for layer in layers), len(layers)
+
+
+def why_no_pass(evidence: Evidence) -> str | None:
+    """Says why the evidence cannot support a pass, even if no check fails."""
+    if evidence.is_reference:
+        return None
+    if reason := why_nothing_ran(evidence):
+        return reason
+    work, dtype = evidence.work, evidence.policy.lowest_dtype
+    has_no_low_work = work is not None and work.total and not work.low and not work.low_without_products
+    if has_no_low_work or not count_in_precision(evidence)[0]:
+        return (
+            f"None of the model's work ran in {dtype}, so the audit says nothing about that precision. Its layers "
+            "compute in float32 because of a pin, a dtype= of their own, or a cast in their code."
+        )
+    return None
+
+
+def why_nothing_ran(evidence: Evidence) -> str | None:
+    if evidence.is_scan:
+        if evidence.rows:
+            return None
+        return f"The scan could not compare predict. {evidence.why_not(PREDICT.path) or ''}".strip()
+    if evidence.candidate is None or evidence.candidate.first_applied is None:
+        return (
+            "The loss scaler skipped every step, so no training under the policy was seen. Train for longer (epochs), "
+            "until the scale has come down, or scale the loss or the targets down."
+        )
+    return None

@@ -1,0 +1,216 @@
+"""The one form that every measurement takes, and the record of one that was not made."""
+
+import math
+from dataclasses import dataclass
+from enum import StrEnum
+
+from mpexp.numerics.formats import Format
+
+
+class Kind(StrEnum):
+    """The kinds of part that a model has."""
+
+    INPUT = "input"
+    """The cast of the data."""
+    LAYER = "layer"
+    BLOCK = "block"
+    """A layer's own operations, between the layers that it calls."""
+    MODEL = "model"
+    """The model's own operations, likewise."""
+    LOSS = "loss"
+    STEP = "step"
+    OPTIMIZER = "optimizer"
+    STATE = "state"
+    """A weight that is not trained."""
+    PREDICT = "predict"
+    METRIC = "metric"
+
+
+STAGES = (Kind.INPUT, Kind.LAYER, Kind.BLOCK, Kind.MODEL, Kind.LOSS)
+"""The kinds that can be replayed alone."""
+
+
+@dataclass(frozen=True)
+class Place:
+    kind: Kind
+    path: str
+    """The `where` of a finding: a layer's path, `input`, `loss`, `train_step`, `metric/<name>` and so on."""
+    part: str = ""
+    """Which output, loss or execution mode is meant, where the place has several."""
+
+
+INPUT = Place(Kind.INPUT, "input")
+LOSS = Place(Kind.LOSS, "loss")
+TRAIN_STEP = Place(Kind.STEP, "train_step")
+OPTIMIZER = Place(Kind.OPTIMIZER, "optimizer")
+PREDICT = Place(Kind.PREDICT, "predict_step")
+
+
+class Weights(StrEnum):
+    """The weights at which something is measured. Both sides get the same."""
+
+    FIRST = "the first weights"
+    INCIDENT = "the incident"
+    GIVEN = "the given weights"
+    AT_A_STEP = "a step"
+    TRAINED = "trained weights"
+    TRAINED_IN_FLOAT32 = "float32's trained weights"
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """The weights, the batch and the mode of a measurement. Its `str` is a phrase for messages."""
+
+    weights: Weights
+    training: bool = True
+    step: int | None = None
+    batch: int | None = None
+    """Its number among the training and then the validation batches."""
+    row: int | None = None
+
+    def __str__(self) -> str:
+        if self.row is not None:
+            rows = f"in row {self.row} of batch {self.batch}"
+        elif self.weights == Weights.GIVEN and self.batch is not None:
+            rows = f"in batch {self.batch}"
+        elif self.weights == Weights.AT_A_STEP:
+            return f"at step {self.step}"
+        elif self.training or self.weights == Weights.GIVEN:
+            return f"at {self.weights}"
+        else:
+            rows = "in inference mode"
+        return f"{rows} at {self.weights}" if self.weights == Weights.TRAINED_IN_FLOAT32 else rows
+
+
+class Quantity(StrEnum):
+    """What is compared. The comment on each names the yardstick of its error."""
+
+    # Of a stage that is replayed alone.
+    OUTPUT = "output"  # its size
+    WEIGHTED_OUTPUT = "weighted output"  # the same, with each value weighted by the loss's gradient
+    COLUMN = "column"  # the variation of the input's column that the cast harms most
+    GRADIENT = "gradient"  # its size; also of a step
+    STATE = "state update"  # the size of the update
+    LOST_GRADIENT = "lost gradient"  # the whole gradient, of which this share rounds to zero
+    GRADIENT_OVERFLOW = "gradient overflow"  # none: `candidate` is the loss scale at which it overflows
+    KERNEL = "kernel"  # the size of the result, of which this share is the device's doing
+    # Of a quantized layer.
+    RANGE = "range"  # the size of the median row
+    RANGE_IN_A_ROW = "range in a row"  # the size of the worst row
+    VARIATION = "variation"  # how much the output varies over the rows
+    QUANTIZED_GRADIENT = "quantized gradient"  # its size
+    # Of inference.
+    PREDICTION = "prediction"  # how much the output varies over the rows; the error is the median row's
+    DISTRIBUTION = "distribution"  # the same, for an output that is sampled
+    ROW = "row"  # the same, in the worst row
+    LABEL = "label"  # none: a whole number differs in a row
+    METRIC = "metric"  # float32's value
+    # Of training.
+    STEP_LOSS = "loss"  # float32's first loss
+    UPDATE = "update"  # the change in the trained weights
+    UPDATE_SIZE = "update size"  # float32's change, of which the candidate's is this multiple
+    LOST_UPDATE = "lost update"  # float32's last update, of which this share rounds away
+    GRADIENT_SIZE = "gradient size"  # none: the factor between the two sides' first gradients
+    SCALING = "scaling"  # the change in the weights, between two loss scales
+    SKIP = "skip"  # the same, with and without one skipped step
+    WEIGHT_UPDATE = "weight update"  # the size of the update of one weight that is not trained
+    DRIFT = "drift"  # the change in such a weight over the whole training
+    FINITE_WEIGHT = "finite weight"  # none: the error is infinite if an update spoilt the weight
+    FINAL_LOSS = "final loss"  # float32's loss, which the candidate's exceeds by this share
+    MODE = "mode"  # the loss in the other execution modes
+
+
+class Doubt(StrEnum):
+    """The reasons for which an error can warn, but is no harm in itself."""
+
+    UNSETTLED = "Float32's own inference is not yet usable either: train for longer."
+    ONE_MEASURE = "It is that large by only one of the two measures, so training decides."
+    VALUE_ALONE = "Its gradient is sound, so this changes the loss that is logged, and not what is learnt."
+    SENSITIVE_ROW = "No stage loses digits in that row: the model as a whole magnifies any rounding there."
+    NOISY_RUNS = "The runs vary too much to tell this from noise: sweep over seeds."
+    DEVICE = "This device adds up in half precision outside XLA."
+
+
+@dataclass(frozen=True)
+class Mechanism:
+    """What goes wrong inside a stage."""
+
+    cause: str
+    detail: str
+    source: str | None = None
+
+
+@dataclass(frozen=True)
+class Replay:
+    """One stage that ran alone on what float32 saw: the values that it met, and a summary of its errors.
+
+    The errors are in unit roundoffs, and infinite where only float32 is finite.
+    """
+
+    where: str
+    output_error: float
+    gradient_error: float | None
+    state_error: float | None
+    """It is relative to the size of the update."""
+    largest: float
+    """The largest magnitude among the float32 outputs."""
+    smallest: float
+    """The first percentile of their non-zero magnitudes."""
+    underflow_share: float
+    """The share of the non-zero float32 outputs that the format rounds to zero."""
+    role: Kind = Kind.LAYER
+    snapshot: Snapshot = Snapshot(Weights.FIRST)
+    sources: tuple[str, ...] = ()
+    """The stages that produced its inputs."""
+    largest_input: float = 0.0
+    """The largest magnitude among the inputs that reach it in half precision."""
+    worst_channel: int | None = None
+    worst_channel_error: float | None = None
+    whole: bool = True
+    """Whether the layers inside it ran too. Otherwise stand-ins took their place."""
+
+    @property
+    def probe(self) -> str:
+        """The snapshot, in words."""
+        return str(self.snapshot)
+
+    def headroom(self, format_: Format) -> float:
+        """Gives the factor by which the outputs could grow before they overflow."""
+        return format_.largest / self.largest if self.largest else math.inf
+
+
+@dataclass(frozen=True)
+class Observation:
+    """How far the candidate is from float32, in one quantity at one place."""
+
+    place: Place
+    snapshot: Snapshot
+    quantity: str
+    """A `Quantity`, or a name of your own."""
+    error: float
+    """A share of the quantity's yardstick. It is infinite if only float32 is finite."""
+    floor: float | None = None
+    """How far float32 itself moves on rounded or jittered operands. None means that this was not measured."""
+    unstable: bool = False
+    """Whether float32 itself jumps as far under a jitter, as it does at a tie or a threshold."""
+    matters: bool = True
+    """Whether the loss, a prediction or a metric depends on it."""
+    doubt: Doubt | None = None
+    reference: float | None = None
+    candidate: float | None = None
+    """The two values, where the quantity is one number."""
+    detail: str = ""
+    """What else a message should say of the measurement."""
+    origin: str | None = None
+    """The place that was seen to cause the error, if that is another."""
+    mechanism: Mechanism | None = None
+    replay: Replay | None = None
+    """The replay in which a stage was observed."""
+
+
+@dataclass(frozen=True)
+class Unexamined:
+    """A part of the model that was not observed, or not in full."""
+
+    where: str
+    reason: str

@@ -1,0 +1,92 @@
+"""Counts what decides a policy's speed in a forward pass: its arithmetic by dtype, awkward sizes, and casts."""
+
+import math
+from collections import Counter
+from functools import cache, partial
+
+import keras
+
+from mpexp import backend
+from mpexp.errors import raise_if_out_of_memory
+from mpexp.evidence import Misfit, Work
+from mpexp.keras_support import internals
+from mpexp.keras_support.float8 import is_float8
+from mpexp.keras_support.tensors import dtype_of, floats_in
+from mpexp.numerics.formats import HALF
+from mpexp.pins import covered_by
+from mpexp.settings import Policy
+from mpexp.subject.capture import LOSS, MODEL, Capture, Key
+
+HEAVY = 0.05
+"""A layer is heavy once it has this share of the multiply-adds."""
+ALIGNMENT = 16
+"""Tensor cores load a matrix at full speed only if its rows are a multiple of this many bytes."""
+
+
+def count_work(capture: Capture, policy: Policy) -> Work:
+    """Also counts by layer, where most of the work is left in another dtype."""
+    runner, dtype = capture.runner, policy.compute_dtype
+    inner = {key for call in capture.calls.values() for key in call.children}
+    layers = {key: runner.layers.get(key[0], runner.model) for key in capture.calls if key[0] != LOSS}
+
+    @cache
+    def count(key: Key) -> Counter[str]:
+        try:
+            return backend.active().multiply_adds(partial(capture.again, layers[key], capture.calls[key]))
+        except Exception as error:
+            raise_if_out_of_memory(error)
+            return Counter()  # A layer that does not run alone is counted with the block around it.
+
+    def low(key: Key) -> int:
+        if not policy.precision.quantization:
+            return count(key)[dtype]
+        return count(key).total() if is_float8(layers[key]) else sum(map(low, capture.calls[key].children))
+
+    whole = (MODEL, 0) in capture.calls and (LOSS, 0) in capture.calls
+    outermost = [(MODEL, 0)] if whole else [key for key in layers if key not in inner]
+    total, reached = sum(count(key).total() for key in outermost), sum(map(low, outermost))
+    left: Counter[str] = Counter()
+    for key in layers if 2 * reached < total else ():
+        own, *children = (count(one).total() - low(one) for one in (key, *capture.calls[key].children))
+        left[key[0] or runner.model.name] += own - sum(children)
+    awkward: Counter[tuple[str, tuple[int, ...], int]] = Counter()
+    for key, layer in layers.items():
+        multiple = ALIGNMENT if is_float8(layer) else ALIGNMENT // 2
+        if layer.compute_dtype in HALF and any(size % multiple for size in _sizes(layer)):
+            awkward[key[0], _sizes(layer), multiple] += count(key).total()
+    misfits = [Misfit(*one, amount / total) for one, amount in awkward.most_common() if amount >= HEAVY * total > 0]
+    applying = (key for key, layer in layers.items() if _has_half_weights(layer) and not count(key).total())
+    without_products = not reached and any(True for _ in applying)
+    return Work(total, reached, dict((+left).most_common()), tuple(misfits), *_casts(capture, policy), without_products)
+
+
+def _has_half_weights(layer: keras.Layer) -> bool:
+    own = set(map(id, internals.own_variables(layer)))
+    return layer.compute_dtype in HALF and any(id(weight) in own for weight in layer.weights)
+
+
+def _sizes(layer: keras.Layer) -> tuple[int, ...]:
+    """Gives the channels that its kernel takes and gives, or nothing for a layer that tensor cores do not run."""
+    owner = layer.cell if isinstance(layer, keras.layers.RNN) else layer
+    shapes = [tuple(one.shape) for one in internals.own_variables(owner) if "kernel" in one.name and one.ndim > 1]
+    if not shapes or "Depthwise" in type(layer).__name__:
+        return ()
+    if not isinstance(layer, keras.layers.EinsumDense):
+        return shapes[-1][-2:] if "Separable" in type(layer).__name__ else shapes[0][-2:]
+    operands, kept = layer.equation.split("->")
+    axes = list(zip(operands.split(",")[1], shapes[0], strict=True))
+    return tuple(math.prod(size for label, size in axes if (label in kept) == is_kept) for is_kept in (False, True))
+
+
+def _casts(capture: Capture, policy: Policy) -> tuple[int, int]:
+    """Counts the tensors that are cast on their way into or out of a pinned layer, and their values in all."""
+    layers = capture.runner.layers
+    pinned = covered_by(policy.keep_float32, {path: type(layer).__name__ for path, layer in layers.items()})
+    sizes = [
+        math.prod(tensor.shape)
+        for (path, _), call in capture.calls.items()
+        if path in layers and (internals.casts_inputs(layers[path]) or not internals.sublayers(layers[path]))
+        for tensor, source in zip(floats_in((call.args, call.kwargs)), call.sources, strict=True)
+        if dtype_of(tensor) != layers[path].compute_dtype and (path in pinned) != (source in pinned)
+    ]
+    return len(sizes), sum(sizes)
