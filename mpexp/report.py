@@ -1,20 +1,21 @@
 """The result of an audit."""
 
 import math
-import textwrap
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
-from pathlib import PurePath
 from typing import Any, Literal
 
 import numpy as np
 
 from mpexp.evidence import Evidence, Unexamined
+from mpexp.reports.audit.brief import gist
+from mpexp.reports.audit.composer import audit_document
+from mpexp.reports.wording import share_text as share_text
+from mpexp.reports.writers.text import plain_text
 from mpexp.settings import Execution
-from mpexp.worth import WORTH, Cost, measured_lines
+from mpexp.worth import Cost
 
 SCHEMA_VERSION = 1
-PYTEST_REPR_LIMIT = 240
 TRAINING = "training"
 """Among the unexamined places of a scan."""
 INCIDENT = "incident"
@@ -65,6 +66,8 @@ class Repair:
     """Whether it holds only with TensorFloat-32 off, which a GPU from Ampere on has on."""
     casts: int | None = None
     """The tensors that its pins have cast in a forward pass."""
+    change: str | None = None
+    """The override that changes the policy or the loss scale, without the pins."""
 
 
 @dataclass(frozen=True)
@@ -77,25 +80,10 @@ class Coverage:
     """The rows whose predictions were compared."""
     unexamined: tuple[Unexamined, ...] = ()
 
-    def __str__(self) -> str:
-        return self.text()
-
-    def text(self, policy: str = "") -> str:
-        parts = [f"{self.rows:,} rows compared"] * bool(self.rows)
-        if self.work_share is not None:
-            parts.append(f"{share_text(self.work_share)} of the work in {precision_name(policy)}")
-        if places := sorted((one.where for one in self.unexamined), key=lambda where: where != TRAINING):
-            parts.append(f"not examined: {', '.join(places[:3])}" + f" and {len(places) - 3} more" * (len(places) > 3))
-        return "; ".join(parts)
-
-
-def precision_name(policy: str) -> str:
-    return "float8" if policy == "float8" else "half precision"
-
-
-def share_text(share: float) -> str:
-    """Never rounds a part to none or to all."""
-    return f"{min(max(share, 0.001), 0.999):.1%}" if 0 < share < 0.01 or 0.99 < share < 1 else f"{share:.0%}"
+    @property
+    def unexamined_places(self) -> list[str]:
+        """Training comes first, since it is the most that can be missing."""
+        return sorted((one.where for one in self.unexamined), key=lambda where: where != TRAINING)
 
 
 @dataclass(frozen=True, repr=False)
@@ -120,10 +108,17 @@ class Report:
     coverage: Coverage | None = None
     """None where nothing was compared with float32."""
     cost: Cost | None = None
+    keep_float32: tuple[str, ...] = ()
+    keep_bfloat16: tuple[str, ...] = ()
+    """The verdict rests on both kinds of pins, which are those of the policy. A repair has its own."""
 
     @property
     def passed(self) -> bool:
         return self.verdict == "pass"
+
+    @property
+    def failed_checks(self) -> list[str]:
+        return failed_checks(self.findings)
 
     @property
     def is_scan(self) -> bool:
@@ -135,31 +130,17 @@ class Report:
 
     @property
     def confirmation(self) -> str:
-        """Of the repair."""
-        is_scanned = self.is_scan or FINAL_SCAN in failed_checks(self.findings)
-        how = "a scan" if is_scanned else "replaying the incident" if self.is_diagnosis else "training"
-        how += ", but only with TensorFloat-32 off" * bool(self.repair and self.repair.needs_true_float32)
-        return f"confirmed by {how}" if self.repair and self.repair.verified else "not confirmed"
-
-    @property
-    def extent(self) -> str:
-        """The coverage in words."""
-        return self.coverage.text(self.policy) if self.coverage else ""
-
-    def _repr_html_(self) -> str:
-        """A notebook shows the report as its page."""
-        from mpexp.reports.html import framed_html
-
-        return framed_html(self)
-
-    def worth(self) -> list[str]:
-        """What is known of the gain from a policy that passed, a line each."""
-        if not self.passed or self.cost is None:
-            return []
-        lines = measured_lines(self.metrics, self.device == "cpu", self.execution == Execution.XLA)
-        if self.coverage and (share := self.coverage.work_share) is not None:
-            lines.append(f"{share_text(share)} of the multiply-adds run in {precision_name(self.policy)}.")
-        return lines + self.cost.lines()
+        """The phrase says how the repair was confirmed."""
+        if not (self.repair and self.repair.verified):
+            return "not confirmed"
+        if self.is_scan or FINAL_SCAN in self.failed_checks:
+            how = "a scan"
+        elif self.is_diagnosis:
+            how = "replaying the incident"
+        else:
+            how = "training"
+        condition = ", but only with TensorFloat-32 off" if self.repair.needs_true_float32 else ""
+        return f"confirmed by {how}{condition}"
 
     def to_dict(self) -> dict[str, Any]:
         """The content of `report.json`: strict JSON, with None for a non-finite number."""
@@ -172,48 +153,16 @@ class Report:
         return plain({"schema_version": SCHEMA_VERSION, **fields})
 
     def __repr__(self) -> str:
-        """The gist of `str`, short enough for pytest to show whole when it is an assertion's message."""
-        head, tail = f"{self.verdict.upper()}: {self.policy}", ""
-        problems = (f"{finding.check}: {finding.message}" for finding in self.findings if finding.status == "fail")
-        detail = self.error or next(problems, "")
-        if self.culprits:
-            culprit = self.culprits[0]
-            source = f" ({PurePath(culprit.source).name})" if culprit.source else ""
-            head, detail = f"{head}, {culprit.cause} in {culprit.where}{source}", culprit.message
-        if self.repair and self.repair.verified:
-            kept = {"float32": self.repair.keep_float32, "bfloat16": self.repair.keep_bfloat16}
-            fixes = [f"keep {', '.join(pins)} in {dtype}" for dtype, pins in kept.items() if pins]
-            fixes += ["turn TensorFloat-32 off"] * self.repair.needs_true_float32
-            change = (self.repair.override or "").partition("policy.keep_")[0].strip()
-            tail = f"Fix: {' and '.join(filter(None, [change, *fixes]))}{'.' * bool(fixes)}"
-        room = max(PYTEST_REPR_LIMIT - len(head) - len(tail) - 2, 40)
-        return "\n".join(filter(None, [head, textwrap.shorten(detail, room, placeholder=" ..."), tail]))
+        return gist(self)
 
     def __str__(self) -> str:
-        lines = [f"{self.verdict.upper()}: {self.policy} on {self.device}, seed {self.seed}"]
-        if self.extent:
-            lines[0] += f" ({self.extent})"
-        if self.error:
-            lines.append(self.error)
-        for culprit in self.culprits:
-            source = f" ({culprit.source})" if culprit.source else ""
-            lines.append(f"Culprit {culprit.where}{source}, {culprit.cause}: {culprit.message}")
-        failed = [finding.check for finding in self.findings if finding.status == "fail"]
-        if self.culprits:
-            lines.append(f"Failed checks: {', '.join(failed)}")
-        elif failed:
-            lines.append("No culprit was found.")
-        for finding in self.findings:
-            is_told = self.culprits and finding.check != INCIDENT
-            if finding.status == "warn" or (finding.status == "fail" and not is_told):
-                place = f"{finding.where}: " if finding.where else ""
-                lines.append(f"{finding.status.upper()}  {finding.check}  {place}{finding.message}")
-        if self.repair:
-            lines.append(f"Repair, {self.confirmation}:")
-            lines.extend(f"  {line}" for line in self.repair.advice)
-        if worth := self.worth():
-            lines += [WORTH, *(f"  {line}" for line in worth)]
-        return "\n".join(lines)
+        return plain_text(audit_document(self))
+
+    def _repr_html_(self) -> str:
+        """A notebook shows the report as its page."""
+        from mpexp.reports.writers.html import framed_page
+
+        return framed_page(audit_document(self))
 
 
 def plain(value: Any) -> Any:

@@ -6,8 +6,8 @@ from keras import layers
 
 import mpexp
 from mpexp.evidence import Misfit
-from mpexp.reports.markdown import report_markdown
 from mpexp.sweeps.outcome import Outcome
+from tests.reports.outputs import report_markdown
 from tests.small import data, stack
 
 

@@ -83,6 +83,7 @@ def run_audit(
         trainer.follow(baseline)
         execution = baseline.execution if trainer.feed.trains else None
         report = Report("error", policy.name, trainer.training.seed, device.name, keras.backend.backend(), execution)
+        report = replace(report, keep_float32=policy.keep_float32, keep_bfloat16=policy.keep_bfloat16)
         if not baseline.finite and policy.name != "float32":
             return replace(report, metrics={"baseline": baseline.metrics}, error=_not_finite(baseline))
         wanted = replace(needs, memory=memory or needs.memory or backend.active().analyses_freely)

@@ -77,6 +77,7 @@ def _without_float8(
         repair,
         half_share=0.0,
         override=f"policy={wider.name} {repair.override}".strip(),
+        change=f"policy={wider.name}",
         advice=(f"# No layer is left in float8, so train under {wider.name}.", *repair.advice),
         keep_bfloat16=(*policy.keep_bfloat16, *light),
     )
@@ -123,6 +124,7 @@ def _change_policy(failed: Diagnosis, attempt: Attempt) -> Repair:
                 override,
                 advise_policy(policy, changed),
                 policy.keep_bfloat16,
+                change=override,
             )
     if options and not culprit.source:
         changed, override = options[0]

@@ -1,1 +1,1 @@
-"""Results for people and for CI: the terminal, HTML, Markdown and JUnit XML. Imports no framework."""
+"""Results for people and for CI. A composer makes one document of a result, and a writer turns it into one output."""

@@ -1,6 +1,5 @@
 """Single messages and the progress bar in the terminal, with users' text kept as text."""
 
-import re
 import sys
 import warnings
 from collections.abc import Iterator
@@ -14,13 +13,9 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
+from mpexp.reports.wording import printable
+
 WIDTH = 120
-CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
-
-
-def printable(text: object) -> str:
-    """Control characters spelt out: they would steer a terminal, and XML cannot hold them."""
-    return CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), str(text))
 
 
 def literal(text: object, style: str = "") -> Text:

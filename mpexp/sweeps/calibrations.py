@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from mpexp.calibration.findings import percent
 from mpexp.report import SCHEMA_VERSION, plain
 from mpexp.sweeps.groups import Group, group
 from mpexp.sweeps.outcome import Outcome, worst
@@ -86,18 +85,3 @@ def summary_dict(rows: list[CalibrationRow], run_id: str | None) -> dict[str, An
             "policies": {name: {"verdict": verdict} for name, verdict in policies.items()},
         }
     )
-
-
-def table(rows: list[CalibrationRow]) -> tuple[list[str], list[list[str]]]:
-    """The header and the cells. The first column is the verdict."""
-
-    def cells(row: CalibrationRow) -> list[str]:
-        figures = ["", "", "", ""]
-        if row.tolerance and row.flake_rate_bound:
-            caught = f"{sum(share == 1 for share in row.mutants.values())} of {len(row.mutants)}"
-            figures = [*(f"{value:g}" for value in row.tolerance.values()), percent(row.flake_rate_bound), caught]
-        return [row.verdict.upper(), row.name, str(len(row.seeds)), *figures, row.judgement or ""]
-
-    header = ["", "calibration", "seeds", "rtol", "atol", "flake bound", "bugs always caught", "given tolerance"]
-    width = len(header) - all(row.judgement is None for row in rows)
-    return header[:width], [cells(row)[:width] for row in rows]

@@ -7,15 +7,13 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, TypeVar
 
-import numpy as np
-
 from mpexp.evidence import Evidence, LayerDtypes, Misfit, Unexamined
 from mpexp.report import SCHEMA_VERSION, Coverage, Culprit, Finding, Repair, Report
+from mpexp.reports.gradients import GradientFigures
+from mpexp.reports.traces import Curves, StageFigures, Traces, traces_of
 from mpexp.settings import Execution
-from mpexp.sweeps.gradients import GradientFigures, gradient_figures
 from mpexp.worth import Cost
 
-CURVE_POINTS = 100
 EXIT_STATUS = {"pass": 0, "inconclusive": 0, "fail": 3, "error": 1}
 SEVERITY = ("pass", "inconclusive", "fail", "error")
 
@@ -24,39 +22,6 @@ Record = TypeVar("Record")
 
 def worst(verdicts: Iterable[str]) -> str:
     return max(verdicts, key=SEVERITY.index)
-
-
-@dataclass(frozen=True)
-class Curves:
-    """Both trainings, cut into at most `CURVE_POINTS` stretches of steps. NaN where the candidate has no value."""
-
-    steps: list[float]
-    baseline: list[float]
-    candidate: list[float]
-    """Mean losses."""
-    loss_scale: list[float]
-    """The lowest in each stretch."""
-    skipped: list[float]
-    """The running total."""
-
-
-@dataclass(frozen=True)
-class StageFigures:
-    """The part of a `Replay` that is drawn."""
-
-    where: str
-    output_error: float
-    gradient_error: float | None
-    state_error: float | None
-    largest: float
-    smallest: float
-    underflow_share: float
-
-    @property
-    def error(self) -> float:
-        """The worst of the three errors. NaN counts as infinite."""
-        errors = (self.output_error, self.gradient_error, self.state_error)
-        return max((math.inf if math.isnan(error) else error for error in errors if error is not None), default=0.0)
 
 
 @dataclass(frozen=True)
@@ -91,11 +56,12 @@ class Outcome:
     loss: str | None = None
     """A digest of what the model minimises. Losses with different ones cannot be compared."""
 
+    @property
+    def traces(self) -> Traces:
+        return Traces(self.curves, self.gradients, self.stages, self.dtypes)
+
     def with_evidence(self, evidence: Evidence) -> "Outcome":
-        stages = tuple(_record(StageFigures, vars(replay)) for replay in evidence.replays)
-        count = len(evidence.baseline.losses)
-        gradients = gradient_figures(evidence.baseline, evidence.candidate, _starts(count)) if count else None
-        return replace(self, curves=_curves(evidence), gradients=gradients, stages=stages, dtypes=evidence.dtypes)
+        return replace(self, **vars(traces_of(evidence)))
 
     def to_json(self) -> str:
         content = {
@@ -118,40 +84,12 @@ class Outcome:
         return _record(
             Outcome,
             content,
-            report=read_report(content["report"]),
+            report=read_report(_pins_in(content["settings"]) | content["report"]),
             curves=curves and Curves(**{name: list(map(float, values)) for name, values in curves.items()}),
             gradients=content.get("gradients") and GradientFigures.from_dict(content["gradients"]),
             stages=tuple(_stage(**stage) for stage in content["stages"]),
             dtypes=tuple(_record(LayerDtypes, layer) for layer in content["dtypes"]),
         )
-
-
-def _starts(steps: int) -> np.ndarray:
-    return np.arange(0, steps, math.ceil(steps / CURVE_POINTS))
-
-
-def _curves(evidence: Evidence) -> Curves | None:
-    count, candidate = len(evidence.baseline.losses), evidence.candidate
-    if not count:
-        return None
-    starts = _starts(count)
-    sizes = np.diff(starts, append=count)
-
-    def padded(values: Any) -> np.ndarray:
-        values = np.asarray(values, np.float64)[:count]
-        return np.concatenate([values, np.full(count - len(values), np.nan)])
-
-    def mean(values: Any) -> list[float]:
-        with np.errstate(invalid="ignore", over="ignore"):
-            return (np.add.reduceat(padded(values), starts) / sizes).tolist()
-
-    return Curves(
-        steps=mean(np.arange(count)),
-        baseline=mean(evidence.baseline.losses),
-        candidate=mean(candidate.losses if candidate else []),
-        loss_scale=np.fmin.reduceat(padded(candidate.loss_scales if candidate else []), starts).tolist(),
-        skipped=np.fmax.reduceat(padded(np.cumsum(candidate.skipped) if candidate else []), starts).tolist(),
-    )
 
 
 def _spelt(value: Any) -> Any:
@@ -175,6 +113,27 @@ def _stage(where: str, **numbers: Any) -> StageFigures:
     return StageFigures(where, **values)
 
 
+def _pins_in(settings: dict[str, str]) -> dict[str, list[str]]:
+    """An earlier release stored the pins only in the settings, as JSON. A secret there is a digest, and names none."""
+    pins = {}
+    for key in ("keep_float32", "keep_bfloat16"):
+        try:
+            stored = json.loads(settings.get(f"policy.{key}", "[]"))
+        except ValueError:
+            continue
+        if isinstance(stored, list):
+            pins[key] = [str(pin) for pin in stored]
+    return pins
+
+
+def _with_change(repair: dict[str, Any]) -> dict[str, Any]:
+    """An earlier release stored a change of policy only as the start of the override."""
+    if "change" in repair or not repair["override"]:
+        return repair
+    change = repair["override"].partition("policy.keep_")[0].strip()
+    return {**repair, "change": change or None}
+
+
 def read_report(content: dict[str, Any]) -> Report:
     """The inverse of `Report.to_dict`."""
 
@@ -193,7 +152,7 @@ def read_report(content: dict[str, Any]) -> Report:
         },
         findings=tuple(_record(Finding, finding) for finding in content["findings"]),
         culprits=tuple(_record(Culprit, culprit) for culprit in content["culprits"]),
-        repair=content["repair"] and _record(Repair, tuples(content["repair"])),
+        repair=content["repair"] and _record(Repair, tuples(_with_change(content["repair"]))),
         coverage=coverage and _record(Coverage, coverage, unexamined=tuple(unexamined)),
         cost=cost and _record(Cost, cost, misfits=tuple(_record(Misfit, tuples(one)) for one in cost["misfits"])),
     )

@@ -13,9 +13,9 @@ from mpexp.sweeps.outcome import EXIT_STATUS, Outcome, worst
 from mpexp.sweeps.ranking import Ranking, metrics_of, rank
 from mpexp.sweeps.roster import NOT_FINISHED
 from mpexp.sweeps.statistics import MOST_SEEDS, Estimate, estimate, log_ratios
+from mpexp.worth import CPU_TIMINGS
 
 LOSS_METRICS = ("val_rescored_loss", "rescored_loss")
-CPU_TIMINGS = "Step times were measured on a CPU. They do not predict a GPU's."
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,9 @@ class Comparison:
     peak_memory_bytes: dict[str, float] | None
     """Of `baseline` and `candidate`, where the device reports it."""
     outcomes: tuple[Outcome, ...] = field(repr=False)
+    keep_float32: tuple[str, ...] = ()
+    keep_bfloat16: tuple[str, ...] = ()
+    """The verdict rests on both kinds of pins."""
 
     @property
     def name(self) -> str:
@@ -107,7 +110,9 @@ def summarise(
     ranking, cautions = rank(sound, *rank_by)
     missing = dict.fromkeys(one.name for each in groups for one in each.outcomes if one.report.error == NOT_FINISHED)
     timed_on_cpu = any(one.conditions.get("device") == "cpu" and "step_seconds" in metrics_of(one) for one in outcomes)
-    notes = (*notes, *cautions, *[CPU_TIMINGS] * timed_on_cpu)
+    notes = (*notes, *cautions)
+    if timed_on_cpu:
+        notes += (CPU_TIMINGS,)
     return Summary(comparisons, margin, notes, run_id, ranking, (*missing, *unnamed))
 
 
@@ -137,6 +142,8 @@ def _compare(samples: Group, margin: float) -> Comparison:
     times, memory = _pairs(reports, "step_seconds"), _pairs(reports, "peak_memory_bytes")
     times = times[:, (times > 0).all(axis=0)]
     verdict, message = _judge(samples, result, margin)
+    # The seeds share their pins, but one that could not run may not have recorded them.
+    pinned = (ran or samples.outcomes)[0].report
     with np.errstate(invalid="ignore"):
         return Comparison(
             policy=samples.policy,
@@ -153,6 +160,8 @@ def _compare(samples: Group, margin: float) -> Comparison:
             step_time_ratio=float(np.median(times[1] / times[0])) if times.size else None,
             peak_memory_bytes={"baseline": memory[0].max(), "candidate": memory[1].max()} if memory.size else None,
             outcomes=samples.outcomes,
+            keep_float32=pinned.keep_float32,
+            keep_bfloat16=pinned.keep_bfloat16,
         )
 
 

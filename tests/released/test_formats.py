@@ -7,10 +7,10 @@ import keras
 import numpy as np
 
 import mpexp.models.spconv  # noqa: F401  Importing it registers the layers.
-from mpexp.reports.html import summary_html
 from mpexp.sweeps.outcome import Outcome
 from mpexp.sweeps.summary import summarise
 from tests.released.surface import holds
+from tests.reports.outputs import summary_html
 
 HERE = Path(__file__).parent
 

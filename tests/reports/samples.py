@@ -7,8 +7,8 @@ import numpy as np
 
 from mpexp.evidence import Evidence, LayerDtypes
 from mpexp.report import Culprit, Finding, Repair
+from mpexp.reports.traces import StageFigures
 from mpexp.settings import Policy
-from mpexp.sweeps.outcome import StageFigures
 from tests.checks.evidence import STEPS, run
 from tests.sweeps.samples import outcome
 

@@ -5,11 +5,12 @@ from pathlib import Path
 import pytest
 
 from mpexp.report import Culprit
-from mpexp.reports.html import MOST_DRAWN, calibrations_html, report_html, summary_html
+from mpexp.reports.summaries.sweep import MOST_DRAWN
+from mpexp.reports.traces import Curves, StageFigures
 from mpexp.sweeps.calibrations import summarise_calibrations
-from mpexp.sweeps.outcome import Curves, StageFigures
 from mpexp.sweeps.summary import summarise
 from tests.reports.browser import chromium
+from tests.reports.outputs import calibrations_html, report_html, summary_html
 from tests.reports.samples import NAMES, deep, failed_at, with_gradients
 from tests.sweeps.samples import outcome
 
@@ -121,7 +122,8 @@ def test_an_error_over_the_limit_in_a_passed_audit_is_explained():
 def test_a_culprit_is_shown_from_the_current_folder_with_its_operation_as_code(show):
     culprit = Culprit("norm", "overflow", "`square` of <b> overflows.", f"{Path.cwd() / 'net.py'}:15")
     page = show(report_html(outcome(verdict="fail", report={"culprits": (culprit,)})))
-    assert page.locator(".card p").all_inner_texts()[1:] == ["square of <b> overflows.", "net.py:15"]
+    card = page.locator(".card", has_text="Culprit").locator("p").all_inner_texts()
+    assert card == ["Culprit norm (net.py:15): overflow", "square of <b> overflows."]
     assert page.inner_text("samp") == "square"
 
 

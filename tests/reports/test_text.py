@@ -7,10 +7,15 @@ from xml.etree import ElementTree
 import pytest
 from markdown_it import MarkdownIt
 
-from mpexp.reports import terminal
-from mpexp.reports.junit import report_junit, summary_junit
-from mpexp.reports.markdown import report_markdown, summary_markdown
 from mpexp.sweeps.summary import summarise
+from tests.reports.outputs import (
+    print_report,
+    print_summary,
+    report_junit,
+    report_markdown,
+    summary_junit,
+    summary_markdown,
+)
 from tests.reports.samples import NAMES, failed_at
 from tests.sweeps.samples import outcome
 
@@ -23,25 +28,25 @@ def rendered(markdown):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_terminal_shows_a_name_as_it_is(name, capsys):
-    terminal.print_report(failed_at([name]).report)
+    print_report(failed_at([name]).report)
     assert f"Culprit {name} (" in capsys.readouterr().out
 
 
 def test_control_characters_do_not_reach_the_terminal(capsys):
-    terminal.print_report(failed_at([STEERING]).report)
+    print_report(failed_at([STEERING]).report)
     printed = capsys.readouterr().out
     assert "\x1b" not in printed
     assert r"a\x1b[2Jb\x00\ud800" in printed
 
 
 def test_the_terminal_gives_value_limit_and_place(capsys):
-    terminal.print_report(failed_at(["trunk/norm"]).report)
+    print_report(failed_at(["trunk/norm"]).report)
     assert ["FAIL", "layer_error", "99", "16", "trunk/norm"] in map(str.split, capsys.readouterr().out.splitlines())
 
 
 def test_a_sweep_in_the_terminal_says_how_many_seeds_would_settle_it(capsys):
     summary = summarise([outcome(seed, ratio) for seed, ratio in enumerate((1.0, 1.08, 0.98))], 0.05)
-    terminal.print_summary(summary)
+    print_summary(summary)
     assert f"About {summary.comparisons[0].seeds_needed} seeds" in " ".join(capsys.readouterr().out.split())
 
 

@@ -3,7 +3,8 @@
 import numpy as np
 
 from mpexp.report import Finding, Report
-from mpexp.sweeps.outcome import Curves, Outcome
+from mpexp.reports.traces import Curves
+from mpexp.sweeps.outcome import Outcome
 
 STEPS = np.arange(40.0)
 

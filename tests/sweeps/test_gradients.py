@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from mpexp.evidence import Evidence
+from mpexp.reports.gradients import gradient_figures
 from mpexp.settings import Policy
-from mpexp.sweeps.gradients import gradient_figures
 from mpexp.sweeps.outcome import Outcome
 from tests.checks.evidence import run
 from tests.sweeps.samples import outcome

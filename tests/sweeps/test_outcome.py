@@ -7,8 +7,9 @@ import pytest
 
 from mpexp.evidence import Evidence, LayerDtypes
 from mpexp.report import Culprit, Repair
+from mpexp.reports.traces import CURVE_POINTS, StageFigures
 from mpexp.settings import Policy
-from mpexp.sweeps.outcome import CURVE_POINTS, Outcome, StageFigures
+from mpexp.sweeps.outcome import Outcome
 from tests.checks import evidence
 from tests.sweeps.samples import outcome
 

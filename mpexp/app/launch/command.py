@@ -26,7 +26,9 @@ from mpexp.app.tasks.job import Launch
 from mpexp.app.tasks.origin import MULTIRUN_FILE, origin_tags, write_multirun_file
 from mpexp.app.tasks.results import SUMMARY_FILES, ResultFiles, write
 from mpexp.errors import MpexpError
-from mpexp.reports import messages, terminal, wording
+from mpexp.reports import messages, wording
+from mpexp.reports.audit.brief import job_verdict
+from mpexp.reports.writers.terminal import print_verdict
 from mpexp.sweeps.outcome import EXIT_STATUS, Outcome
 from mpexp.sweeps.roster import NOT_FINISHED, ROSTER_FILE, Roster
 from mpexp.tracking import history
@@ -179,7 +181,7 @@ def _lost(job: PlannedJob, error: BaseException) -> Outcome:
         messages.warn(f"{job.name} has not finished. {error}")
         return unrun(job.request, job.name, NOT_FINISHED)
     outcome = unrun(job.request, job.name, job.request.concealed.scrubbed(endings.describe_lost(error)))
-    terminal.print_job(job.name, outcome.report)
+    print_verdict(job_verdict(job.name, outcome.report))
     return outcome
 
 

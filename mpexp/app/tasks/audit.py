@@ -16,9 +16,13 @@ from mpexp.app.tasks.job import CONFIG_FILE, REPORT_FILES, Job, Task, of_the_epo
 from mpexp.errors import DataError
 from mpexp.evidence import Run
 from mpexp.report import Report
-from mpexp.reports import terminal
-from mpexp.reports.junit import report_junit
-from mpexp.reports.markdown import report_markdown
+from mpexp.reports.audit.brief import report_suite
+from mpexp.reports.audit.composer import audit_document
+from mpexp.reports.document import Document
+from mpexp.reports.writers.html import page
+from mpexp.reports.writers.junit import junit
+from mpexp.reports.writers.markdown import markdown
+from mpexp.reports.writers.terminal import print_document
 from mpexp.sweeps.outcome import Outcome
 from mpexp.tracking import history
 from mpexp.tracking.tracker import TrackedRun
@@ -119,20 +123,19 @@ def _publish(job: Job, outcome: Outcome) -> Outcome:
     evidence, report = outcome.report.evidence, replace(outcome.report, evidence=None)
     if evidence:
         outcome = replace(outcome, report=report).with_evidence(evidence)
-    job.announce(outcome, partial(terminal.print_report, report))
+    document = audit_document(report, outcome.name, outcome.traces)
+    job.announce(outcome, partial(print_document, document))
     job.save(history.OUTCOME_FILE, outcome.to_json())
-    job.save("junit.xml", report_junit(report, name=outcome.name, seconds=outcome.seconds))
-    save_report(job, outcome, drawn=bool(evidence) and job.gets_page(report))
+    job.save("junit.xml", junit(report_suite(report, name=outcome.name, seconds=outcome.seconds)))
+    save_report(job, report, document, drawn=bool(evidence) and job.gets_page(report))
     return outcome
 
 
-def save_report(job: Job, outcome: Outcome, *, drawn: bool) -> None:
-    job.save("report.json", outcome.report.to_dict())
-    job.save("report.md", report_markdown(outcome.report))
+def save_report(job: Job, report: Report, document: Document, *, drawn: bool) -> None:
+    job.save("report.json", report.to_dict())
+    job.save("report.md", markdown(document))
     if drawn:
-        from mpexp.reports.html import report_html
-
-        job.save("report.html", report_html(outcome))
+        job.save("report.html", page(document))
 
 
 TASK = Task(recording_at_once(*REPORT_FILES, history.BASELINE_FILE), _audit, _publish, summarise_sweep)

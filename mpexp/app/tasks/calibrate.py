@@ -3,7 +3,6 @@
 import io
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
@@ -14,9 +13,11 @@ from mpexp.app.tasks.results import ResultFiles
 from mpexp.calibration.result import Calibration
 from mpexp.numerics.formats import HALF
 from mpexp.report import Report
-from mpexp.reports.junit import calibrations_junit, report_junit
-from mpexp.reports.markdown import calibrations_markdown
-from mpexp.reports.terminal import print_calibration, print_calibrations
+from mpexp.reports.audit.brief import report_suite
+from mpexp.reports.summaries.calibrations import calibration_document, calibrations_document
+from mpexp.reports.summaries.cases import calibrations_suite
+from mpexp.reports.writers.junit import junit
+from mpexp.reports.writers.terminal import print_document
 from mpexp.sweeps.calibrations import summarise_calibrations, summary_dict
 from mpexp.sweeps.outcome import EXIT_STATUS, Outcome, worst
 from mpexp.tracking import history
@@ -40,19 +41,19 @@ def _calibrate(job: Job) -> Report:
 
 
 def _publish(job: Job, outcome: Outcome) -> Outcome:
-    from mpexp.reports.calibration_chart import calibration_png
+    from mpexp.reports.summaries.charts import calibration_png
 
     report, request = outcome.report, job.request
     setting = (request.params.get("operator", ""), report.policy, report.seed, request.config.trials, report.device)
     result = job.calibration or Calibration(*setting, request.config.backend, error=report.error)
-    job.announce(outcome, partial(print_calibration, result))
+    job.announce(outcome, lambda: print_document(calibration_document(result)))
     content = {**result.to_dict(), "run_id": report.run_id}
     outcome = replace(outcome, calibration=content)
     job.run.set_tags({"judgement": result.given.judgement if result.given else None})
     job.run.log_metrics(_metrics(result))
     job.save("calibration.json", content)
     job.save(history.OUTCOME_FILE, outcome.to_json())
-    job.save("junit.xml", report_junit(report, name=outcome.name, seconds=outcome.seconds))
+    job.save("junit.xml", junit(report_suite(report, name=outcome.name, seconds=outcome.seconds)))
     if picture := calibration_png(result):
         job.save("calibration.png", picture)
     if result.replayed:
@@ -75,13 +76,8 @@ def _metrics(result: Calibration) -> dict[str, float]:
 
 
 def _summarise(outcomes: Sequence[Outcome], config: Config, files: ResultFiles) -> int:
-    from mpexp.reports.html import calibrations_html
-
     rows = summarise_calibrations(outcomes)
-    print_calibrations(rows)
-    pages = {"summary.md": calibrations_markdown(rows), "junit.xml": calibrations_junit(rows)}
-    files.save_summary(summary_dict(rows, files.run.id), pages)
-    files.save("summary.html", calibrations_html(rows))
+    files.publish_summary(summary_dict(rows, files.run.id), calibrations_document(rows), calibrations_suite(rows))
     return files.exit_status(EXIT_STATUS[worst(outcome.report.verdict for outcome in outcomes)])
 
 

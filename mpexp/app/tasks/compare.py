@@ -15,9 +15,9 @@ from mpexp.app.tasks.origin import HYDRA_FOLDER, origin_tags, write_hydra_files
 from mpexp.app.tasks.results import SUMMARY_FILES, ResultFiles
 from mpexp.app.tasks.training.record import with_own_model
 from mpexp.errors import MpexpError
-from mpexp.reports import messages, terminal
-from mpexp.reports.junit import summary_junit
-from mpexp.reports.markdown import summary_markdown
+from mpexp.reports import messages
+from mpexp.reports.summaries.cases import summary_suite
+from mpexp.reports.summaries.sweep import summary_document
 from mpexp.sweeps.outcome import Outcome
 from mpexp.sweeps.ranking import require_direction
 from mpexp.sweeps.summary import Summary, summarise
@@ -92,10 +92,5 @@ def summarise_sweep(outcomes: Sequence[Outcome], config: Config, files: ResultFi
 
 def publish_summary(summary: Summary, strict: bool, files: ResultFiles) -> int:
     """Returns the exit status."""
-    from mpexp.reports.html import summary_html
-
-    terminal.print_summary(summary)
-    pages = {"summary.md": summary_markdown(summary), "junit.xml": summary_junit(summary, strict)}
-    files.save_summary(summary.to_dict(), pages)
-    files.save("summary.html", summary_html(summary))
+    files.publish_summary(summary.to_dict(), summary_document(summary), summary_suite(summary, strict))
     return files.exit_status(summary.exit_status(strict))

@@ -17,8 +17,10 @@ from mpexp.app.tasks.origin import HYDRA_FOLDER, as_yaml, write_hydra_files
 from mpexp.app.tasks.results import Content, ResultFiles, write
 from mpexp.calibration.result import Calibration
 from mpexp.report import Report, failed_checks
-from mpexp.reports import messages, terminal
+from mpexp.reports import messages
+from mpexp.reports.audit.brief import job_verdict
 from mpexp.reports.messages import ProgressBar
+from mpexp.reports.writers.terminal import print_verdict
 from mpexp.settings import MONITORED
 from mpexp.sweeps.outcome import Outcome
 from mpexp.tracking import history
@@ -122,13 +124,15 @@ class Job:
             self.files.save(name, content)
 
     def scrubbed(self, report: Report) -> Report:
-        """Its messages may quote an error, and that a secret."""
+        """Its messages may quote an error, and that a secret. A pin may come from the environment."""
         scrub = self.request.concealed.scrubbed
         return replace(
             report,
             error=report.error and scrub(report.error),
             findings=tuple(replace(one, message=scrub(one.message)) for one in report.findings),
             culprits=tuple(replace(one, message=scrub(one.message)) for one in report.culprits),
+            keep_float32=tuple(map(scrub, report.keep_float32)),
+            keep_bfloat16=tuple(map(scrub, report.keep_bfloat16)),
         )
 
     def gets_page(self, report: Report) -> bool:
@@ -156,7 +160,7 @@ class Job:
         """Prints and tags the verdict."""
         report = outcome.report
         if self.launch.sweep_id is not None:
-            terminal.print_job(outcome.name, report)
+            print_verdict(job_verdict(outcome.name, report))
         elif report.error:
             messages.complain(report.error)
         else:

@@ -7,6 +7,11 @@ from typing import Any
 
 from mpexp.report import plain
 from mpexp.reports import messages
+from mpexp.reports.document import Document
+from mpexp.reports.writers.html import page
+from mpexp.reports.writers.junit import Suite, junit
+from mpexp.reports.writers.markdown import markdown
+from mpexp.reports.writers.terminal import print_document
 from mpexp.sweeps.outcome import EXIT_STATUS
 from mpexp.tracking.tracker import TrackedRun
 
@@ -28,13 +33,16 @@ class ResultFiles:
             self.refused[name] = error
         self.run.attach_content(name, encoded)
 
-    def save_summary(self, content: dict[str, Any], pages: dict[str, str]) -> None:
-        """`content` is that of summary.json."""
+    def publish_summary(self, content: dict[str, Any], document: Document, suite: Suite) -> None:
+        """A sweep's summary is printed, tagged and saved. `content` is that of summary.json."""
+        messages.say("")
+        print_document(document)
         verdicts = {f"verdict.{name}": own["verdict"] for name, own in content["policies"].items()}
         self.run.set_tags({"verdict": content["verdict"], **verdicts})
         self.save("summary.json", content)
-        for name, page in pages.items():
-            self.save(name, page)
+        self.save("summary.md", markdown(document))
+        self.save("junit.xml", junit(suite))
+        self.save("summary.html", page(document))
 
     def exit_status(self, of_the_verdict: int) -> int:
         """Tells the user what was not written. A failure stays one, and a pass without its files is an error."""

@@ -10,8 +10,14 @@ from mpexp.app.tasks.training.continuation import EVERYTHING, Beginning, find_st
 from mpexp.app.tasks.training.record import PAGE_FILE, RECORD_FILE, Record
 from mpexp.errors import CannotResumeError
 from mpexp.report import Report
-from mpexp.reports import messages, terminal, wording
-from mpexp.reports.junit import report_junit
+from mpexp.reports import messages, wording
+from mpexp.reports.audit.brief import report_suite
+from mpexp.reports.audit.composer import training_document
+from mpexp.reports.audit.repair import rerun_arguments
+from mpexp.reports.document import Document
+from mpexp.reports.writers.html import page
+from mpexp.reports.writers.junit import junit
+from mpexp.reports.writers.terminal import print_document
 from mpexp.sweeps.outcome import Outcome
 from mpexp.tracking import history
 
@@ -48,13 +54,13 @@ def _publish(job: Job, outcome: Outcome) -> Outcome:
     report = outcome.report
     record = replace(job.training.get("record") or Record(report, []), report=report)
     outcome = replace(outcome, model=record.model and str((job.folder / record.model).absolute()))
-    job.announce(outcome, partial(_print, job, record))
+    logs = job.training.get("drawn", {})
+    document = training_document(report, outcome.name, len(record.epochs), logs)
+    job.announce(outcome, partial(_print, job, record, document))
     job.save(history.OUTCOME_FILE, outcome.to_json())
-    job.save("junit.xml", report_junit(report, name=outcome.name, seconds=outcome.seconds))
-    if job.training.get("drawn") and not report.error and job.gets_page(report):
-        from mpexp.reports.html import training_html
-
-        job.save(PAGE_FILE, training_html(outcome.name, report, job.training["drawn"]))
+    job.save("junit.xml", junit(report_suite(report, name=outcome.name, seconds=outcome.seconds)))
+    if logs and not report.error and job.gets_page(report):
+        job.save(PAGE_FILE, page(document))
     # Last of the results, so that a folder that has it has the others.
     job.save(RECORD_FILE, record.to_dict())
     for name in filter(None, {record.model, record.last_good}):
@@ -62,14 +68,14 @@ def _publish(job: Job, outcome: Outcome) -> Outcome:
     return outcome
 
 
-def _print(job: Job, record: Record) -> None:
+def _print(job: Job, record: Record, document: Document) -> None:
     report, folder = record.report, wording.nearby(str(job.folder))
-    terminal.print_training(report, len(record.epochs))
+    print_document(document)
     if record.last_good:
         messages.say(f"The last good weights are in {folder}/{record.last_good}.")
     if report.repair and report.repair.override:
         place = shlex.quote(f"hydra.run.dir={folder}")
-        repair = wording.for_a_shell(report.repair.override)
+        repair = rerun_arguments(report, report.repair)
         messages.say(f"To go on with the repair, rerun the command with: {repair} {place} resume=true")
 
 

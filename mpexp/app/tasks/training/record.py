@@ -30,6 +30,8 @@ OF_THE_REPORT = (
     "repair",
     "error",
     "run_id",
+    "keep_float32",
+    "keep_bfloat16",
 )
 
 

@@ -12,7 +12,7 @@ from mpexp.keras_support.building import Builder
 from mpexp.monitor import PrecisionMonitor
 from mpexp.report import FINAL_SCAN, INCIDENT, Finding, Report, failed_checks
 from mpexp.reports import messages
-from mpexp.sweeps.outcome import Outcome
+from mpexp.reports.audit.composer import audit_document
 from mpexp.watching.incident import SUSPECT, Incident
 
 AUDIT_IT = "The same command with task=audit tells whether the precision is the cause, and which layer."
@@ -49,7 +49,7 @@ def with_diagnosis(job: Job, verdict: Verdict, monitor: PrecisionMonitor, build:
         if is_suspect and not diagnosis.error and set(failed_checks(diagnosis.findings)) <= {INCIDENT}:
             return verdict
         folder = folder or _saved(job, incident, monitor)
-    _save_evidence(job, "diagnose", diagnosis)
+    _save_evidence(job, diagnosis)
     told = Finding(INCIDENT, "fail", diagnosis.error) if diagnosis.error else diagnosis.findings[0]
     if verdict.has_sound_weights and "layer_error" not in failed_checks(diagnosis.findings):
         warned = replace(report, findings=(*report.findings, replace(told, status="warn")))
@@ -71,7 +71,7 @@ def with_scan(job: Job, verdict: Verdict, scan: TrainedScan) -> Verdict:
             return replace(verdict, report=replace(report, findings=(*report.findings, passed)))
     except Exception as error:
         return _unscanned(verdict, str(error))
-    _save_evidence(job, "scan", found)
+    _save_evidence(job, found)
     failed = "At its trained weights, the model does not predict as it does in float32."
     if scan.passes_on_training_rows(job):
         message, good_steps = f"{failed} Only validation rows show it, so the weights are sound.", verdict.good_steps
@@ -119,6 +119,6 @@ def _saved(job: Job, incident: Incident | None, monitor: PrecisionMonitor) -> Pa
         return None
 
 
-def _save_evidence(job: Job, task: str, found: Report) -> None:
-    outcome = Outcome(task, job.run.name, job.scrubbed(replace(found, evidence=None)), {})
-    save_report(job, outcome.with_evidence(found.evidence) if found.evidence else outcome, drawn=bool(found.evidence))
+def _save_evidence(job: Job, found: Report) -> None:
+    report = job.scrubbed(found)
+    save_report(job, report, audit_document(report, job.run.name), drawn=bool(report.evidence))

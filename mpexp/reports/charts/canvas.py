@@ -13,8 +13,7 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from mpexp.reports.messages import printable
-from mpexp.reports.wording import shortened
+from mpexp.reports.wording import printable, shortened
 
 WIDTH = 6.4
 """Inches, like the other lengths here."""

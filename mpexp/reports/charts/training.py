@@ -1,4 +1,4 @@
-"""Charts of how training went: losses, gradient norms, loss scaling, and a sweep's ratios."""
+"""Charts of how training went: losses, gradient norms and loss scaling."""
 
 import math
 from collections.abc import Sequence
@@ -7,15 +7,13 @@ from typing import Any
 import numpy as np
 from markupsafe import Markup
 from matplotlib.axes import Axes
-from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
+from matplotlib.ticker import FuncFormatter, MaxNLocator
 
-from mpexp.reports import canvas
-from mpexp.sweeps.gradients import GradientFigures
-from mpexp.sweeps.outcome import Curves
-from mpexp.sweeps.summary import Comparison
+from mpexp.reports.charts import canvas
+from mpexp.reports.gradients import GradientFigures
+from mpexp.reports.traces import Curves
 
 SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
-VERDICT_COLOURS = {"pass": "#15803d", "inconclusive": canvas.SECOND, "fail": canvas.ALARM, "error": canvas.ALARM}
 
 
 def _steps(curves: Sequence[Curves]) -> np.ndarray:
@@ -128,28 +126,3 @@ def scale_chart(curves: Sequence[Curves]) -> Markup | None:
     twin.grid(visible=False)
     twin.spines["right"].set_visible(True)
     return canvas.svg(axes, twin)
-
-
-def ratio_chart(comparisons: Sequence[Comparison], margin: float) -> Markup | None:
-    """None where no comparison has a finite ratio."""
-    ratios = [(one, one.loss_ratio or math.nan) for one in comparisons if one.policy != "float32"]
-    ratios = [(one, ratio) for one, ratio in ratios if math.isfinite(ratio)]
-    if not ratios:
-        return None
-    axes = canvas.rows([one.name for one, _ in ratios])
-    ends = [1 - margin / 2, 1 + margin * 1.3]
-    for row, (comparison, ratio) in enumerate(ratios):
-        low, high = np.clip(comparison.interval or (ratio, ratio), 1e-9, 1e9)
-        axes.plot([low, high], [row, row], color=VERDICT_COLOURS[comparison.verdict], linewidth=2.2)
-        axes.plot([ratio], [row], "o", color=VERDICT_COLOURS[comparison.verdict], markersize=5.5)
-        ends += [low, high]
-    axes.axvline(1, color=canvas.REFERENCE, label="float32")
-    axes.axvline(1 + margin, color=canvas.ALARM, linestyle="--", label=f"margin, {1 + margin:g}")
-    if min(ends) > 0 and max(ends) > 8 * min(ends):
-        axes.set_xscale("log")
-        canvas.logarithmic(axes.xaxis, math.log10(max(ends) / min(ends)))
-    else:
-        axes.set_xlim(min(ends) - 0.05 * np.ptp(ends), max(ends) + 0.05 * np.ptp(ends))
-        axes.xaxis.set_minor_locator(NullLocator())
-    axes.set_xlabel("final loss over float32's")
-    return canvas.svg(axes)

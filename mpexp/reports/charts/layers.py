@@ -10,9 +10,9 @@ from markupsafe import Markup
 from matplotlib.axes import Axes
 
 from mpexp.numerics.formats import Format
-from mpexp.reports import canvas
-from mpexp.sweeps.gradients import MOST_LAYERS, GradientFigures, distance
-from mpexp.sweeps.outcome import StageFigures
+from mpexp.reports.charts import canvas
+from mpexp.reports.gradients import MOST_LAYERS, GradientFigures, distance
+from mpexp.reports.traces import StageFigures
 
 MOST_NAMED = 36
 WORST_NAMED = 12

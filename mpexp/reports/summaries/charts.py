@@ -1,15 +1,19 @@
-"""The picture of one calibration, and that of a sweep of them."""
+"""These charts show one calibration, the tolerances of a sweep of them, and the loss ratios of a sweep of audits."""
 
 import io
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from markupsafe import Markup
+from matplotlib.ticker import NullLocator
 
 from mpexp.calibration.result import Calibration
-from mpexp.reports import canvas
+from mpexp.reports.charts import canvas
 from mpexp.sweeps.calibrations import CalibrationRow
+from mpexp.sweeps.summary import Comparison
 
+VERDICT_COLOURS = {"pass": "#15803d", "inconclusive": canvas.SECOND, "fail": canvas.ALARM, "error": canvas.ALARM}
 LEAST, MOST = 1e-3, 1e7
 """An exact result and a non-finite one are drawn at these ends."""
 
@@ -50,7 +54,7 @@ def calibration_png(result: Calibration) -> bytes | None:
     return stream.getvalue()
 
 
-def tolerance_chart(rows: list[CalibrationRow]) -> Markup | None:
+def tolerance_chart(rows: Sequence[CalibrationRow]) -> Markup | None:
     """Each seed's tolerance. None if there is none above zero."""
     rows = [row for row in rows if row.tolerance and any(row.tolerance.values())]
     if not rows:
@@ -64,4 +68,29 @@ def tolerance_chart(rows: list[CalibrationRow]) -> Markup | None:
     low, high = min(values) / 3, max(values) * 3
     axes.set(xscale="log", xlim=(low, high), xlabel="tolerance of the output")
     canvas.logarithmic(axes.xaxis, math.log10(high / low))
+    return canvas.svg(axes)
+
+
+def ratio_chart(comparisons: Sequence[Comparison], margin: float) -> Markup | None:
+    """None where no comparison has a finite ratio."""
+    ratios = [(one, one.loss_ratio or math.nan) for one in comparisons if one.policy != "float32"]
+    ratios = [(one, ratio) for one, ratio in ratios if math.isfinite(ratio)]
+    if not ratios:
+        return None
+    axes = canvas.rows([one.name for one, _ in ratios])
+    ends = [1 - margin / 2, 1 + margin * 1.3]
+    for row, (comparison, ratio) in enumerate(ratios):
+        low, high = np.clip(comparison.interval or (ratio, ratio), 1e-9, 1e9)
+        axes.plot([low, high], [row, row], color=VERDICT_COLOURS[comparison.verdict], linewidth=2.2)
+        axes.plot([ratio], [row], "o", color=VERDICT_COLOURS[comparison.verdict], markersize=5.5)
+        ends += [low, high]
+    axes.axvline(1, color=canvas.REFERENCE, label="float32")
+    axes.axvline(1 + margin, color=canvas.ALARM, linestyle="--", label=f"margin, {1 + margin:g}")
+    if min(ends) > 0 and max(ends) > 8 * min(ends):
+        axes.set_xscale("log")
+        canvas.logarithmic(axes.xaxis, math.log10(max(ends) / min(ends)))
+    else:
+        axes.set_xlim(min(ends) - 0.05 * np.ptp(ends), max(ends) + 0.05 * np.ptp(ends))
+        axes.xaxis.set_minor_locator(NullLocator())
+    axes.set_xlabel("final loss over float32's")
     return canvas.svg(axes)

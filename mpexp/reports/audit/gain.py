@@ -1,0 +1,56 @@
+"""These lines say what is known of a policy's gain. Nothing here is a prediction."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from mpexp.reports import wording
+from mpexp.settings import Execution
+from mpexp.worth import Cost
+
+if TYPE_CHECKING:
+    from mpexp.report import Report
+
+MEASURES = {
+    "step_seconds": ("A step takes", "{:.3g} ms", 1e3),
+    "peak_memory_bytes": ("Its memory peaks at", "{:,.2f} MiB", 2**-20),
+    "compiled_memory_bytes": ("By XLA's analysis it needs", "{:,.2f} MiB", 2**-20),
+}
+
+
+def gain_lines(report: Report) -> list[str]:
+    """Only a policy that passed has any."""
+    if not report.passed or report.cost is None:
+        return []
+    lines = _measured(report)
+    if report.coverage and report.coverage.work_share is not None:
+        share = wording.share_text(report.coverage.work_share)
+        lines.append(f"{share} of the multiply-adds run in {wording.precision_name(report.policy)}.")
+    return lines + _costs(report.cost)
+
+
+def _measured(report: Report) -> list[str]:
+    baseline, candidate = report.metrics.get("baseline", {}), report.metrics.get("candidate", {})
+    lines = []
+    for key, (subject, unit, factor) in MEASURES.items():
+        measured, reference = candidate.get(key, math.nan), baseline.get(key, math.nan)
+        if measured > 0 and reference > 0:
+            sizes = unit.format(measured * factor), unit.format(reference * factor)
+            lines.append(f"{subject} {sizes[0]}, against {sizes[1]} in float32 ({measured / reference:.2f}x).")
+    if lines and report.device == "cpu":
+        lines.append("That is on a CPU, and does not predict a GPU.")
+    if lines and report.execution == Execution.XLA and "compiled_memory_bytes" not in candidate:
+        lines.append("memory=true adds XLA's analysis of the step's memory, which compiles it once more.")
+    return lines
+
+
+def _costs(cost: Cost) -> list[str]:
+    lines = [
+        f"{one.where} does {one.share:.0%} of the multiply-adds with {one.sizes[0]} x {one.sizes[1]} channels, and "
+        f"tensor cores want multiples of {one.multiple}."
+        for one in cost.misfits
+    ]
+    if cost.casts:
+        lines.append(f"Casts that the pins add to a forward pass: {cost.casts}, of {cost.cast_values:,} values.")
+    return lines

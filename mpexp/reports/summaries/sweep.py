@@ -1,0 +1,208 @@
+"""This module composes the document of a sweep's summary."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+from mpexp.reports import wording
+from mpexp.reports.audit.repair import repair_card
+from mpexp.reports.document import (
+    Block,
+    Card,
+    Code,
+    Column,
+    Document,
+    Drawing,
+    Figure,
+    Heading,
+    Paragraph,
+    Row,
+    Section,
+    Span,
+    Table,
+    Verdict,
+    badge,
+)
+from mpexp.sweeps.outcome import SEVERITY, worst
+from mpexp.sweeps.ranking import Ranking
+from mpexp.sweeps.summary import Comparison, Summary
+
+MOST_DRAWN = 8
+"""Up to this many comparisons get their own charts, the worst first."""
+PHRASES = {"error": "could not run", "fail": "failed", "inconclusive": "undecided", "pass": "passed"}
+
+
+def summary_document(summary: Summary) -> Document:
+    worst_first = sorted(summary.comparisons, key=lambda comparison: -SEVERITY.index(comparison.verdict))
+    notes = [Paragraph(note, quiet=True) for note in (_method(summary), *summary.notes)]
+    sections = [
+        Section(_problems(summary, worst_first)),
+        Section([_comparisons(summary), Drawing(partial(_draw_ratios, summary)), *notes, *_ranking(summary)]),
+        Section([Drawing(partial(_draw_comparisons, worst_first))]),
+    ]
+    return Document(Verdict(summary.verdict, _headline(summary), advice=_next_step(summary)), sections)
+
+
+def pins_of(comparison: Comparison) -> str:
+    return wording.pins_text(comparison.policy, comparison.keep_float32, comparison.keep_bfloat16)
+
+
+def explanation(comparison: Comparison) -> str:
+    failed = [f"{check} (seed {', '.join(map(str, seeds))})" for check, seeds in comparison.failed_checks.items()]
+    return comparison.message + (f" Failed checks: {', '.join(failed)}." if failed else "")
+
+
+def problem_card(name: str, verdict: str, message: str) -> Card:
+    """An error may quote a traceback, so it keeps its lines."""
+    body = Code(message.splitlines()) if verdict == "error" else Paragraph(message)
+    return Card((Span(name, "strong"),), [body], verdict)
+
+
+def _headline(summary: Summary) -> str:
+    """A policy is named once for each set of pins that it had."""
+    if summary.missing:
+        return "cut short"
+    verdicts: dict[str, str] = {}
+    for one in summary.comparisons:
+        name = wording.with_pins(one.policy, pins_of(one))
+        verdicts[name] = worst([one.verdict, verdicts.get(name, "pass")])
+    if len(set(verdicts.values())) == 1:
+        return ", ".join(verdicts)
+    parts = []
+    for verdict, phrase in PHRASES.items():
+        names = [name for name in verdicts if verdicts[name] == verdict]
+        if names:
+            parts.append(f"{', '.join(names)} {phrase}")
+    return "; ".join(parts)
+
+
+def _next_step(summary: Summary) -> str:
+    if summary.missing:
+        return "A sweep was cut short, so there is no verdict yet. Finish it: rerun its command with resume=true."
+    if summary.task == "train" and summary.verdict != "error":
+        return "Every training stayed finite." if summary.verdict == "pass" else "Audit a configuration that failed."
+    if summary.task == "scan" and summary.verdict == "pass":
+        return "Every scan passed. Audit a policy before you train in it."
+    return {
+        "error": "Some jobs could not run, which says nothing about the precision. Put them right and run them again.",
+        "fail": "Do not train in a policy that failed. Rerun one failing seed with repair=true to search for a fix.",
+        "inconclusive": "No audit failed, but these seeds are too few to tell. Run more, then task=compare pools them.",
+        "pass": f"Every audit passed, and no policy's loss is more than {summary.margin * 100:g}% above float32's.",
+    }[summary.verdict]
+
+
+def _method(summary: Summary) -> str:
+    if summary.task == "train":
+        return "A training passes if it stays finite and predicts soundly. Only an audit also trains in float32."
+    if summary.task == "scan":
+        return "A scan compares predictions at the given weights. Training was not examined."
+    return (
+        "The loss ratio is the policy's final loss over float32's, paired by seed. "
+        f"A policy passes when its whole interval lies under {1 + summary.margin:g}."
+    )
+
+
+def _problems(summary: Summary, comparisons: Sequence[Comparison]) -> list[Block]:
+    blocks: list[Block] = []
+    if summary.missing:
+        blocks.append(problem_card("Missing jobs", "error", "\n".join(summary.missing)))
+    for comparison in comparisons:
+        if comparison.verdict != "pass":
+            blocks.append(problem_card(comparison.name, comparison.verdict, explanation(comparison)))
+            reports = [outcome.report for outcome in comparison.outcomes]
+            blocks += [repair_card(report, report.repair) for report in reports if report.repair][:1]
+    return blocks
+
+
+def _comparisons(summary: Summary) -> Table:
+    """A column that no comparison fills is left out."""
+    cells = [_cells(comparison) for comparison in summary.comparisons]
+    columns = [column for column in cells[0] if any(row[column] for row in cells)]
+    rows = [
+        Row([badge(comparison.verdict), *(row[column] for column in columns)])
+        for comparison, row in zip(summary.comparisons, cells, strict=True)
+    ]
+    return Table([Column(), *columns], rows)
+
+
+def _cells(comparison: Comparison) -> dict[Column, str]:
+    memory = (comparison.peak_memory_bytes or {}).get("candidate")
+    return {
+        Column("policy", "name"): comparison.name,
+        Column("pins", "name"): pins_of(comparison),
+        Column("seeds", "number"): str(len(comparison.seeds)),
+        Column("loss ratio", "number"): _ratio(comparison.loss_ratio),
+        Column("90% interval", "number"): " to ".join(map(_ratio, comparison.interval or ())),
+        Column("validation", "number"): _validation(comparison.validation_change),
+        Column("step time", "number"): f"{comparison.step_time_ratio:.2f}x" if comparison.step_time_ratio else "",
+        Column("peak memory", "number"): wording.metric_text("peak_memory_bytes", memory),
+    }
+
+
+def _ratio(value: float | None) -> str:
+    return f"{value:.3f}" if value is not None and value < 100 else wording.number(value)
+
+
+def _validation(change: dict[str, float]) -> str:
+    if math.isfinite(change.get("val_accuracy", math.nan)):
+        return f"{change['val_accuracy'] * 100:+.2f} points"
+    if math.isfinite(change.get("val_loss", math.nan)):
+        return f"{change['val_loss']:+.2g} loss"
+    return ""
+
+
+def _ranking(summary: Summary) -> list[Block]:
+    ranking = summary.ranking
+    if ranking is None:
+        return []
+    blocks: list[Block] = []
+    if len(summary.comparisons) > 1 or summary.task == "train":
+        blocks += [Heading("Ranking", 2), _places(ranking)]
+    best, *others = ranking.places
+    if best.model:
+        blocks.append(Paragraph(f"Best model: {wording.nearby(best.model)}", wraps=False))
+    for second in others[:1]:
+        if best.seeds == 1 or second.seeds == 1:
+            blocks.append(Paragraph("One seed cannot tell a lead from luck. Add seed=0,1,2."))
+        elif max(best.lowest, second.lowest) <= min(best.highest, second.highest):
+            blocks.append(Paragraph("The ranges of the first two overlap, so other seeds may swap them."))
+    return blocks
+
+
+def _places(ranking: Ranking) -> Table:
+    show = partial(wording.metric_text, ranking.metric)
+    columns = [Column("rank"), Column("configuration", "name"), Column(ranking.metric, "number")]
+    if any(place.seeds > 1 for place in ranking.places):
+        columns += [Column("standard deviation", "number"), Column("range", "number")]
+    rows = []
+    for rank, one in enumerate(ranking.places, 1):
+        cells = [str(rank), one.name, show(one.mean), show(one.spread), f"{show(one.lowest)} to {show(one.highest)}"]
+        rows.append(Row(cells[: len(columns)]))
+    return Table(columns, rows)
+
+
+def _draw_ratios(summary: Summary) -> list[Block]:
+    from mpexp.reports.charts import canvas
+    from mpexp.reports.summaries.charts import ratio_chart
+
+    with canvas.styled():
+        chart = ratio_chart(summary.comparisons, summary.margin)
+    return [Figure(chart)] if chart else []
+
+
+def _draw_comparisons(worst_first: Sequence[Comparison]) -> list[Block]:
+    from mpexp.reports.audit.drawings import audit_drawings
+
+    # float32 is in every other policy's chart, so it needs its own only when alone or in trouble.
+    wanted = [one for one in worst_first if one.policy != "float32" or one.verdict != "pass"] or worst_first
+    blocks: list[Block] = []
+    for comparison in wanted[:MOST_DRAWN]:
+        outcomes = comparison.outcomes
+        if any(outcome.curves for outcome in outcomes):
+            blocks.append(Heading(comparison.name, 2, comparison.verdict))
+            blocks += audit_drawings([one.report for one in outcomes], [one.traces for one in outcomes])
+    undrawn = len(wanted) - MOST_DRAWN
+    if undrawn > 0:
+        note = f"{undrawn} more comparisons, none with a worse verdict than these, are in the table but not drawn."
+        blocks.append(Paragraph(note, quiet=True))
+    return blocks

@@ -1,0 +1,89 @@
+"""Traces are the part of the evidence that is drawn. They are small enough to store with every job."""
+
+import math
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+
+from mpexp.evidence import Evidence, LayerDtypes
+from mpexp.reports.gradients import GradientFigures, gradient_figures
+
+CURVE_POINTS = 100
+
+
+@dataclass(frozen=True)
+class Curves:
+    """Both trainings, cut into at most `CURVE_POINTS` stretches of steps. NaN where the candidate has no value."""
+
+    steps: list[float]
+    baseline: list[float]
+    candidate: list[float]
+    """Mean losses."""
+    loss_scale: list[float]
+    """The lowest in each stretch."""
+    skipped: list[float]
+    """The running total."""
+
+
+@dataclass(frozen=True)
+class StageFigures:
+    """The part of a `Replay` that is drawn."""
+
+    where: str
+    output_error: float
+    gradient_error: float | None
+    state_error: float | None
+    largest: float
+    smallest: float
+    underflow_share: float
+
+    @property
+    def error(self) -> float:
+        """The worst of the three errors. NaN counts as infinite."""
+        errors = (self.output_error, self.gradient_error, self.state_error)
+        return max((math.inf if math.isnan(error) else error for error in errors if error is not None), default=0.0)
+
+
+@dataclass(frozen=True)
+class Traces:
+    curves: Curves | None = None
+    gradients: GradientFigures | None = None
+    stages: tuple[StageFigures, ...] = ()
+    dtypes: tuple[LayerDtypes, ...] = ()
+
+
+def traces_of(evidence: Evidence) -> Traces:
+    names = [item.name for item in fields(StageFigures)]
+    stages = tuple(StageFigures(*(getattr(replay, name) for name in names)) for replay in evidence.replays)
+    count = len(evidence.baseline.losses)
+    gradients = gradient_figures(evidence.baseline, evidence.candidate, _starts(count)) if count else None
+    return Traces(_curves(evidence), gradients, stages, evidence.dtypes)
+
+
+def _starts(steps: int) -> np.ndarray:
+    return np.arange(0, steps, math.ceil(steps / CURVE_POINTS))
+
+
+def _curves(evidence: Evidence) -> Curves | None:
+    count, candidate = len(evidence.baseline.losses), evidence.candidate
+    if not count:
+        return None
+    starts = _starts(count)
+    sizes = np.diff(starts, append=count)
+
+    def padded(values: Any) -> np.ndarray:
+        values = np.asarray(values, np.float64)[:count]
+        return np.concatenate([values, np.full(count - len(values), np.nan)])
+
+    def mean(values: Any) -> list[float]:
+        with np.errstate(invalid="ignore", over="ignore"):
+            return (np.add.reduceat(padded(values), starts) / sizes).tolist()
+
+    return Curves(
+        steps=mean(np.arange(count)),
+        baseline=mean(evidence.baseline.losses),
+        candidate=mean(candidate.losses if candidate else []),
+        loss_scale=np.fmin.reduceat(padded(candidate.loss_scales if candidate else []), starts).tolist(),
+        skipped=np.fmax.reduceat(padded(np.cumsum(candidate.skipped) if candidate else []), starts).tolist(),
+    )
