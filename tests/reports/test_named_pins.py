@@ -112,3 +112,13 @@ def test_a_shell_reads_a_repair_as_the_arguments_that_were_confirmed(change, wid
     repair = Repair(wide, True, override=" ".join(arguments), keep_bfloat16=light, change=change)
     report = Report("fail", "float8", 0, "cpu", repair=repair, keep_float32=("own",))
     assert shlex.split(rerun_arguments(report, repair)) == arguments
+
+
+@pytest.mark.parametrize(("task", "stem"), [("audit", "report"), ("train", "training")])
+def test_a_command_records_the_pins_of_its_policy(task, stem, command, project):
+    small = "model=mlp", "dataset.rows=128", "train.epochs=1", "train.execution=graph"
+    result = command(f"task={task}", *small, "policy.keep_float32=[input]")
+    assert "PASS  mixed_float16 with input in float32, seed 0" in result.out, result
+    assert project.read(f"{stem}.json")[0]["keep_float32"] == ["input"]
+    for name in (f"{stem}.html", "junit.xml"):
+        assert "with input in float32" in project.files(name)[0].read_text(encoding="utf-8")
