@@ -80,7 +80,8 @@ def run_audit(
 
 def _empty_report(subject: AuditedSubject, policy: Policy, baseline: Run) -> Report:
     seed, device, backend = subject.setting
-    return Report("error", policy.name, seed, device, backend, baseline.execution if subject.trains else None)
+    report = Report("error", policy.name, seed, device, backend, baseline.execution if subject.trains else None)
+    return replace(report, keep_float32=policy.keep_float32, keep_bfloat16=policy.keep_bfloat16)
 
 
 def _not_finite(baseline: Run) -> str:
@@ -136,7 +137,7 @@ def _conclude(report: Report, diagnosis: Diagnosis, outline: Outline, cautions: 
         return replace(report, error="None of the chosen checks had anything to compare. Use checks=standard.")
     error = why_no_pass(evidence)
     if missing and not error:
-        error = f"mpexp has no observation of {', '.join(missing)}, and no reason for that. The fault is mpexp's: report it."
+        error = f"mpexp did not observe {', '.join(missing)}, and has no reason. The fault is mpexp's, so report it."
     return replace(report, error=error) if error else replace(report, verdict="pass")
 
 

@@ -147,7 +147,7 @@ class Backend(Protocol):
         """A function that copies a tensor, if tensors can change in place. Until it changes, it gets the same copy."""
 
     def keeper(self) -> Function:
-        """Gives a function like `protector`'s, which also takes a tensor's value out of a gradient that is being traced."""
+        """Gives a function like `protector`'s, which also reads a tensor while it is being differentiated."""
 
     def tapped(self, tensor: Any, note: Callable[[Any], None]) -> Any:
         """Gives the same values. An eager backward pass through them calls `note` with its gradient."""

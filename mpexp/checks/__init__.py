@@ -1,4 +1,4 @@
-"""Checks: named limits over observations, each independent of the others. `conf/checks` gives the reason for each limit."""
+"""Checks: independent, named limits over observations. `conf/checks` gives the reason for each limit."""
 
 from mpexp.checks.check import Check, select
 from mpexp.checks.execution import DeviceKernels, ExecutionModes

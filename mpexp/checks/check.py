@@ -70,7 +70,7 @@ def select(chosen: str | Check | Sequence[str | Check]) -> tuple[Check, ...]:
 
 
 def make_check(target: partial) -> Check:
-    """Makes one from a `_target_` with its options bound. A function of `evidence` is a check; anything else returns one."""
+    """Makes one from a bound `_target_`. A function of `evidence` is a check, and anything else returns one."""
     return _require_check(target if "evidence" in inspect.signature(target.func).parameters else target())
 
 

@@ -55,7 +55,8 @@ class HeadDtype:
             )
             return [Finding("head_dtype", "pass", message, 0, 0, where)]
         rounded = "probabilities near 0 and 1 reach" if probabilities else "it reaches"
-        message = f'The output is {evidence.heads[where]}, so {rounded} the loss rounded. Build the last layer with dtype="float32".'
+        advice = 'Build the last layer with dtype="float32".'
+        message = f"The output is {evidence.heads[where]}, so {rounded} the loss rounded. {advice}"
         return [Finding("head_dtype", "fail" if self.strict else "warn", message, len(half), 0, where)]
 
 

@@ -40,8 +40,8 @@ def _of_a_quantized_layer(judged: Judgement, mechanism: Mechanism, evidence: Evi
     is_gradient = judged.observation.quantity == Quantity.QUANTIZED_GRADIENT
     if quantization and is_gradient and mechanism.cause == "lost resolution":
         detail = (
-            f"{quantization.name.capitalize()} keeps {format_of(quantization.gradients).bits} bits of the gradient that "
-            "reaches it, and clips what is above that of earlier steps."
+            f"{quantization.name.capitalize()} keeps {format_of(quantization.gradients).bits} bits of the gradient "
+            "that reaches it, and clips what is above that of earlier steps."
         )
     return Culprit(replay_of(judged).where, mechanism.cause, f"{describe(judged, evidence)} {detail}")
 

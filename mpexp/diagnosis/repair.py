@@ -108,6 +108,7 @@ def _without_quantization(policy: Policy, found: Pins, attempt: Attempt, subject
     return replace(
         repair,
         half_share=0.0,
+        change=f"policy={wider.name}",
         override=f"policy={wider.name} {repair.override}".strip(),
         advice=(f"# No layer is left in {policy.lowest_dtype}, so train under {wider.name}.", *repair.advice),
         keep_bfloat16=(*policy.keep_bfloat16, *found.unquantized),
@@ -157,6 +158,7 @@ def _change_policy(failed: Diagnosis, attempt: Attempt) -> Repair:
                 override,
                 advise_policy(policy, changed),
                 policy.keep_bfloat16,
+                change=override,
             )
     if options and not culprit.source:
         changed, override = options[0]
@@ -166,7 +168,7 @@ def _change_policy(failed: Diagnosis, attempt: Attempt) -> Repair:
 
 
 def _next_pins(diagnosis: Diagnosis, pins: list[str], first: Evidence) -> list[str]:
-    """Gives the culprits. Once those are pinned, it gives the nearest stage that can still round the first one's values."""
+    """Gives the culprits, or once those are pinned the nearest stage that can still round the first one's values."""
     if not diagnosis.culprits or _is_of_update(diagnosis.culprits[0]):
         return []
     known = diagnosis.evidence if diagnosis.evidence.replays else first

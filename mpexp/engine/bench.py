@@ -73,7 +73,7 @@ class Bench:
         return [name for name in spoilt_weights(suspects, on_purpose) if name not in shared]
 
     def last_weights(self, run: Run | None = None) -> tuple[Weights, State]:
-        """Gives the candidate's trained weights, or float32's if it took no step or spoilt them. The name says which."""
+        """Gives the candidate's trained weights, or float32's if it took no step or spoilt them, with their name."""
         run = run or self.evidence.candidate
         if self.evidence.is_scan:
             return Weights.GIVEN, self.baseline.final_state

@@ -139,7 +139,7 @@ class Subject(Protocol):
         scale: float | None = None,
         undone: frozenset[int] = frozenset(),
     ) -> Run:
-        """Trains to the end, and scores. `scale` is the first loss scale, and the updates in `undone` are taken back."""
+        """Trains and scores. `scale` is the first loss scale, and the updates in `undone` are taken back."""
 
     def baseline_from(self, start: State, mode: Execution, undone: frozenset[int], key: Hashable) -> dict[str, float]:
         """Gives the metrics of such a training in float32. It is kept under `key`, which must identify `start`."""

@@ -40,11 +40,9 @@ def require_repeatable(trainer: PairedTrainer, evidence: Evidence) -> None:
     except Exception as error:
         raise_if_out_of_memory(error)
         raise ModelError(f"The builder raises when called again, even in float32. {RULE} {summarise(error)}") from error
-    if evidence.crash and evidence.crash.phase == "while building":
-        if not failure_of(lambda: trainer.build_again(evidence.policy)):
-            raise ModelError(
-                f"The builder raised once, but not when it was called again. {RULE} {evidence.crash.error}"
-            )
+    crash = evidence.crash
+    if crash and crash.phase == "while building" and not failure_of(lambda: trainer.build_again(evidence.policy)):
+        raise ModelError(f"The builder raised once, but not when it was called again. {RULE} {crash.error}")
 
     def results(runner: Runner) -> np.ndarray:
         runner.load(evidence.baseline.initial_state)

@@ -257,7 +257,8 @@ class PairedTrainer:
         """Gives the metrics, and the loss of each batch that has the form of the training batches."""
         runner.load(run.final_state, self.training.seed)
         training, held_out = self.schedule.batches, self.feed.validation
-        metrics, batch_losses = {}, np.zeros(len(training))
+        metrics: dict[str, float] = {}
+        batch_losses = np.zeros(len(training))
         if runner.evaluates_training:
             logs, batch_losses = runner.evaluate(training, mode)
             loss = runner.loss_in(logs)

@@ -38,8 +38,8 @@ def widen(reference: Runner, start: State) -> tuple[str | None, str | None]:
     still_narrow, failure = _first_narrow(reference, start)
     if still_narrow or failure:
         raise ModelError(
-            f"{told} mpexp could not widen that. {NO_REFERENCE} Let the code follow the policy, with self.compute_dtype "
-            f"or the dtype of its input. {failure or ''}".strip()
+            f"{told} mpexp could not widen that. {NO_REFERENCE} Let the code follow the policy, with "
+            f"self.compute_dtype or the dtype of its input. {failure or ''}".strip()
         )
     return told, None
 

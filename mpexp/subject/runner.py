@@ -242,7 +242,7 @@ class Runner:
         )
 
     def state_at(self, run: Run, step: int, schedule: Schedule, epochs: Epochs | None) -> tuple[int, State]:
-        """Gives `step` of one of its trainings, or an earlier one that breaks this time, and the weights that it saw."""
+        """Gives `step` of a training, or an earlier one that breaks this time, and the weights that it saw."""
         (losses, skip, state), self._last_skip = self._last_skip or ([], None, {}), None
         kept = skip == step and np.array_equal(losses, run.losses)
         # A NaN in the skipped step may have spoilt the weights that are not trained.

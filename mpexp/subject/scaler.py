@@ -22,7 +22,7 @@ LARGE_SCALE = 2.0**15
 
 
 def scaler_runs(trainer: PairedTrainer, policy: Policy, mode: Execution, scores: bool) -> ScalerRuns:
-    """Every step gets the same batch, so that a skip cannot regroup them. With `scores`, a run gets an inference loss."""
+    """Every step gets the same batch, so that a skip cannot regroup them. `scores` adds an inference loss."""
     loss_scale = "auto" if policy.loss_scale == "auto" else "dynamic"
     runner = trainer.build_again(replace(policy, keep_float32=("*", "input", "loss"), loss_scale=loss_scale))
     pin_layer(runner.model)

@@ -109,7 +109,7 @@ class Stage:
         return numeric, added, {index: value for index, value in after if value is not before[index]}
 
     def _between(self, args: tuple, returned: list[Any], /, **kwargs: Any) -> list[Any]:
-        """Runs the block's own operations. Each sublayer returns what it is told to, and what it is given is an output."""
+        """Runs the block's own operations. Each sublayer returns what it is told, and its input is an output."""
         layers = self._side.runner.layers
         waiting = [(layers[path], outputs) for (path, _), outputs in zip(self.call.children, returned, strict=True)]
         stood_in, handed = {id(layer) for layer, _ in waiting}, []

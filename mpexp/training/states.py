@@ -10,7 +10,7 @@ from mpexp.numerics.formats import HALF
 
 
 def value_of(variable: keras.Variable) -> np.ndarray:
-    """Gives float32 at least. Where it can it makes no copy, yet a step that changes the variable leaves it as it is."""
+    """Gives float32 at least. Where it can it makes no copy, yet no later step alters the array."""
     tensor = backend.active().as_tensor(variable.value)
     return backend.active().as_array(ops.cast(tensor, "float32") if variable.dtype in HALF else tensor)
 

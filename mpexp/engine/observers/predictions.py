@@ -1,4 +1,4 @@
-"""Observes `predict` on every row, with the same weights on both sides, and replays the rows that it gets most wrong."""
+"""Observes `predict` on every row, with the same weights on both sides, and replays the worst rows."""
 
 import math
 from collections.abc import Iterator

@@ -47,7 +47,7 @@ def quantized_errors(
     lost = difference(exact, _rows(product.in_float32(kept["input"], kept["kernel"])))
     gradient = _rows(pair.incoming[0]) if lost.any() and pair.incoming else np.zeros_like(lost)
     # A row that the loss ignores may be padding. Where it ignores all, the gradient is stopped, and says nothing.
-    used = gradient.any(axis=1) if gradient.any() else np.ones(len(lost), bool)
+    used = np.asarray(gradient.any(axis=1)) if gradient.any() else np.ones(len(lost), bool)
     typical, worst = _lost_to_range(product, exact, lost, used)
     is_felt = np.abs(lost * gradient).sum() > evidence.format.roundoff * abs(paired.reference_loss)
     if gradient.any() and scene.snapshot.row is None and not is_felt:
