@@ -93,7 +93,7 @@ def test_an_old_pass_is_set_aside_by_a_job_that_could_not_run_and_left_by_a_refu
     (project.folder / "report.json").write_text('{"verdict": "pass"}')
     assert command(*SMALL, "hydra.run.dir=.", "tracking.uri=./runs").status == 1
     assert not (project.folder / "previous-1").exists()
-    assert command(*CUSTOM, "hydra.run.dir=.", "model.source=net.py:absent").status == 1
+    assert command(*CUSTOM, "hydra.run.dir=.", "model.source=net.py:data").status == 1
     verdicts = [
         json.loads((project.folder / name / "report.json").read_text())["verdict"] for name in (".", "previous-1")
     ]

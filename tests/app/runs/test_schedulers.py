@@ -1,5 +1,7 @@
 """A scheduler's signal is never a verdict, and one dead worker is one lost job."""
 
+import signal
+
 import numpy as np
 import pytest
 
@@ -26,7 +28,10 @@ def test_slurm_queues_a_job_again_by_default(overrides, requeues):
 
 
 @pytest.mark.parametrize("name", ["SIGUSR1", "SIGUSR2", "SIGHUP"])
-def test_a_warning_signal_stops_a_training_at_a_checkpoint(command, project, monkeypatch, name):
+def test_a_warning_signal_stops_a_training_at_a_checkpoint(command, project, monkeypatch, request, name):
+    # Under nohup the signal is ignored, and mpexp leaves it so.
+    inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    request.addfinalizer(lambda: signal.signal(signal.SIGHUP, inherited))
     monkeypatch.setenv("STOP_AT", "step 5")
     monkeypatch.setenv("SIGNAL", name)
     assert command(*UNSCANNED, *STOP).status > 128
