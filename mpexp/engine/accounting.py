@@ -18,12 +18,10 @@ def unaccounted_layers(evidence: Evidence, outline: Outline) -> Iterator[Unexami
     if any(replay.whole and replay.role == Kind.MODEL for replay in replays):
         return
     whole = {replay.where for replay in replays if replay.whole}
-    for path in outline.layers if replays else ():
+    for path in outline.layers:
         names = path.split("/")
         if not any("/".join(names[:length]) in whole for length in range(1, len(names) + 1)):
             yield Unexamined(path, NEVER_CALLED)
-    if not replays:
-        yield from (Unexamined(path, NEVER_CALLED) for path in outline.layers)
 
 
 def unaccounted(evidence: Evidence, outline: Outline) -> list[str]:
@@ -51,8 +49,12 @@ def why_no_pass(evidence: Evidence) -> str | None:
     """Says why the evidence cannot support a pass, even if no check fails."""
     if evidence.is_reference:
         return None
-    if reason := why_nothing_ran(evidence):
+    reason = why_nothing_ran(evidence)
+    if reason:
         return reason
+    if not evidence.measurements:
+        reasons = " ".join(dict.fromkeys(one.reason for one in evidence.unexamined))
+        return f"No layer could be replayed, so the audit cannot tell that they are sound. {reasons}".strip()
     work, dtype = evidence.work, evidence.policy.lowest_dtype
     has_no_low_work = work is not None and work.total and not work.low and not work.low_without_products
     if has_no_low_work or not count_in_precision(evidence)[0]:

@@ -33,7 +33,8 @@ class CallPair:
         self._source, self.call, self._path, self.only_clears = reference, call, call.key[0], False
         self._reference = Stage(reference, reference, call, in_place)
         self._candidate = Stage(candidate, reference, call, in_place)
-        self.layer, self.place = self._candidate.layer, self._place()
+        self.layer = self._candidate.layer
+        self.place = self._place()
         self.inputs = floats_in((call.args, call.kwargs))
         twin = candidate.calls[call.key]
         if not self.whole:

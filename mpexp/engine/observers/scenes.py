@@ -9,6 +9,7 @@ import numpy as np
 from mpexp.engine.bench import Bench, Record, Scene, candidate_runs
 from mpexp.engine.observers.inputs import observe_input
 from mpexp.engine.observers.stage import StageMeasurer
+from mpexp.engine.stages import PairedPass
 from mpexp.engine.subject import Batch
 from mpexp.evidence import Run
 from mpexp.observations import OPTIMIZER, Observation, Quantity, Snapshot, Weights
@@ -63,20 +64,29 @@ def replay(bench: Bench, scenes: Sequence[Scene]) -> Iterator[Record]:
     previous: tuple[Batch, float] | None = None
     for scene in scenes:
         snapshot = scene.snapshot
-        with bench.examining(str(snapshot), "Float32 cannot be replayed there."):
-            state = bench.subject.with_scales(bench.candidate, scene.state, [scene.batch], snapshot.training)
-            paired = bench.subject.paired_pass(bench.candidate, state, scene.batch, snapshot.training)
-            is_repeat = previous is not None and previous[0] is scene.batch and previous[1] == paired.reference_loss
-            if is_repeat and not snapshot.training and snapshot.row is None:
-                continue  # The model does the same in both modes.
-            previous = scene.batch, paired.reference_loss
-            with candidate_runs("in the forward pass"):
-                measurer = StageMeasurer(bench, scene, paired)
-            bench.scenes[snapshot] = scene
-            stages = list(measurer.observe_all())
-            yield from observe_input(measurer, stages)
-            yield from stages
-            yield from paired.unexamined()
+        paired = _paired_pass(bench, scene)
+        if paired is None:
+            continue
+        is_repeat = previous is not None and previous[0] is scene.batch and previous[1] == paired.reference_loss
+        if is_repeat and not snapshot.training and snapshot.row is None:
+            continue  # The model does the same in both modes.
+        previous = scene.batch, paired.reference_loss
+        with candidate_runs("in the forward pass"):
+            measurer = StageMeasurer(bench, scene, paired)
+        bench.scenes[snapshot] = scene
+        stages = list(measurer.observe_all())
+        yield from observe_input(measurer, stages)
+        yield from stages
+        yield from paired.unexamined()
+
+
+def _paired_pass(bench: Bench, scene: Scene) -> PairedPass | None:
+    """Gives None where even float32 does not run, as on a validation batch that the training step does not take."""
+    subject, training = bench.subject, scene.snapshot.training
+    with bench.examining(f"the layers {scene.snapshot}", "Float32 cannot be replayed there."):
+        state = subject.with_scales(bench.candidate, scene.state, [scene.batch], training)
+        return subject.paired_pass(bench.candidate, state, scene.batch, training)
+    return None
 
 
 def _observe_troubled_step(bench: Bench, run: Run, step: int) -> Iterator[Record]:
