@@ -145,8 +145,8 @@ class Work:
     casts: int = 0
     """The tensors that are cast because of a pin."""
     cast_values: int = 0
-    low_without_products: bool = False
-    """Whether a layer applies its weights in the policy's dtype without a product, as an embedding does."""
+    is_unreached: bool = False
+    """Whether the model has products beyond its float32 heads, and yet applies no weight in the policy's dtype."""
 
 
 @dataclass(frozen=True)

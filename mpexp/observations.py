@@ -166,8 +166,8 @@ class Replay:
     """The largest magnitude among the inputs that reach it in half precision."""
     worst_channel: int | None = None
     worst_channel_error: float | None = None
-    whole: bool = True
-    """Whether the layers inside it ran too. Otherwise stand-ins took their place."""
+    inside: tuple[str, ...] = ()
+    """The layers that ran as a part of it, such as a recurrent layer's cell."""
 
     @property
     def probe(self) -> str:

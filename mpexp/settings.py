@@ -16,8 +16,8 @@ MONITORED = ("grad_norm", "loss_scale", "skipped_steps", "headroom", "underflow"
 """What a `PrecisionMonitor` logs, alone or before a slash."""
 LOSS_MARGIN = 0.25
 """How far above float32's a loss may end, as a share of it. conf/checks/loss_curve.yaml gives the reason."""
-CALIBRATION_OF_FLOAT8 = (
-    "A float8 layer's error depends on scales that it learns, so no tolerance holds. Audit it instead."
+CALIBRATION_OF_QUANTIZED = (
+    "A quantized layer's error depends on scales that it learns, so no tolerance holds. Audit it instead."
 )
 SCAN_OF_FLOAT32 = "A scan compares a policy with float32, so float32 has nothing to show. Choose another policy."
 

@@ -36,7 +36,7 @@ from built_in import MODELS, built_in
 import mpexp
 from mpexp import backend
 from mpexp.data.clouds.tables import neighbours
-from mpexp.keras_support.float8 import quantized_layers
+from mpexp.keras_support.quantization import quantized_layers
 from mpexp.models.spconv import SubmanifoldSpConv3DLayer
 from mpexp.training.batches import read_epoch
 

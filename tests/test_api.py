@@ -31,7 +31,7 @@ def test_a_healthy_model_passes_with_every_stage_replayed(healthy):
     stages = ["input", "hidden", "batch_normalization", "dropout", "gaussian_noise", "head", "loss"]
     assert [replay.where for replay in healthy.evidence.replays] == stages
     assert 0 < max(replay.output_error for replay in healthy.evidence.replays) < 3
-    assert healthy.evidence.notes == ()
+    assert healthy.evidence.unexamined == ()
 
 
 def test_both_sides_see_the_same_weights_batches_and_draws(healthy):
@@ -235,5 +235,5 @@ def test_an_audit_leaves_the_process_as_it_found_it():
 def test_an_execution_mode_is_a_type_that_equals_its_string(healthy):
     assert healthy.execution is Execution.XLA is Training(execution="xla").execution
     assert (healthy.execution, f"{healthy.execution}", repr(healthy.execution)) == ("xla", "xla", "'xla'")
-    assert healthy.evidence.modes["eager"] == healthy.evidence.modes[Execution.EAGER]
+    assert {"eager": True}[Execution.EAGER] and "eager" in [one.place.part for one in healthy.evidence.observed("mode")]
     assert type(healthy.to_dict()["execution"]) is str

@@ -20,7 +20,7 @@ from mpexp.engine.progress import Progress, Silent
 from mpexp.errors import DataError, ModelError
 from mpexp.evidence import Evidence, Run, State
 from mpexp.keras_support.building import Builder
-from mpexp.keras_support.float8 import without_scales
+from mpexp.keras_support.quantization import without_scales
 from mpexp.numerics.formats import HALF
 from mpexp.observations import Weights
 from mpexp.report import INCIDENT, Culprit, Finding, Repair, Report

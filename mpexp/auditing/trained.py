@@ -1,5 +1,6 @@
 """Scans the weights that a training ended with, on a bounded sample of its data."""
 
+import warnings
 from dataclasses import replace
 
 import keras
@@ -10,7 +11,7 @@ from mpexp.backend import Device
 from mpexp.checks.check import select
 from mpexp.data.dataset import Dataset
 from mpexp.engine.progress import Progress
-from mpexp.errors import tolerated
+from mpexp.errors import summarise
 from mpexp.evidence import State
 from mpexp.keras_support.building import Builder
 from mpexp.keras_support.paths import layer_paths, recurrent_paths, variable_paths
@@ -36,16 +37,19 @@ class TrainedScan:
         self._state = state_of(variable_paths(model) | recurrent_paths(model))
 
     def run(self, progress: Progress) -> Report:
-        """On both kinds of rows. A failure comes with its repair."""
+        """Scans both kinds of rows. A failure comes with its repair."""
         validation = self._fitting.validation
         return self._scan(validation and validation.sample(), True, progress)
 
     def passes_on_training_rows(self, progress: Progress) -> bool:
-        """Call after a failure."""
-        if self._fitting.validation is not None:
-            with tolerated():
-                return self._scan(None, False, progress).passed
-        return False
+        """Call it after a failure. That failure stands whatever happens here."""
+        if self._fitting.validation is None:
+            return False
+        try:
+            return self._scan(None, False, progress).passed
+        except Exception as error:
+            warnings.warn(f"The training rows could not be scanned alone. {summarise(error)}", stacklevel=2)
+            return False
 
     def _scan(self, validation: object, repair: bool, progress: Progress) -> Report:
         dataset = Dataset(self._fitting.train.sample(), validation, steps_per_epoch=BATCHES, validation_steps=BATCHES)

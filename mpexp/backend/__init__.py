@@ -14,13 +14,14 @@ import keras
 from mpexp.backend.protocol import Backend
 from mpexp.errors import ModelError, MpexpError
 from mpexp.keras_support import internals
+from mpexp.numerics.precisions import FLOAT8
 from mpexp.settings import BACKENDS, DEVICES, Execution, require_choice
 
 Arithmetic = Callable[[], AbstractContextManager[Any]]
 """Sets how float32 products are computed."""
 
 # The first NVIDIA compute capability with tensor cores for each format.
-FAST_FROM = {"float16": (7, 0), "bfloat16": (8, 0), "tensor_float32": (8, 0), "float8": (8, 9)}
+FAST_FROM = {"float16": (7, 0), "bfloat16": (8, 0), "tensor_float32": (8, 0), FLOAT8.name: (8, 9)}
 
 
 @dataclass(frozen=True)

@@ -15,13 +15,10 @@ NEVER_CALLED = "It is not called in an eager pass of the model's step, so it has
 def unaccounted_layers(evidence: Evidence, outline: Outline) -> Iterator[Unexamined]:
     """Gives the reason for each layer that no replay reached, alone or inside another."""
     replays = [one.replay for one in evidence.observations if one.replay and one.place.kind != Kind.LOSS]
-    if any(replay.whole and replay.role == Kind.MODEL for replay in replays):
-        return
-    whole = {replay.where for replay in replays if replay.whole}
-    for path in outline.layers:
-        names = path.split("/")
-        if not any("/".join(names[:length]) in whole for length in range(1, len(names) + 1)):
-            yield Unexamined(path, NEVER_CALLED)
+    replayed = {replay.where for replay in replays}
+    for replay in replays:
+        replayed.update(replay.inside)
+    yield from (Unexamined(path, NEVER_CALLED) for path in outline.layers if path not in replayed)
 
 
 def unaccounted(evidence: Evidence, outline: Outline) -> list[str]:
@@ -56,8 +53,7 @@ def why_no_pass(evidence: Evidence) -> str | None:
         reasons = " ".join(dict.fromkeys(one.reason for one in evidence.unexamined))
         return f"No layer could be replayed, so the audit cannot tell that they are sound. {reasons}".strip()
     work, dtype = evidence.work, evidence.policy.lowest_dtype
-    has_no_low_work = work is not None and work.total and not work.low and not work.low_without_products
-    if has_no_low_work or not count_in_precision(evidence)[0]:
+    if (work and work.is_unreached) or not count_in_precision(evidence)[0]:
         return (
             f"None of the model's work ran in {dtype}, so the audit says nothing about that precision. Its layers "
             "compute in float32 because of a pin, a dtype= of their own, or a cast in their code."

@@ -60,6 +60,10 @@ class StagePair(Protocol):
         """Whether the layers inside it run too. Otherwise they return what they returned in float32."""
 
     @property
+    def inside(self) -> tuple[str, ...]:
+        """The paths of the layers that so run as a part of it."""
+
+    @property
     def sources(self) -> tuple[str, ...]: ...
 
     @property

@@ -15,7 +15,7 @@ import keras
 import numpy as np
 
 from mpexp.errors import ModelError, MpexpError
-from mpexp.keras_support import float8, internals
+from mpexp.keras_support import internals, quantization
 from mpexp.keras_support.paths import layer_paths
 from mpexp.numerics.formats import HALF
 from mpexp.parts.sources import is_users, user_line
@@ -49,7 +49,7 @@ def build_model(
 
     A pin is a layer's path, a glob, a class name, `"input"` or `"loss"`. The global policy is left as it was, yet
     policy and pins also hold for sublayers that are only created at the first call. With pins, `build` is called twice.
-    Under `"float8"`, the layers in `keep_bfloat16` are not quantized.
+    A policy that quantizes leaves out the layers in `keep_bfloat16`.
     """
     return Construction(Policy(policy, loss_scale, keep_float32, keep_bfloat16)).run(build)  # type: ignore[arg-type]
 
@@ -153,9 +153,13 @@ class Construction:
             self._quantize([layer])
 
     def _quantize(self, layers: Iterable[keras.Layer]) -> None:
-        """Once they are built. It also undoes the builder's own float8 wherever that must not be."""
-        policy, quantization = self.policy, self.policy.precision.quantization
-        layers = [one for one in layers if one.built and (float8.is_float8(one) or float8.takes_float8(one))]
+        """Quantizes those that are built. It also undoes the builder's own quantization wherever that must not be."""
+        policy, recipe = self.policy, self.policy.precision.quantization
+        layers = [
+            one
+            for one in layers
+            if one.built and (quantization.is_quantized(one) or quantization.takes_quantization(one))
+        ]
         pins = (*policy.keep_float32, *policy.keep_bfloat16)
         kept = set(map(id, _covered(pins, self.model))) if pins and layers else set()
         for layer in layers:
@@ -164,11 +168,11 @@ class Construction:
                 and id(layer) not in kept
                 and self.identities.get(id(layer)) not in self._pinned
             )
-            if float8.is_float8(layer) and not wanted:
-                float8.dequantize(layer)
-            elif quantization and wanted and not float8.is_float8(layer):
-                layer.quantize(quantization.name)
-        if any(map(float8.is_float8, layers)) and quantization and self.model.built:  # type: ignore[union-attr]
+            if quantization.is_quantized(layer) and not wanted:
+                quantization.dequantize(layer)
+            elif recipe and wanted and not quantization.is_quantized(layer):
+                layer.quantize(recipe.name)
+        if any(map(quantization.is_quantized, layers)) and recipe and self.model.built:  # type: ignore[union-attr]
             internals.track_again(self.model)
 
     def _pin_late_layers(self) -> list[keras.Layer]:
@@ -186,9 +190,12 @@ def policy_of(model: keras.Model) -> Policy:
     """What it was built under: by mpexp, or else the half-precision policy of most of its layers."""
     names = Counter(layer.dtype_policy.name for layer in (model, *layer_paths(model).values()))
     halves = [name for name, _ in names.most_common() if name.removeprefix("mixed_") in HALF]
-    if model not in _POLICIES and float8.quantized_layers(model) and "mixed_float16" not in halves:
+    if model not in _POLICIES and quantization.quantized_layers(model) and "mixed_float16" not in halves:
         return Policy(
-            "float8", keep_bfloat16=tuple(path for path, one in layer_paths(model).items() if float8.takes_float8(one))
+            quantization.MODE,
+            keep_bfloat16=tuple(
+                path for path, one in layer_paths(model).items() if quantization.takes_quantization(one)
+            ),
         )
     return _POLICIES.get(model) or Policy(next(iter(halves), "float32"))
 
@@ -267,13 +274,17 @@ def pin_layer(layer: keras.Layer, dtype: str = "float32") -> None:
     policies = layer.dtype_policy
     if isinstance(policies, keras.dtype_policies.DTypePolicyMap) and not layer.built:
         # A saved layer hands the map to its sublayers, of which the quantized ones must load their scales.
-        kept = {path: f"float8_from_{dtype}" for path in policies if policies[path].quantization_mode == "float8"}
+        kept = {
+            path: quantization.policy_over(dtype)
+            for path in policies
+            if policies[path].quantization_mode == quantization.MODE
+        }
         layer.dtype_policy = policy_map(dtype, kept)
         return
     # Not `layer.compute_dtype`, which a subclass may compute from attributes that it has yet to set.
     if layer.dtype_policy.compute_dtype in narrower:
-        # A saved float8 layer must load its scales before it can give them up.
-        layer.dtype_policy = f"float8_from_{dtype}" if float8.is_float8(layer) else dtype
+        # A saved quantized layer must load its scales before it can give them up.
+        layer.dtype_policy = quantization.policy_over(dtype) if quantization.is_quantized(layer) else dtype
 
 
 def policy_map(default: str, names: dict[str, str]) -> keras.dtype_policies.DTypePolicyMap:

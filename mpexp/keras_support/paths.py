@@ -42,7 +42,7 @@ def trained_paths(model: keras.Layer) -> dict[str, keras.Variable]:
 
 
 def is_trained(variable: keras.Variable) -> bool:
-    """Float8's scales count as trainable too, but their "gradient" is their next value."""
+    """A quantized layer's scales count as trainable too, but their "gradient" is their next value."""
     return variable.trainable and not variable.overwrite_with_gradient
 
 

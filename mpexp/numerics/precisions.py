@@ -23,6 +23,8 @@ class Precision:
     compute: str
     """The format of what passes between layers."""
     weights: str
+    wider: tuple[str, ...] = ()
+    """The precisions that have its range or more in every value, and weights that are at least as exact."""
     quantization: Quantization | None = None
 
     @property
@@ -32,16 +34,20 @@ class Precision:
 
 
 FLOAT8 = Quantization("float8", "float8_e4m3fn", "float8_e5m2", reaches="a plain Dense or EinsumDense")
+WIDE = ("mixed_bfloat16", "float32")
+"""These have the range of float32."""
 
 PRECISIONS = {
     precision.name: precision
     for precision in (
         Precision("float32", "float32", compute="float32", weights="float32"),
-        Precision("mixed_float16", "mixed_float16", compute="float16", weights="float32"),
-        Precision("mixed_bfloat16", "mixed_bfloat16", compute="bfloat16", weights="float32"),
-        Precision("float16", "float16", compute="float16", weights="float16"),
-        Precision("bfloat16", "bfloat16", compute="bfloat16", weights="bfloat16"),
-        Precision(FLOAT8.name, "mixed_bfloat16", compute="bfloat16", weights="float32", quantization=FLOAT8),
+        Precision("mixed_float16", "mixed_float16", compute="float16", weights="float32", wider=WIDE),
+        Precision("mixed_bfloat16", "mixed_bfloat16", compute="bfloat16", weights="float32", wider=("float32",)),
+        Precision("float16", "float16", compute="float16", weights="float16", wider=("mixed_float16", *WIDE)),
+        Precision("bfloat16", "bfloat16", compute="bfloat16", weights="bfloat16", wider=WIDE),
+        Precision(
+            FLOAT8.name, "mixed_bfloat16", compute="bfloat16", weights="float32", wider=WIDE, quantization=FLOAT8
+        ),
     )
 }
 QUANTIZATIONS = {one.quantization.name: one.quantization for one in PRECISIONS.values() if one.quantization}

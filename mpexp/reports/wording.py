@@ -7,6 +7,8 @@ import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from mpexp.numerics.precisions import QUANTIZATIONS
+
 CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 NOT_SHOWN = ("epoch", "step", "grad_norm", "loss_scale", "skipped_steps", "learning_rate", "headroom/", "underflow")
 
@@ -63,7 +65,7 @@ def logs_line(logs: Mapping[str, float]) -> str:
 
 
 def precision_name(policy: str) -> str:
-    return policy if policy == "float8" else "half precision"
+    return policy if policy in QUANTIZATIONS else "half precision"
 
 
 def setting(seed: int, device: str, backend: str | None, execution: str | None) -> str:

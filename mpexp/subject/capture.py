@@ -95,6 +95,8 @@ class Capture:
         self.batch = as_tensors(batch)
         self.calls: dict[Key, Call] = {}
         """In the order they finished, so a block comes after its layers."""
+        self.called: list[str] = []
+        """The paths of all the layers that ran, also inside a compiled loop."""
         batch, self._keep = protected(self.batch), backend.active().keeper()
         self._origins = {id(self._keep(tensor)): _Origin("input", False) for tensor in tree.flatten(batch[0])}
         self._enclosing = [_Origin(MODEL, False)]
@@ -233,6 +235,8 @@ class Capture:
 
     def _note(self, key: Key, call: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
         path, context, parent = key[0], internals.call_context(), self._enclosing[-1]
+        if key[1] == 0 and path not in (MODEL, LOSS):
+            self.called.append(path)
         # A layer may change the lists it is given, and on PyTorch the tensors too.
         given = tree.map_structure(self._keep, (args, kwargs))
         # A tensor that no layer returned was made by the code of the enclosing one.

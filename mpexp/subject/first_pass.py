@@ -3,7 +3,7 @@
 from mpexp.engine.subject import FirstPass
 from mpexp.evidence import LayerDtypes, Work
 from mpexp.keras_support import internals
-from mpexp.keras_support.float8 import compute_name
+from mpexp.keras_support.quantization import compute_name
 from mpexp.keras_support.tensors import dtype_of, tensors_in, to_array
 from mpexp.subject.capture import MODEL, Capture
 

@@ -15,7 +15,7 @@ from mpexp.engine.subject import Batch, FirstPass, MetricTrace, Outline, ScalerR
 from mpexp.errors import MpexpError, raise_if_out_of_memory
 from mpexp.evidence import Crash, Evidence, Run, State
 from mpexp.keras_support.building import check_pins
-from mpexp.keras_support.float8 import without_scales
+from mpexp.keras_support.quantization import without_scales
 from mpexp.keras_support.tensors import as_tensors, to_array
 from mpexp.observations import Unexamined
 from mpexp.settings import Execution, Policy

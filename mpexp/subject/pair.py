@@ -15,7 +15,7 @@ from mpexp.engine import measures
 from mpexp.engine.stages import Operation, QuantizedProduct, Result
 from mpexp.errors import raise_if_out_of_memory
 from mpexp.keras_support import internals
-from mpexp.keras_support.float8 import is_float8, quantized_layers
+from mpexp.keras_support.quantization import is_quantized, quantized_layers
 from mpexp.keras_support.tensors import dtype_of, flat, floats_in, is_float, tensors_in, to_array
 from mpexp.numerics.closeness import SAME, norm
 from mpexp.numerics.formats import HALF, format_of
@@ -52,6 +52,13 @@ class CallPair:
     @property
     def whole(self) -> bool:
         return self.call.passed is None
+
+    @property
+    def inside(self) -> tuple[str, ...]:
+        if not self.whole or self._path == LOSS or not internals.sublayers(self.layer):
+            return ()
+        prefix = f"{self._path}/" if self._path else ""
+        return tuple(path for path in self._source.called if path.startswith(prefix))
 
     @property
     def sources(self) -> tuple[str, ...]:
@@ -95,10 +102,10 @@ class CallPair:
 
     @property
     def holds_quantized(self) -> bool:
-        return self._path != LOSS and self.whole and bool(is_float8(self.layer) or quantized_layers(self.layer))
+        return self._path != LOSS and self.whole and bool(is_quantized(self.layer) or quantized_layers(self.layer))
 
     def product(self) -> QuantizedProduct | None:
-        if not is_float8(self.layer):
+        if not is_quantized(self.layer):
             return None
         return product_of(self.layer, self._reference, self.inputs[0], (self._path, 1) in self._source.calls)
 

@@ -28,10 +28,11 @@ from mpexp.subject.habits import learn_steps, warm_up
 from mpexp.subject.reference import require_unquantized, widen, widened
 from mpexp.subject.reuse import Reuse
 from mpexp.subject.runner import Habits, Runner
-from mpexp.training.batches import Batch, Schedule
+from mpexp.training.batches import Batch
 from mpexp.training.epochs import Epochs, Logs, as_validation
 from mpexp.training.feed import Feed
 from mpexp.training.first_call import require_compiled
+from mpexp.training.indexed import Schedule
 
 TIMED_STEPS = 32
 RESCORED = {"inference_loss": "rescored_loss", "val_loss": "val_rescored_loss"}

@@ -19,16 +19,17 @@ from mpexp.engine.progress import Progress, Silent
 from mpexp.errors import ModelError
 from mpexp.evidence import Run, State
 from mpexp.keras_support import internals
-from mpexp.keras_support.float8 import scale_paths
 from mpexp.keras_support.logs import logged_loss, loss_names
 from mpexp.keras_support.paths import layer_paths, recurrent_paths, trained_paths, variable_paths
+from mpexp.keras_support.quantization import scale_paths
 from mpexp.numerics.closeness import widen
 from mpexp.settings import Execution
 from mpexp.subject.eager import dry_train_step
 from mpexp.subject.recorders import AfterSteps, BeforeSteps, EvaluationRecorder, TrainingRecorder
-from mpexp.training.batches import Batch, Schedule, rows_of
+from mpexp.training.batches import Batch, rows_of
 from mpexp.training.epochs import Epochs, as_validation
 from mpexp.training.feed import Feed
+from mpexp.training.indexed import Schedule
 from mpexp.training.states import state_of, value_of
 from mpexp.training.step_loss import logging_a_loss
 

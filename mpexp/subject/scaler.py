@@ -14,7 +14,7 @@ from mpexp.keras_support import internals
 from mpexp.keras_support.building import pin_layer
 from mpexp.settings import Execution, Policy
 from mpexp.subject.paired import PairedTrainer
-from mpexp.training.batches import Schedule
+from mpexp.training.indexed import Schedule
 
 STEPS = 24
 """So many steps hold a few rounds of a step that acts only every so often."""

@@ -1,4 +1,4 @@
-"""The scales of float8 layers: what they are in a replay, and what training would make them where there was none."""
+"""The scales of quantized layers: what they are in a replay, and what a training would have made them."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ from keras import ops
 
 from mpexp.engine.stages import QuantizedProduct
 from mpexp.evidence import State
-from mpexp.keras_support.float8 import quantized_layers
+from mpexp.keras_support.quantization import quantized_layers
 from mpexp.keras_support.tensors import flat, floats_in, to_array
 from mpexp.numerics.formats import format_of
 from mpexp.numerics.precisions import FLOAT8

@@ -66,7 +66,7 @@ class Stage:
         self, inputs: list[Any], cotangents: list[Any] | None, scale: float, weights: dict[int, Any]
     ) -> Callable[[], tuple[tuple, list[Any]]]:
         values = {id(variable): variable.value for variable in self._variables} | weights
-        # Run eagerly, TensorFlow would ask float8's own gradient function for that of each variable that it reads.
+        # Run eagerly, TensorFlow would ask a quantized layer's gradient function for that of each variable it reads.
         values |= {
             id(one): backend.active().as_tensor(one.value) for one in self._variables if one.overwrite_with_gradient
         }

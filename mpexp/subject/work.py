@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable
 from functools import cache, partial
 
 import keras
@@ -10,7 +11,7 @@ from mpexp import backend
 from mpexp.errors import raise_if_out_of_memory
 from mpexp.evidence import Misfit, Work
 from mpexp.keras_support import internals
-from mpexp.keras_support.float8 import is_float8
+from mpexp.keras_support.quantization import is_quantized
 from mpexp.keras_support.tensors import dtype_of, floats_in
 from mpexp.numerics.formats import HALF
 from mpexp.pins import covered_by
@@ -40,7 +41,7 @@ def count_work(capture: Capture, policy: Policy) -> Work:
     def low(key: Key) -> int:
         if not policy.precision.quantization:
             return count(key)[dtype]
-        return count(key).total() if is_float8(layers[key]) else sum(map(low, capture.calls[key].children))
+        return count(key).total() if is_quantized(layers[key]) else sum(map(low, capture.calls[key].children))
 
     whole = (MODEL, 0) in capture.calls and (LOSS, 0) in capture.calls
     outermost = [(MODEL, 0)] if whole else [key for key in layers if key not in inner]
@@ -51,18 +52,24 @@ def count_work(capture: Capture, policy: Policy) -> Work:
         left[key[0] or runner.model.name] += own - sum(children)
     awkward: Counter[tuple[str, tuple[int, ...], int]] = Counter()
     for key, layer in layers.items():
-        multiple = ALIGNMENT if is_float8(layer) else ALIGNMENT // 2
+        multiple = ALIGNMENT if is_quantized(layer) else ALIGNMENT // 2
         if layer.compute_dtype in HALF and any(size % multiple for size in _sizes(layer)):
             awkward[key[0], _sizes(layer), multiple] += count(key).total()
     misfits = [Misfit(*one, amount / total) for one, amount in awkward.most_common() if amount >= HEAVY * total > 0]
-    applying = (key for key, layer in layers.items() if _has_half_weights(layer) and not count(key).total())
-    without_products = not reached and any(True for _ in applying)
-    return Work(total, reached, dict((+left).most_common()), tuple(misfits), *_casts(capture, policy), without_products)
+    is_unreached = bool(total) and not reached and not _reaches_without_products(capture, layers, count)
+    return Work(total, reached, dict((+left).most_common()), tuple(misfits), *_casts(capture, policy), is_unreached)
 
 
-def _has_half_weights(layer: keras.Layer) -> bool:
-    own = set(map(id, internals.own_variables(layer)))
-    return layer.compute_dtype in HALF and any(id(weight) in own for weight in layer.weights)
+def _reaches_without_products(
+    capture: Capture, layers: dict[Key, keras.Layer], count: Callable[[Key], Counter[str]]
+) -> bool:
+    """An embedding applies its weights without a product. And a model may have none but in its float32 heads."""
+    leaves = {key: layer for key, layer in layers.items() if not internals.sublayers(layer)}
+    if any(layer.compute_dtype in HALF and layer.weights and not count(key).total() for key, layer in leaves.items()):
+        return True
+    producers = set(map(capture.producer, capture.outputs))
+    heads = [key for key, layer in leaves.items() if key[0] in producers and layer.compute_dtype not in HALF]
+    return (MODEL, 0) in layers and sum(count(key).total() for key in heads) == count((MODEL, 0)).total()
 
 
 def _sizes(layer: keras.Layer) -> tuple[int, ...]:

@@ -9,7 +9,8 @@ from mpexp.calibration.result import Calibration
 from mpexp.calibration.trials import Plan
 from mpexp.engine.progress import Silent
 from mpexp.errors import MpexpError
-from mpexp.settings import CALIBRATION_OF_FLOAT8, Policy, chosen_execution, require_choice
+from mpexp.numerics.precisions import QUANTIZATIONS
+from mpexp.settings import CALIBRATION_OF_QUANTIZED, Policy, chosen_execution, require_choice
 
 
 def calibrate(
@@ -35,8 +36,8 @@ def calibrate(
     """
     plan = Plan(trials, seed, rtol, atol, etol, replay, chosen_execution("execution", execution))
     precision = Policy(policy)
-    if policy == "float8":
-        raise MpexpError(CALIBRATION_OF_FLOAT8)
+    if policy in QUANTIZATIONS:
+        raise MpexpError(CALIBRATION_OF_QUANTIZED)
     sources: dict[str, Any]
     if isinstance(operator, str):
         require_choice("operator", operator, tuple(name for name in OPERATORS if name != "custom"))

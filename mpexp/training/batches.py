@@ -3,7 +3,7 @@
 import itertools
 import time
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -35,26 +35,6 @@ class Epoch:
     batches: list[Batch]
     bare: bool = False
     """Whether `fit` would hand its step `x` itself, and not `(x,)`."""
-
-
-class Schedule(keras.utils.PyDataset):
-    """`steps` batches as one Keras epoch, since each further epoch would cost a new iterator."""
-
-    def __init__(
-        self, batches: list[Batch], steps: int, seed: int = 0, augment: Callable[[Any, Any], Any] | None = None
-    ) -> None:
-        super().__init__()
-        self.batches, self.steps, self.seed, self.augment = batches, steps, seed, augment
-
-    def __len__(self) -> int:
-        return self.steps
-
-    def __getitem__(self, step: int) -> Batch:
-        x, *rest = with_text_as_tensors(self.batches[step % len(self.batches)])
-        return (self.augment(x, np.random.default_rng([self.seed, step])) if self.augment else x, *rest)
-
-    def first(self, steps: int) -> "Schedule":
-        return Schedule(self.batches, steps, self.seed, self.augment)
 
 
 def read_epoch(data: Any, batch_size: int, seed: int, steps: int | None = None, key: str = "steps_per_epoch") -> Epoch:

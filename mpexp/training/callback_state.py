@@ -35,7 +35,7 @@ def state_of_callback(callback: keras.callbacks.Callback, model: keras.Model) ->
             # Keras's callbacks choose their comparison, and the sign of `min_delta` with it, after the first epoch.
             state[name] = {OPERATION: value.__name__}
         elif _are_weights(value, model):
-            # By name, because a change of the precision may take away float8's scales.
+            # By name, because a change of the precision may take away a quantized layer's scales.
             state[name] = {WEIGHTS: dict(zip(_weight_names(model), value, strict=True))}
         elif name not in ("params", "_model") and _is_numeric(value):
             state[name] = _encoded(value)

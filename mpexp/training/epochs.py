@@ -8,21 +8,22 @@ import numpy as np
 
 from mpexp.backend.gradients import optimizers_of
 from mpexp.engine.progress import Progress
-from mpexp.errors import ModelError, MpexpError, tolerated
+from mpexp.errors import ModelError, MpexpError
 from mpexp.keras_support.logs import logged_loss, loss_names
-from mpexp.training.batches import Schedule, rows_of
+from mpexp.training.batches import rows_of
+from mpexp.training.indexed import Schedule
 
 Logs = dict[str, float]
 
 
 def numbers(logs: Mapping[str, Any]) -> Logs:
-    """Without the metrics that are arrays, and whatever else a callback has added."""
+    """Leaves out the metrics that are arrays, and whatever else a callback has added."""
     arrays = {name: np.asarray(value) for name, value in logs.items() if np.isscalar(value) or hasattr(value, "shape")}
     return {name: float(array) for name, array in arrays.items() if array.ndim == 0 and array.dtype.kind not in "OSU"}
 
 
 def as_validation(logs: Mapping[str, Any]) -> Logs:
-    """`evaluate`'s logs under the names that `fit` gives them, with `val_loss` and `val_accuracy` however named."""
+    """Names `evaluate`'s logs as `fit` does, and adds `val_loss` and `val_accuracy` however the step names those."""
     metrics = {f"val_{name}": value for name, value in numbers(logs).items()}
     if loss_names(logs):
         metrics["val_loss"] = logged_loss(dict(logs))
@@ -33,15 +34,13 @@ def as_validation(logs: Mapping[str, Any]) -> Logs:
 
 
 def learning_rate(model: keras.Model) -> Logs:
-    """That of the next step. Nothing for a model with several optimizers."""
-    with tolerated():  # An optimizer that is made of several has no one rate either.
-        (optimizer,) = optimizers_of(model)
-        return {"learning_rate": float(optimizer.learning_rate)}
-    return {}
+    """Gives that of the next step, or nothing where a model has several optimizers, or one made of several."""
+    rates = [getattr(optimizer, "learning_rate", None) for optimizer in optimizers_of(model)]
+    return {"learning_rate": float(rates[0])} if len(rates) == 1 and rates[0] is not None else {}
 
 
 def monitored(callback: keras.callbacks.Callback) -> str | None:
-    """The log that it acts on."""
+    """Names the log that it acts on."""
     name = getattr(callback, "monitor", None)
     return name if isinstance(name, str) and getattr(callback, "save_best_only", True) else None
 
@@ -49,11 +48,36 @@ def monitored(callback: keras.callbacks.Callback) -> str | None:
 def require_monitored(callbacks: Sequence[keras.callbacks.Callback], logs: Mapping[str, Any]) -> None:
     """Keras would only warn, and train on without the callback."""
     for callback in callbacks:
-        if (name := monitored(callback)) and name not in logs:
+        name = monitored(callback)
+        if name and name not in logs:
             raise MpexpError(
                 f"{type(callback).__name__} monitors {name}, which is not logged. Set its monitor to one of: "
                 f"{', '.join(logs)}."
             )
+
+
+class EpochLog:
+    """Records each epoch of an audit or a training in one form, and tells the progress of it."""
+
+    def __init__(self, callbacks: Sequence[keras.callbacks.Callback], progress: Progress) -> None:
+        self._callbacks, self._progress = tuple(callbacks), progress
+        self.rate: Logs = {}
+        """The learning rate with which the current epoch began."""
+        self.records: list[Logs] = []
+        """Each has its `epoch`, from 1, and its last `step`, from 0."""
+
+    def begin(self, model: keras.Model) -> None:
+        self.rate = learning_rate(model)
+
+    def end(self, epoch: int, step: int, logs: Mapping[str, Any]) -> Logs:
+        """`logs` are as `fit` gives them. The record has a `loss` and a `val_loss`, however the steps name those."""
+        require_monitored(self._callbacks, logs)
+        held_out = {name.removeprefix("val_"): value for name, value in logs.items() if name.startswith("val_")}
+        of_training = {name: value for name, value in logs.items() if not name.startswith("val_")}
+        found = numbers(logs) | {"loss": logged_loss(of_training)} | as_validation(held_out)
+        self.records.append({"epoch": epoch + 1, "step": step, **self.rate, **found})
+        self._progress.epoch(step, self.records[-1])
+        return self.records[-1]
 
 
 class Epochs(keras.callbacks.Callback):
@@ -72,7 +96,8 @@ class Epochs(keras.callbacks.Callback):
     ) -> None:
         super().__init__()
         self._rows, self._steps = [rows_of(batch) for batch in schedule.batches], len(schedule)
-        self._own, self._leader, self._validate, self._progress = callbacks, leader, validate, progress
+        self._own, self._leader, self._validate = callbacks, leader, validate
+        self._log = EpochLog(() if leader else callbacks, progress)
         self._batches: list[Logs] = []
         self._stopping = False
         self.logs: list[Logs] = []
@@ -92,14 +117,15 @@ class Epochs(keras.callbacks.Callback):
         epoch, index = divmod(batch, len(self._rows))
         if index == 0:
             self._tell("on_epoch_begin", epoch)
-            self._rate = learning_rate(self.model)
+            self._log.begin(self.model)
         self._tell("on_train_batch_begin", index)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         epoch, index = divmod(batch, len(self._rows))
         self._batches.append(numbers(logs))
         self._tell("on_train_batch_end", index, logs)
-        if ended := index == len(self._rows) - 1:
+        ended = index == len(self._rows) - 1
+        if ended:
             self._end(epoch, batch)
         self._stopping |= self._trained.stop_training
         self._trained.stop_training = self._stopping and ended and not self._leader
@@ -120,8 +146,6 @@ class Epochs(keras.callbacks.Callback):
         batches, self._batches = self._batches, []
         _ = self.model  # On JAX, asking for the model copies the step's state into its variables.
         logs = {name: float(np.average([one[name] for one in batches], weights=self._rows)) for name in batches[0]}
-        self.logs.append(logs | self._validate() | self._rate)
-        self._progress.epoch(step, {"epoch": epoch + 1, **self.logs[-1]})
-        seen = dict((self._leader or self.logs)[epoch])
-        require_monitored(self._own, seen)
-        self._tell("on_epoch_end", epoch, seen)
+        record = self._log.end(epoch, step, logs | self._validate() | self._log.rate)
+        self.logs.append({name: value for name, value in record.items() if name not in ("epoch", "step")})
+        self._tell("on_epoch_end", epoch, dict((self._leader or self.logs)[epoch]))

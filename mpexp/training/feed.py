@@ -14,7 +14,8 @@ from mpexp.errors import ModelError
 from mpexp.keras_support import internals
 from mpexp.keras_support.building import preserved_random_state
 from mpexp.settings import Training
-from mpexp.training.batches import PARTS, Epoch, Schedule, is_stream, parts_of, read_epoch, weigh_classes
+from mpexp.training.batches import PARTS, Epoch, is_stream, parts_of, read_epoch, weigh_classes
+from mpexp.training.indexed import Schedule
 
 Arguments = dict[str, Any]
 """Of `fit`."""

@@ -14,8 +14,8 @@ from mpexp.data.dataset import Dataset
 from mpexp.errors import MpexpError, raise_if_out_of_memory
 from mpexp.keras_support import internals
 from mpexp.keras_support.building import Builder, Construction, check_pins, execution_of, preserved_random_state
-from mpexp.keras_support.float8 import require_quantized
 from mpexp.keras_support.paths import variable_paths
+from mpexp.keras_support.quantization import require_quantized
 from mpexp.monitor import PrecisionMonitor
 from mpexp.numerics.finiteness import breaks_loss, spoilt_weights, with_infinities
 from mpexp.report import Finding

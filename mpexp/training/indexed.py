@@ -35,7 +35,7 @@ class IndexedBatches(keras.utils.PyDataset):
         self._read, self._units, self._size, self._seed = read, units, size, seed
         self._shuffle, self._augment = shuffle, augment
         self._per_pass = math.ceil(units / size)
-        self.per_epoch = steps or self._per_pass
+        self.per_epoch = self._per_pass if steps is None else steps
         self._order = -1, np.zeros(0, int)
         self.begin(0)
 
@@ -61,3 +61,14 @@ class IndexedBatches(keras.utils.PyDataset):
         if self._order[0] != number:
             self._order = number, np.random.default_rng([self._seed, number, 1]).permutation(self._units)
         return self._order[1]
+
+
+class Schedule(IndexedBatches):
+    """`steps` of some ready batches, in turn, as one Keras epoch. Each further epoch would cost a new iterator."""
+
+    def __init__(self, batches: list[Batch], steps: int, seed: int = 0, augment: Augment | None = None) -> None:
+        super().__init__(lambda chosen: batches[chosen.start], len(batches), 1, seed, steps=steps, augment=augment)
+        self.batches, self.seed = batches, seed
+
+    def first(self, steps: int) -> "Schedule":
+        return Schedule(self.batches, steps, self.seed, self._augment)

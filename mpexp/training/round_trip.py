@@ -85,7 +85,7 @@ def _is_container(layer: keras.Layer) -> bool:
 
 
 def _shapes_of(model: keras.Model) -> list[tuple[int, ...]]:
-    """Sorted, because a float8 layer that is loaded may create its scales before its kernel."""
+    """They are sorted, because a quantized layer that is loaded may create its scales before its kernel."""
     return sorted(tuple(weight.shape) for weight in model.weights)
 
 

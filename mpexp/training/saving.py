@@ -16,8 +16,8 @@ from mpexp.errors import OutOfMemoryError, raise_if_out_of_memory
 from mpexp.evidence import State
 from mpexp.keras_support import internals
 from mpexp.keras_support.building import policy_map
-from mpexp.keras_support.float8 import compute_name
 from mpexp.keras_support.paths import layer_paths, variable_paths
+from mpexp.keras_support.quantization import compute_name
 from mpexp.numerics.formats import format_of
 from mpexp.settings import Policy
 from mpexp.training.batches import Batch

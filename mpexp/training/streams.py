@@ -17,7 +17,6 @@ from mpexp.training.batches import (
     ON_THE_COMMAND_LINE,
     PARTS,
     Batch,
-    Schedule,
     by_name,
     is_stream,
     open_stream,
@@ -27,7 +26,7 @@ from mpexp.training.batches import (
     take_rows,
     to_arrays,
 )
-from mpexp.training.indexed import Augment, IndexedBatches
+from mpexp.training.indexed import Augment, IndexedBatches, Schedule
 from mpexp.training.sample import BATCHES as SAMPLED_BATCHES
 from mpexp.training.sample import sample_rows
 

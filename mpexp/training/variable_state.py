@@ -10,8 +10,8 @@ from mpexp.backend.gradients import optimizers_of, slots_of
 from mpexp.errors import CannotResumeError
 from mpexp.evidence import State
 from mpexp.keras_support import internals
-from mpexp.keras_support.float8 import without_scales
 from mpexp.keras_support.paths import recurrent_paths, variable_paths
+from mpexp.keras_support.quantization import without_scales
 
 OPTIMIZER, METRIC, UNSEEDED = "/optimizer/", "/metric/", "/unseeded/0"
 Assignments = list[tuple[keras.Variable, np.ndarray]]
@@ -36,7 +36,7 @@ def match_variables(
     own = variables_of(model, unseeded)
     if not same_precision:
         own, saved = _without_scaler(model, own, saved)
-    # A metric's variables appear at its first use, and float8's scales with the policy.
+    # A metric's variables appear at its first use, and a quantized layer's scales with the policy.
     needed = {name for side in (own, saved) for name in without_scales(side) if not name.startswith(METRIC)}
     shared = own.keys() & saved.keys()
     reshaped = {name for name in shared if tuple(own[name].shape) != np.shape(saved[name])}

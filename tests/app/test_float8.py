@@ -5,7 +5,7 @@ import shlex
 import keras
 import pytest
 
-from mpexp.keras_support.float8 import quantized_layers
+from mpexp.keras_support.quantization import quantized_layers
 from tests.app.project import CUSTOM, SMALL
 
 OUTLIER = """

@@ -17,7 +17,7 @@ from mpexp.errors import MpexpError
 from mpexp.keras_support.internals import replaced
 from mpexp.keras_support.tensors import to_array
 from mpexp.settings import Execution
-from mpexp.training.batches import Schedule
+from mpexp.training.indexed import Schedule
 from mpexp.training.states import state_of
 from tests.small import users_tensor_float32
 

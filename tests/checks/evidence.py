@@ -4,21 +4,22 @@ from dataclasses import replace
 
 import numpy as np
 
-from mpexp.evidence import (
-    Evidence,
-    Gap,
-    LayerDtypes,
-    MetricGap,
-    Prediction,
-    Replay,
-    Run,
-    ScalerTrial,
-    ShortRun,
-    Trials,
-    Work,
+from mpexp.evidence import Evidence, LayerDtypes, Replay, Run, Work
+from mpexp.observations import (
+    LOSS,
+    OPTIMIZER,
+    PREDICT,
+    TRAIN_STEP,
+    Kind,
+    Observation,
+    Place,
+    Quantity,
+    Snapshot,
+    Weights,
 )
 from mpexp.settings import Policy
 
+ROUNDOFF = 2.0**-11
 STEPS = 40
 LOSSES = np.linspace(2, 0.5, STEPS)
 
@@ -51,20 +52,62 @@ def scaled(skips=(), **changes):
     return run(**{"dynamic_scale": True, "skipped": skipped, "loss_scales": scales, "gradient_norms": norms, **changes})
 
 
-def replay(where="hidden", **changes):
-    return replace(Replay(where, 0.7, 0.9, None, 3.0, 0.01, 0.0, lost_gradient=0.0), **changes)
+PLACES = {
+    **dict.fromkeys((Quantity.PREDICTION, Quantity.ROW), PREDICT),
+    **dict.fromkeys((Quantity.STEP_LOSS, Quantity.UPDATE, Quantity.SCALING, Quantity.SKIP), TRAIN_STEP),
+    **dict.fromkeys((Quantity.GRADIENT_SIZE, Quantity.UPDATE_SIZE), OPTIMIZER),
+    **dict.fromkeys((Quantity.DRIFT, Quantity.WEIGHT_UPDATE), Place(Kind.STATE, "hidden/mean")),
+    Quantity.FINITE_WEIGHT: replace(OPTIMIZER, part="hidden/kernel"),
+    Quantity.FINAL_LOSS: replace(LOSS, part="final_loss"),
+    Quantity.METRIC: Place(Kind.METRIC, "metric/auc"),
+}
 
 
-def predicted(**changes):
-    return (replace(Prediction("", 128, Gap(0.001), size_error=1.0), **changes),)
+def seen(quantity, error, where="hidden", kind=Kind.LAYER, **changes):
+    """One observation, at the place that suits its quantity, or else of the stage `where`."""
+    observation = Observation(
+        Place(kind, where), Snapshot(Weights.FIRST), quantity, error, reference=1.0, candidate=1.0
+    )
+    if quantity in PLACES:
+        return replace(observation, **{"place": PLACES[quantity], **changes})
+    replay = Replay(where, error / ROUNDOFF, None, None, 3.0, 0.01, 0.0, kind)
+    return replace(observation, **{"replay": replay, **changes})
 
 
-def short_run(**changes):
-    return (replace(ShortRun("at the first weights", Gap(1e-4), Gap(1e-3), Gap(1e-2), 1.0, {}), **changes),)
+def modes(**losses):
+    """The loss in each execution mode, or the text of its crash. The usual one is 0.6."""
+
+    def of(mode, loss):
+        observation = Observation(replace(LOSS, part=mode), Snapshot(Weights.TRAINED), Quantity.MODE, np.inf)
+        if isinstance(loss, str):
+            return replace(observation, detail=loss)
+        return replace(observation, error=abs(loss - 0.6) / 0.6, reference=0.6, candidate=loss)
+
+    return [of(mode, loss) for mode, loss in losses.items()]
 
 
-def evidence(*replays, candidate=None, baseline=None, policy="mixed_float16", **changes):
-    baseline, candidate, replays = baseline or run(), candidate or scaled(), replays or (replay(),)
+HEALTHY = (
+    seen(Quantity.OUTPUT, 0.7 * ROUNDOFF),
+    seen(Quantity.GRADIENT, 0.9 * ROUNDOFF),
+    seen(Quantity.LOST_GRADIENT, 0.0),
+    seen(Quantity.GRADIENT_SIZE, 1.0),
+    seen(Quantity.STEP_LOSS, 1e-4),
+    seen(Quantity.UPDATE, 1e-2),
+    seen(Quantity.DRIFT, 0.01, floor=0.01),
+    seen(Quantity.SCALING, 0.0, floor=0.0),
+    seen(Quantity.SKIP, 0.13),
+    seen(Quantity.PREDICTION, 0.001),
+    seen(Quantity.METRIC, 0.001),
+    seen(Quantity.FINAL_LOSS, 0.0),
+    *modes(xla=0.6, graph=0.6001, eager=0.6001),
+)
+
+
+def evidence(*planted, candidate=None, baseline=None, policy="mixed_float16", **changes):
+    """The planted observations take the place of the healthy ones of their quantities."""
+    baseline, candidate = baseline or run(), candidate or scaled()
+    kept = [one for one in HEALTHY if one.quantity not in {other.quantity for other in planted}]
+    replays = tuple(one.replay for one in (*planted, *kept) if one.quantity == Quantity.OUTPUT)
     healthy = Evidence(
         Policy(policy),
         baseline,
@@ -78,14 +121,9 @@ def evidence(*replays, candidate=None, baseline=None, policy="mixed_float16", **
         heads={"head": "float32"},
         weight_dtypes=dict.fromkeys(baseline.weight_names, "float32"),
         non_finite_outputs=0.0,
-        modes={"xla": 0.6, "graph": 0.6001, "eager": 0.6001},
-        trials=(Trials("xla", (baseline.metrics,), (candidate.metrics,)),),
-        predictions=predicted(),
-        metrics=(MetricGap("accuracy", 0.9, 0.901, Gap(0.001)),),
+        observations=(*planted, *kept),
         own_step=True,
-        short_runs=short_run(),
-        drifts={"hidden/mean": Gap(0.01, 0.01)},
-        scaler_trial=ScalerTrial(Gap(0.0), Gap(0.13, 0.5), scales_loss=True),
+        rows=128,
         work=Work(100, 90, {}),
     )
     return replace(healthy, **changes)

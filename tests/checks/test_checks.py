@@ -5,14 +5,17 @@ import pytest
 
 from mpexp import checks
 from mpexp.errors import MpexpError
-from mpexp.evidence import Gap, LayerDtypes, MetricGap, ScalerTrial, Work
-from tests.checks.evidence import LOSSES, STEPS, evidence, metrics, predicted, replay, run, scaled, short_run
+from mpexp.evidence import Crash, Evidence, LayerDtypes, Work
+from mpexp.observations import Doubt, Quantity, Snapshot, Weights
+from mpexp.settings import Policy
+from tests.checks.evidence import LOSSES, STEPS, evidence, metrics, modes, run, scaled, seen
 
 NAN = np.full(STEPS, np.nan)
-WORSE = {"metrics": metrics(1.5)}
-HALF_WEIGHTS = {"hidden/kernel": "bfloat16", "head/kernel": "float32"}
+WORSE = seen(Quantity.FINAL_LOSS, 1.5, reference=0.6, candidate=1.5)
 DEAD = np.tile([0.0, 1.0], (STEPS, 1))
-KERNEL = replay("pool", kernel_error=255.0)
+KERNEL = seen(Quantity.KERNEL, 0.12, "pool")
+ROW = Snapshot(Weights.TRAINED, training=False, batch=3, row=1)
+STALL = seen(Quantity.WEIGHT_UPDATE, 0.9, origin="hidden")
 
 
 def findings(found, suite=checks.STANDARD):
@@ -34,47 +37,57 @@ def test_there_are_seven_smoke_checks():
     [
         ("dtypes", "fail", None, evidence(dtypes=(LayerDtypes("a", "Dense", "float32", "float32", "float32"),))),
         ("dtypes", "fail", None, evidence(dtypes=(LayerDtypes("unused", "Dense", "float16", None, None),))),
-        ("layer_error", "fail", "norm", evidence(replay(), replay("norm", output_error=np.inf))),
+        ("layer_error", "fail", "norm", evidence(seen(Quantity.OUTPUT, np.inf, "norm"))),
         ("finite_loss", "fail", None, evidence(candidate=run(losses=np.r_[LOSSES[:-1], np.inf]))),
         ("finite_loss", "fail", None, evidence(candidate=run(metrics=metrics(inference_loss=np.nan)))),
-        ("loss_curve", "fail", None, evidence(candidate=run(**WORSE))),
+        ("finite_loss", "fail", None, evidence(seen(Quantity.FINITE_WEIGHT, np.inf))),
+        ("loss_curve", "fail", None, evidence(WORSE)),
+        ("loss_curve", "warn", None, evidence(replace(WORSE, doubt=Doubt.NOISY_RUNS))),
         ("skipped_steps", "fail", "optimizer", evidence(candidate=scaled(range(0, STEPS, 2)))),
         ("skipped_steps", "warn", "optimizer", evidence(candidate=scaled(range(17)))),
         ("skipped_steps", "pass", "optimizer", evidence(candidate=scaled(range(4)))),
-        ("gradient_scale", "fail", "optimizer", evidence(candidate=scaled(gradient_norms=DEAD / 2**15))),
-        ("gradient_scale", "fail", "optimizer", evidence(candidate=scaled(gradient_norms=DEAD * 2**15))),
-        ("gradient_underflow", "fail", "hidden", evidence(replay(lost_gradient=0.9), candidate=run())),
-        ("gradient_underflow", "fail", "hidden", evidence(replay(lost_gradient=0.2), candidate=run(**WORSE))),
-        ("gradient_underflow", "warn", "hidden", evidence(replay(lost_gradient=0.2))),
-        ("stalled_updates", "fail", "hidden", evidence(candidate=run(**WORSE), weight_dtypes=HALF_WEIGHTS)),
-        ("stalled_updates", "warn", "hidden", evidence(weight_dtypes=HALF_WEIGHTS)),
-        ("execution_modes", "fail", None, evidence(modes={"xla": 0.6, "graph": "TypeError", "eager": 0.6})),
-        ("execution_modes", "fail", None, evidence(modes={"xla": 0.6, "graph": 0.6, "eager": np.nan})),
-        ("execution_modes", "warn", None, evidence(modes={"xla": 0.6, "graph": 0.6, "eager": 0.63})),
-        ("device_kernels", "warn", "pool", evidence(KERNEL, candidate=run(execution="graph"))),
+        ("gradient_scale", "fail", "optimizer", evidence(seen(Quantity.GRADIENT_SIZE, 2.0**15))),
+        ("gradient_underflow", "fail", "hidden", evidence(seen(Quantity.LOST_GRADIENT, 0.9), candidate=run())),
+        ("gradient_underflow", "fail", "hidden", evidence(seen(Quantity.LOST_GRADIENT, 0.2), WORSE)),
+        ("gradient_underflow", "warn", "hidden", evidence(seen(Quantity.LOST_GRADIENT, 0.2))),
+        ("stalled_updates", "fail", "hidden", evidence(seen(Quantity.LOST_UPDATE, 1.0), WORSE)),
+        ("stalled_updates", "warn", "hidden", evidence(seen(Quantity.LOST_UPDATE, 1.0))),
+        ("execution_modes", "fail", None, evidence(*modes(xla=0.6, graph="TypeError", eager=0.6))),
+        ("execution_modes", "fail", None, evidence(*modes(xla=0.6, graph=0.6, eager=np.inf))),
+        ("execution_modes", "warn", None, evidence(*modes(xla=0.6, graph=0.6, eager=0.63))),
+        ("device_kernels", "warn", "pool", evidence(KERNEL, baseline=run(execution="graph"))),
         ("device_kernels", "pass", "pool", evidence(KERNEL)),
         ("policy_reach", "warn", "head", evidence(work=Work(100, 49, {"head": 51}))),
-        ("predictions", "fail", None, evidence(predictions=predicted(typical=Gap(0.2, 0.01)))),
-        ("predictions", "pass", None, evidence(predictions=predicted(typical=Gap(0.2, 0.1)))),
-        ("predictions", "warn", None, evidence(predictions=predicted(typical=Gap(0.7, 0.5)))),
-        ("predictions", "pass", None, evidence(predictions=predicted(typical=Gap(0.7), informative=False))),
-        ("predictions", "fail", None, evidence(predictions=predicted(worst_error=0.6, worst_row=(3, 1)))),
-        ("predictions", "warn", None, evidence(predictions=predicted(worst_error=0.3, worst_row=(3, 1)))),
-        ("metrics", "fail", "metric/auc", evidence(metrics=(MetricGap("auc", 0.9, 0.8, Gap(0.11, 0.01)),))),
-        ("metrics", "pass", "metric/auc", evidence(metrics=(MetricGap("auc", 0.9, 0.8, Gap(0.11, 0.1)),))),
-        ("step_scaling", "fail", "train_step", evidence(scaler_trial=ScalerTrial(Gap(0.05), Gap(0.0), True))),
-        ("step_scaling", "pass", "train_step", evidence(scaler_trial=ScalerTrial(Gap(0.3, 0.3), Gap(0.0), True))),
-        ("step_scaling", "fail", "train_step", evidence(scaler_trial=ScalerTrial(Gap(0.0), Gap(1.0, 0.5), True))),
-        ("step_error", "fail", "train_step", evidence(short_runs=short_run(loss=Gap(0.05)))),
-        ("step_error", "warn", "train_step", evidence(short_runs=short_run(gradient=Gap(0.2)))),
-        ("step_error", "fail", "train_step", evidence(short_runs=short_run(update=Gap(0.9, 0.1)))),
+        ("predictions", "fail", None, evidence(seen(Quantity.PREDICTION, 0.2, floor=0.01))),
+        ("predictions", "pass", None, evidence(seen(Quantity.PREDICTION, 0.2, floor=0.1))),
+        ("predictions", "warn", None, evidence(seen(Quantity.PREDICTION, 0.7, floor=0.5))),
+        ("predictions", "pass", None, evidence(seen(Quantity.PREDICTION, 0.7, matters=False))),
+        ("predictions", "fail", None, evidence(seen(Quantity.ROW, 0.6, snapshot=ROW))),
+        ("predictions", "warn", None, evidence(seen(Quantity.ROW, 0.3, snapshot=ROW))),
+        ("predictions", "warn", None, evidence(seen(Quantity.ROW, 0.6, snapshot=ROW, doubt=Doubt.SENSITIVE_ROW))),
+        ("metrics", "fail", "metric/auc", evidence(seen(Quantity.METRIC, 0.11))),
+        ("metrics", "pass", "metric/auc", evidence(seen(Quantity.METRIC, 0.11, unstable=True))),
+        ("step_scaling", "fail", "train_step", evidence(seen(Quantity.SCALING, 0.05, floor=0.0))),
+        ("step_scaling", "pass", "train_step", evidence(seen(Quantity.SCALING, 0.3, floor=0.3))),
+        ("step_scaling", "fail", "train_step", evidence(seen(Quantity.SKIP, 1.0))),
+        ("step_error", "fail", "train_step", evidence(seen(Quantity.STEP_LOSS, 0.05))),
+        ("step_error", "warn", "train_step", evidence(seen(Quantity.STEP_LOSS, 0.05, doubt=Doubt.VALUE_ALONE))),
+        ("step_error", "warn", "train_step", evidence(seen(Quantity.UPDATE, 0.2))),
+        ("step_error", "fail", "train_step", evidence(seen(Quantity.UPDATE, 0.9, floor=0.1))),
+        ("step_error", "warn", "optimizer", evidence(seen(Quantity.UPDATE_SIZE, 3.0), own_step=False)),
+        ("state_drift", "warn", "hidden", evidence(STALL)),
+        ("state_drift", "fail", "hidden", evidence(STALL, seen(Quantity.DRIFT, 0.9, floor=0.01))),
+        ("state_drift", "warn", "hidden", evidence(STALL, seen(Quantity.DRIFT, 0.9, floor=0.5))),
+        ("state_drift", "fail", "hidden", evidence(STALL, seen(Quantity.DRIFT, 0.9, floor=0.5), WORSE)),
+        ("state_drift", "pass", None, evidence(seen(Quantity.DRIFT, 0.9, floor=0.01))),
+        ("state_drift", "fail", "train_step", evidence(seen(Quantity.DRIFT, np.inf, origin="train_step"))),
+        ("head_dtype", "pass", "head", evidence(heads={"head": "float16"})),
         ("baseline_learns", "warn", None, evidence(baseline=run(losses=np.ones(STEPS)))),
         ("first_epoch_float32", "fail", None, evidence(baseline=run(losses=NAN))),
         ("first_epoch_mixed_float16", "fail", None, evidence(candidate=run(losses=NAN))),
         ("first_epoch_mixed_bfloat16", "fail", None, evidence(candidate=run(losses=NAN), policy="mixed_bfloat16")),
         ("live_kernels", "fail", "hidden", evidence(candidate=run(gradient_norms=DEAD))),
-        ("finite_forward", "fail", None, evidence(non_finite_outputs=0.01, predictions=())),
-        ("finite_forward", "warn", None, evidence(non_finite_outputs=0.01)),
+        ("finite_forward", "fail", None, evidence(non_finite_outputs=0.01, spoils_first_outputs=True)),
         ("loss_ratio", "fail", None, evidence(candidate=run(losses=NAN))),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -87,7 +100,8 @@ def test_a_planted_fault_is_found(check, status, where, planted):
 @pytest.mark.parametrize(
     ("check", "planted"),
     [
-        ("head_dtype", evidence(heads={"head": "float16"})),
+        ("head_dtype", evidence(heads={"head": "float16"}, probabilities=("head",))),
+        ("finite_forward", evidence(non_finite_outputs=0.01)),
         ("live_kernels", evidence(candidate=run(gradient_norms=DEAD), baseline=run(gradient_norms=DEAD))),
         ("loss_ratio", evidence(candidate=run(losses=6 * LOSSES))),
     ],
@@ -98,14 +112,13 @@ def test_smoke_enforces_what_standard_only_warns_of(check, planted):
 
 
 def test_the_mode_that_differs_is_named():
-    found = findings(evidence(modes={"xla": 1.9, "graph": 0.6, "eager": 0.6}))["execution_modes"]
+    found = findings(evidence(*modes(xla=1.9, graph=0.6, eager=0.6)))["execution_modes"]
     assert "In xla mode" in found.message
 
 
 def test_after_a_crash_nothing_that_needs_the_candidate_passes():
-    crashed = replace(evidence(dtypes=(), heads={}, modes={}, trials=(), measurements=()), candidate=None)
-    crashed = replace(crashed, predictions=(), metrics=(), short_runs=(), scaler_trial=None, work=None)
-    passed = {name for name, f in findings(replace(crashed, non_finite_outputs=None)).items() if f.status != "skip"}
+    crashed = Evidence(Policy(), run(), None, crash=Crash("hidden", "while building", "TypeError"))
+    passed = {name for name, finding in findings(crashed).items() if finding.status != "skip"}
     assert passed == {"baseline_learns", "first_epoch_float32"}
 
 
@@ -117,12 +130,3 @@ def test_the_yaml_files_hold_the_defaults_of_the_classes():
 def test_a_bad_limit_is_refused(margin):
     with pytest.raises(MpexpError, match=r"checks\.loss_curve\.margin"):
         checks.LossCurve(margin)
-
-
-@pytest.mark.parametrize(
-    ("in_the_row", "status"), [({}, "warn"), ({"output_error": 40.0}, "fail"), ({"probe": "elsewhere"}, "fail")]
-)
-def test_a_sensitive_row_is_excused_only_if_its_replay_is_within_rounding(in_the_row, status):
-    found = predicted(worst_error=0.6, worst_row=(3, 1), steep=True)
-    seen = evidence(replay(**{"probe": "in row 1 of batch 3", **in_the_row}), predictions=found)
-    assert checks.Predictions()(seen)[0].status == status

@@ -2,41 +2,51 @@ import numpy as np
 import pytest
 
 from mpexp.checks import LayerError
-from mpexp.evidence import Split
-from tests.checks.evidence import evidence, replay
+from mpexp.observations import Doubt, Kind, Quantity
+from tests.checks.evidence import ROUNDOFF, evidence, seen
 
-OWN = {"output_error": 100, "output_split": Split(100, 1)}
-MAGNIFIED = {"output_error": 100, "output_split": Split(1, 100)}
+
+def stage(quantity, roundoffs, floor=None, where="hidden", **changes):
+    return seen(quantity, roundoffs * ROUNDOFF, where, floor=floor and floor * ROUNDOFF, **changes)
 
 
 @pytest.mark.parametrize(
-    ("changes", "status"),
+    ("observation", "status"),
     [
-        (OWN, "fail"),
-        ({"output_error": 20, "output_split": Split(20, 1)}, "warn"),
-        ({**OWN, "negligible": True}, "pass"),
-        ({**OWN, "weighted_error": 2}, "warn"),
-        ({**OWN, "decisive": False}, "warn"),
-        ({**OWN, "role": "block"}, "fail"),
-        (MAGNIFIED, "warn"),
-        ({**MAGNIFIED, "role": "block"}, "pass"),
-        ({"output_error": 2000, "output_split": Split(1, 2000)}, "fail"),
-        ({"weighted_error": 100}, "warn"),
-        ({"gradient_error": np.inf}, "fail"),
-        ({"gradient_error": 100, "gradient_split": Split(100, 1)}, "pass"),
-        ({"gradient_error": 400, "gradient_split": Split(400, 1)}, "warn"),
-        ({"gradient_error": 2000, "gradient_split": Split(2000, 1)}, "fail"),
-        ({"gradient_error": 2000, "gradient_split": Split(2000, 1500)}, "pass"),
-        ({"state_error": 100}, "warn"),
-        ({"state_error": np.inf}, "fail"),
+        (stage(Quantity.OUTPUT, 100, 1), "fail"),
+        (stage(Quantity.OUTPUT, 20, 1), "warn"),
+        (stage(Quantity.OUTPUT, 100, 1, matters=False), "pass"),
+        (stage(Quantity.OUTPUT, 100, 1, doubt=Doubt.ONE_MEASURE), "warn"),
+        (stage(Quantity.OUTPUT, 100, 1, doubt=Doubt.UNSETTLED), "warn"),
+        (stage(Quantity.OUTPUT, 100, 1, kind=Kind.BLOCK), "fail"),
+        (stage(Quantity.OUTPUT, 100, 100), "warn"),
+        (stage(Quantity.OUTPUT, 100, 100, kind=Kind.BLOCK), "pass"),
+        (stage(Quantity.OUTPUT, 2000, 2000), "fail"),
+        (stage(Quantity.WEIGHTED_OUTPUT, 100, 100), "warn"),
+        (stage(Quantity.GRADIENT, np.inf), "fail"),
+        (stage(Quantity.GRADIENT, 100, 1), "pass"),
+        (stage(Quantity.GRADIENT, 400, 1), "warn"),
+        (stage(Quantity.GRADIENT, 2000, 1), "fail"),
+        (stage(Quantity.GRADIENT, 2000, 1500), "pass"),
+        (stage(Quantity.STATE, 100, 1), "warn"),
+        (stage(Quantity.STATE, np.inf), "fail"),
     ],
-    ids=str,
 )
-def test_grades(changes, status):
-    assert LayerError()(evidence(replay(**changes)))[0].status == status
+def test_grades(observation, status):
+    assert LayerError()(evidence(observation))[0].status == status
+
+
+def test_a_suspect_output_does_not_hide_a_gradient_that_fails():
+    found = evidence(stage(Quantity.OUTPUT, 100, 100), stage(Quantity.GRADIENT, 2000, 1))
+    (finding,) = LayerError()(found)
+    assert (finding.status, finding.message.startswith("The gradient")) == ("fail", True)
+
+
+def test_a_limit_under_the_default_holds_an_error_that_has_no_floor():
+    assert LayerError(limit=2, fail_limit=3)(evidence(stage(Quantity.OUTPUT, 5)))[0].status == "fail"
 
 
 def test_twenty_faulty_layers_are_one_finding_about_the_first():
-    (finding,) = LayerError()(evidence(*(replay(f"norm_{n}", **OWN) for n in range(20))))
+    (finding,) = LayerError()(evidence(*(stage(Quantity.OUTPUT, 100, 1, f"norm_{n}") for n in range(20))))
     assert finding.where == "norm_0"
     assert "19" in finding.message

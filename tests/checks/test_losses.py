@@ -2,18 +2,25 @@ import numpy as np
 import pytest
 
 from mpexp.checks import LossCurve
-from mpexp.checks.losses import needs_repeats
-from mpexp.evidence import Trials
+from mpexp.engine.observers.losses import Trials, compare_losses, needs_repeats
 from tests.checks.evidence import LOSSES, evidence, metrics, run
 
 
 def trials(baseline, candidate):
-    return Trials("xla", tuple(map(metrics, baseline)), tuple(map(metrics, candidate)))
+    return Trials(tuple(map(metrics, baseline)), tuple(map(metrics, candidate)))
+
+
+def judged(trials, baseline):
+    return LossCurve()(evidence(*compare_losses(trials, baseline), baseline=baseline))[0].status
 
 
 def status(baseline, candidate, losses=LOSSES):
-    reference = run(metrics=metrics(baseline[0]), losses=losses)
-    return LossCurve()(evidence(baseline=reference, trials=(trials(baseline, candidate),)))[0].status
+    return judged(trials(baseline, candidate), run(metrics=metrics(baseline[0]), losses=losses))
+
+
+def is_undecided(baseline, candidate):
+    so_far = trials(baseline, candidate)
+    return needs_repeats(so_far, compare_losses(so_far, run()), 0.25)
 
 
 @pytest.mark.parametrize(
@@ -40,19 +47,19 @@ def test_a_loss_that_crosses_zero_is_judged_by_its_fall():
 
 @pytest.mark.parametrize("loss", ["inference_loss", "rescored_loss"])
 def test_a_model_that_only_seems_to_train_well_fails(loss):
-    assert LossCurve()(evidence(candidate=run(metrics=metrics(**{loss: 3.0}))))[0].status == "fail"
+    assert judged(Trials((metrics(),), (metrics(**{loss: 3.0}),)), run()) == "fail"
 
 
 def test_inference_is_not_judged_while_float32s_own_is_unusable():
-    baseline, candidate = (run(metrics=metrics(inference_loss=loss)) for loss in (40.0, 400.0))
-    assert LossCurve()(evidence(baseline=baseline, candidate=candidate))[0].status == "pass"
+    exact, found = (metrics(inference_loss=loss) for loss in (40.0, 400.0))
+    assert judged(Trials((exact,), (found,)), run(metrics=exact)) == "pass"
 
 
 def test_noise_as_large_as_the_margin_seldom_fails():
     rng, alarms = np.random.default_rng(0), 0
     for _ in range(300):
         baseline, candidate = (list(0.3 * np.exp(rng.normal(0, 0.25, 1))) for _ in range(2))
-        while needs_repeats(trials(baseline, candidate), run(), 0.25):
+        while is_undecided(baseline, candidate):
             for side in (baseline, candidate):
                 side.extend(0.3 * np.exp(rng.normal(0, 0.25, 3)))
         alarms += status(baseline, candidate) == "fail"

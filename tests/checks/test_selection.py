@@ -1,4 +1,4 @@
-"""Choosing checks, what they may ask for, and the one loss margin."""
+"""Choosing checks, and the one loss margin."""
 
 from dataclasses import replace
 from functools import partial
@@ -7,12 +7,13 @@ import pytest
 
 import mpexp
 from mpexp import checks
-from mpexp.checks import Needs
-from mpexp.checks.check import apply_checks, needs_of, select
+from mpexp.auditing.attempts import Rules
+from mpexp.checks.check import apply_checks, select
+from mpexp.observations import Quantity
 from mpexp.report import Finding
 from tests.app.test_configuration import request
-from tests.checks.evidence import evidence, metrics, replay, run
-from tests.checks.test_checks import HALF_WEIGHTS, findings
+from tests.checks.evidence import evidence, modes, seen
+from tests.checks.test_checks import findings
 from tests.small import data, stack, statuses
 
 
@@ -57,38 +58,26 @@ def test_a_result_that_is_no_finding_cannot_pass(result):
         apply_checks([mine], evidence())
 
 
-def test_needs_add_up_and_survive_a_partial():
-    def mine(evidence, limit):
-        return []
-
-    mine.needs = Needs(modes=True, mode_steps=2)
-    combined = needs_of([*checks.SMOKE, checks.LossCurve(0.1), partial(mine, limit=1)])
-    assert combined == Needs(repeats=True, loss_margin=0.1, modes=True, mode_steps=2)
-
-
-@pytest.mark.parametrize("asks", [False, True])
-def test_a_users_check_gets_the_costly_evidence_only_if_it_asks(asks):
+def test_a_users_check_reads_every_observation_and_declares_nothing():
     def mine(evidence):
-        return [Finding("mine", "pass", "Seen.")]
+        return [Finding(str(quantity), "pass", "Seen.") for quantity in {one.quantity for one in evidence.observations}]
 
-    # Every loss is beyond this margin.
-    mine.needs = Needs(modes=asks, repeats=asks, loss_margin=-1.0)
-    found = mpexp.audit(stack, data(), epochs=2, checks=[mine], execution="eager").evidence
-    assert (len(found.modes) > 1, len(found.trials[0].candidate) > 1) == (asks, asks)
+    report = mpexp.audit(stack, data(), epochs=2, checks=[mine], execution="graph")
+    assert {"output", "gradient", "prediction", "metric", "final loss"} <= set(statuses(report))
 
 
 @pytest.mark.parametrize("name", ["gradient_underflow", "stalled_updates", "execution_modes"])
 def test_one_margin_tunes_every_check_and_each_released_key_still_works(name):
     fifth_worse = evidence(
-        replay(lost_gradient=0.2),
-        candidate=run(metrics=metrics(0.72)),
-        weight_dtypes=HALF_WEIGHTS,
-        modes={"xla": 0.6, "graph": 0.6, "eager": 0.72},
+        seen(Quantity.LOST_GRADIENT, 0.2),
+        seen(Quantity.FINAL_LOSS, 0.2),
+        seen(Quantity.LOST_UPDATE, 1.0),
+        *modes(xla=0.6, graph=0.6, eager=0.72),
     )
 
     def status(*overrides):
         chosen = request(*overrides).checks
-        return findings(replace(fifth_worse, loss_margin=needs_of(chosen).loss_margin), chosen)[name].status
+        return findings(replace(fifth_worse, loss_margin=Rules(chosen).loss_margin), chosen)[name].status
 
     assert status() == status("~checks.loss_curve") == "warn"
     assert status("checks.loss_curve.margin=0.1") == status(f"checks.{name}.margin=0.1") == "fail"

@@ -125,7 +125,7 @@ def test_a_decision_that_rounding_tips_is_no_fault():
     x[0, 0] = 0.30003  # In float16 this and the threshold are the same number.
     report = mpexp.audit(build, (x, y), epochs=2)
     assert report.passed, report
-    assert report.evidence.measurements[1].output_split.own > 32
+    assert report.evidence.measurements[1].output_error > 32
 
 
 def test_a_crash_inside_build_is_a_finding_with_a_place():
@@ -280,7 +280,7 @@ def test_a_cpu_kernel_that_adds_up_in_half_precision_is_not_the_layers_fault(dty
     report = mpexp.audit(build, data(64), f"mixed_{dtype}", epochs=2, device="cpu")
     assert report.passed, report
     assert statuses(report)["device_kernels"] == "pass"  # XLA ran it, so there is nothing to advise.
-    assert any(replay.kernel_error for replay in report.evidence.measurements) == in_half
+    assert bool(report.evidence.observed("kernel")) == in_half
 
 
 @tensorflow_only

@@ -7,11 +7,12 @@ import ml_dtypes
 import numpy as np
 import pytest
 from keras import layers
-from mpexp.subject.float8 import within_range
 
 import mpexp
+from mpexp.engine.observers.quantized import within_range
 from mpexp.errors import ModelError
-from mpexp.keras_support.float8 import quantized_layers, without_scales
+from mpexp.keras_support.quantization import quantized_layers, without_scales
+from mpexp.numerics.formats import format_of
 from mpexp.testing import calibrate
 from tests.small import blamed, compiled, data, stack, statuses
 
@@ -186,7 +187,9 @@ def test_the_range_is_that_of_e4m3(scale):
     values = scale * np.r_[np.geomspace(1e-5, 1e4, 500), -np.geomspace(1e-5, 1e4, 500)]
     exact = np.clip(values / scale, -448, 448).astype(ml_dtypes.float8_e4m3fn).astype(float) * scale
     outside = (np.abs(values / scale) < 2**-6) | (np.abs(values / scale) > 448)
-    np.testing.assert_allclose(within_range(values, scale), np.where(outside, exact, values))
+    np.testing.assert_allclose(
+        within_range(values, scale, format_of("float8_e4m3fn")), np.where(outside, exact, values)
+    )
 
 
 def test_what_float8_cannot_do_is_refused_before_training():

@@ -34,7 +34,7 @@ def audit(build, given=REGRESSION, policy="mixed_bfloat16", **options):
 def test_an_output_is_judged_against_its_spread_and_not_its_size():
     report = audit(predicting(lambda y: y + 1000))
     assert blamed(report) == [("predict_step", "lost resolution")]
-    assert report.evidence.predictions[0].size_error < 1
+    assert statuses(report)["layer_error"] == "pass"
 
 
 @tensorflow_only
@@ -145,18 +145,26 @@ def test_a_thresholded_metric_that_one_row_tips_is_no_fault():
     x = np.clip(X, -2, 2)
     x[:2, 0] = 3.001, 4.0  # The first rounds to 3.
     report = audit(build, (x, x[:, :1] + X[:, 1:2]))
-    (hits,) = report.evidence.metrics
+    (hits,) = report.evidence.observed("metric")
     assert hits.candidate == hits.reference / 2
     assert report.passed, report
 
 
 def test_the_verdict_says_what_was_examined():
-    report = mpexp.audit(stack, data(), epochs=1, checks=["layer_error", "policy_reach"], execution="graph")
+    class Holder(layers.Layer):
+        def __init__(self):
+            super().__init__(name="holder")
+            self.spare = layers.ReLU(name="spare")
+
+        def call(self, x):
+            return x
+
+    report = mpexp.audit(lambda: stack(Holder()), data(), epochs=1, execution="graph")
     unexamined = report.to_dict()["coverage"]["unexamined"]
-    assert [one["where"] for one in unexamined] == ["predict_step", "metric/accuracy"]
+    assert [one["where"] for one in unexamined] == ["holder/spare"]
     # 6 x 8 multiply-adds in `hidden`, and 8 x 3 in the float32 head.
     assert report.coverage.work_share == pytest.approx(48 / 72)
-    assert "not examined: predict_step, metric/accuracy" in str(report).splitlines()[0]
+    assert "not examined: holder/spare" in str(report).splitlines()[0]
 
 
 def test_heavy_layers_that_the_policy_does_not_reach_are_named_with_the_reason():

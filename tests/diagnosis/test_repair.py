@@ -12,6 +12,7 @@ from mpexp.diagnosis import halving
 from mpexp.keras_support.tensors import to_array
 from mpexp.parts.sources import telling_line
 from mpexp.settings import Policy
+from tests.checks.evidence import evidence, run
 from tests.small import blamed, data, line_of, stack
 
 
@@ -89,7 +90,8 @@ def test_a_line_in_an_installed_library_serves_where_the_user_has_none():
 
 @pytest.mark.parametrize(("parameters", "most"), [(1_000, 64), (10**7, 20), (10**9, 8)])
 def test_a_larger_model_gets_fewer_attempts(parameters, most):
-    attempt = halving.bounded(lambda policy: policy, parameters)
+    weights = {"kernel": np.broadcast_to(np.float32(0), parameters)}
+    attempt = halving.bounded(lambda policy: policy, evidence(baseline=run(initial_state=weights)))
     for index in [*range(most), 0]:
         attempt(Policy(keep_float32=(str(index),)))
     with pytest.raises(halving.SearchEnded, match=f"after {most} attempts"):

@@ -118,7 +118,7 @@ def test_a_sound_step_passes(build, policy):
     report = audit(build, policy)
     assert report.passed, report
     assert statuses(report)["step_error"] == "pass"
-    assert policy != "mixed_float16" or report.evidence.scaler_trial.scaled.error == 0
+    assert policy != "mixed_float16" or report.evidence.observed("scaling")[0].error == 0
 
 
 @tensorflow_only

@@ -13,7 +13,7 @@ from mpexp.engine.progress import Silent
 from mpexp.keras_support import internals
 from mpexp.settings import Training
 from mpexp.subject.draws import paired_draws
-from mpexp.subject.runner import Runner
+from mpexp.subject.runner import Habits, Runner
 from mpexp.training.feed import Feed
 from tests.small import compiled, data, stack
 
@@ -56,7 +56,7 @@ def test_a_direct_feed_trains_as_arrays_do():
     ours, plain = (compiled(keras.Sequential([keras.Input((6,)), layers.Dense(3)])) for _ in range(2))
     plain.set_weights(ours.get_weights())
     feed = Feed(Dataset(arrays), Training(epochs=2))
-    Runner(ours, feed, nullcontext).train(feed.schedule, {}, backend.active().executions[0], Silent())
+    Runner(ours, feed, nullcontext, Habits()).train(feed.schedule, {}, backend.active().executions[0], Silent())
     plain.fit(arrays[0], arrays[1], sample_weight=arrays[2], epochs=2, shuffle=False, verbose=0)
     assert not internals.has_strategy(ours)
     for got, expected in zip(ours.get_weights(), plain.get_weights(), strict=True):

@@ -1,4 +1,7 @@
-"""The names, arguments and keys that were released. surface.json came from commit 50e84e9: only ever add to it."""
+"""The names, arguments and keys that were released. surface.json came from commit 50e84e9: only ever add to it.
+
+The one exception is a break that CHANGELOG.md gives an upgrade step for.
+"""
 
 import json
 import pkgutil
@@ -60,6 +63,6 @@ def test_each_name_that_the_architecture_page_lists_exists():
     page = (Path(mpexp.__file__).parents[1] / "docs/architecture.md").read_text(encoding="utf-8")
     rows = re.findall(r"^\| `(mpexp[\w.]*)` \| (.*) \|$", page.partition("## What is released")[2], re.MULTILINE)
     listed = {f"{module}.{name}" for module, cell in rows for name in re.findall(r"`(\w+)`", cell)}
-    assert "mpexp.checks.Needs" in listed
+    assert "mpexp.checks.LayerError" in listed
     assert all(pkgutil.resolve_name(name) for name in listed)
     assert listed <= {*RELEASED["names"], *(name.rpartition(".")[0] for name in RELEASED["names"])}

@@ -3,7 +3,8 @@ import numpy as np
 import pytest
 
 from mpexp.errors import DataError
-from mpexp.training.batches import Schedule, read_epoch
+from mpexp.training.batches import read_epoch
+from mpexp.training.indexed import Schedule
 from tests.small import data, tensorflow_only
 
 X, Y = data(70)

@@ -213,7 +213,7 @@ class StageMeasurer:
             largest_input=pair.largest_input,
             worst_channel=channel[0] if channel else None,
             worst_channel_error=channel[1] / roundoff if channel else None,
-            whole=pair.whole,
+            inside=pair.inside,
         )
 
     def _limit(self, quantity: Quantity) -> float:

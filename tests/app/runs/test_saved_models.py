@@ -4,8 +4,8 @@ import keras
 import pytest
 
 import mpexp
-from mpexp.keras_support.float8 import compute_name
 from mpexp.keras_support.paths import layer_paths
+from mpexp.keras_support.quantization import compute_name
 from tests.app.runs import net
 from tests.app.runs.folders import UNSCANNED, training
 

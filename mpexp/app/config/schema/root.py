@@ -10,7 +10,7 @@ from mpexp.calibration.trials import Plan
 from mpexp.errors import MpexpError
 from mpexp.settings import (
     BACKENDS,
-    CALIBRATION_OF_FLOAT8,
+    CALIBRATION_OF_QUANTIZED,
     DEVICES,
     SCAN_OF_FLOAT32,
     TASKS,
@@ -178,7 +178,7 @@ class Config:
         if self.operator is None:
             raise MpexpError(f"task=calibrate needs operator=NAME. Choose from: {', '.join(OPERATORS)}.")
         if self.policy.name == "float8":
-            raise MpexpError(CALIBRATION_OF_FLOAT8)
+            raise MpexpError(CALIBRATION_OF_QUANTIZED)
         if self.repair or self.policy.keep_float32 or self.policy.loss_scale != "auto":
             raise MpexpError(
                 "task=calibrate runs one layer and trains nothing, so it takes no repair, policy.keep_float32 or "

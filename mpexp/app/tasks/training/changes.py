@@ -11,6 +11,7 @@ from typing import Any
 import mpexp
 from mpexp.app.config.effects import is_under
 from mpexp.app.config.fingerprint import file_digest
+from mpexp.numerics.precisions import PRECISIONS
 from mpexp.parts.digests import HIDDEN
 from mpexp.settings import Policy
 
@@ -18,14 +19,6 @@ FREE_KEYS = ("train.epochs", "device")
 """These leave the steps so far as they would have been."""
 FILES = "files"
 """In the place of a key, for an edit of the user's code or data files."""
-WIDER = {
-    "float8": ("mixed_bfloat16", "float32"),
-    "float16": ("mixed_float16", "mixed_bfloat16", "float32"),
-    "bfloat16": ("mixed_bfloat16", "float32"),
-    "mixed_float16": ("mixed_bfloat16", "float32"),
-    "mixed_bfloat16": ("float32",),
-}
-"""For each policy, those that have its range or more in every value, and weights that are at least as exact."""
 
 
 def change(step: int, key: str, before: Any = None, after: Any = None) -> dict[str, Any]:
@@ -45,7 +38,7 @@ def is_of_the_policy(key: str) -> bool:
 def is_no_narrower(policy: Policy, earlier: Mapping[str, str]) -> bool:
     """Whether it is a wider policy than the settings `earlier` have, or theirs with all their pins."""
     if policy.name != earlier["policy"]:
-        return policy.name in WIDER.get(earlier["policy"], ())
+        return policy.name in PRECISIONS[earlier["policy"]].wider
     float32, bfloat16 = (_pins(earlier.get(f"policy.keep_{dtype}", "[]")) for dtype in ("float32", "bfloat16"))
     return float32 <= {*policy.keep_float32} and bfloat16 <= {*policy.keep_float32, *policy.keep_bfloat16}
 

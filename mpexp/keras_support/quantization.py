@@ -8,7 +8,10 @@ import keras
 from mpexp.errors import ModelError
 from mpexp.keras_support import internals
 from mpexp.keras_support.paths import layer_paths
+from mpexp.numerics.precisions import FLOAT8
 
+MODE = FLOAT8.name
+"""The one mode of `quantize` that can be trained."""
 TENSORS = ("inputs", "kernel", "outputs_grad")
 """Each has a scale, which follows the largest magnitude in its history."""
 SCALE_NAMES = tuple(f"{tensor}_{part}" for tensor in TENSORS for part in ("scale", "amax_history"))
@@ -17,17 +20,17 @@ _KINDS = (keras.layers.Dense, keras.layers.EinsumDense)
 Value = TypeVar("Value")
 
 
-def is_float8(layer: keras.Layer) -> bool:
-    return isinstance(layer, _KINDS) and layer.quantization_mode == "float8"
+def is_quantized(layer: keras.Layer) -> bool:
+    return isinstance(layer, _KINDS) and layer.quantization_mode == MODE
 
 
-def takes_float8(layer: keras.Layer) -> bool:
+def takes_quantization(layer: keras.Layer) -> bool:
     """A subclass does not: Keras would go round its `call`."""
     return type(layer) in _KINDS and not layer.lora_enabled and layer.dtype_policy.name == "mixed_bfloat16"
 
 
 def quantized_layers(model: keras.Layer) -> dict[str, keras.Layer]:
-    return {path: layer for path, layer in layer_paths(model).items() if is_float8(layer)}
+    return {path: layer for path, layer in layer_paths(model).items() if is_quantized(layer)}
 
 
 def scale_paths(model: keras.Layer) -> dict[str, keras.Variable]:
@@ -43,15 +46,20 @@ def without_scales(by_path: Mapping[str, Value]) -> dict[str, Value]:
     return {path: value for path, value in by_path.items() if path not in scales}
 
 
+def policy_over(name: str) -> str:
+    """Gives the name of the Keras policy that quantizes a layer of this one."""
+    return f"{MODE}_from_{name}"
+
+
 def dequantize(layer: keras.Layer) -> None:
     """Float8 leaves the kernel as it is, so nothing is lost."""
     internals.resolve_policy_map(layer)
     internals.forget_quantization(layer, [getattr(layer, name) for name in SCALE_NAMES])
-    layer.dtype_policy = layer.dtype_policy.name.removeprefix("float8_from_")
+    layer.dtype_policy = layer.dtype_policy.name.removeprefix(policy_over(""))
 
 
 def compute_name(layer: keras.Layer) -> str:
-    return "float8" if is_float8(layer) else layer.compute_dtype
+    return MODE if is_quantized(layer) else layer.compute_dtype
 
 
 def require_quantized(model: keras.Model) -> None:
