@@ -15,7 +15,7 @@ from tests.small import data, stack, statuses
 ROOT = Path(__file__).parents[1]
 PAGE = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
 FILES = dict(re.findall(r"```(?:python|yaml)\n# (\S+\.(?:py|yaml))\n(.*?)```", PAGE, re.DOTALL))
-COMMAND, PARTS = [shlex.split(line)[1:] for line in PAGE.splitlines() if line.startswith("mpexp --config-dir")]
+COMMAND, GROWTH, PARTS = [shlex.split(line)[1:] for line in PAGE.splitlines() if line.startswith("mpexp --config-dir")]
 
 
 @pytest.fixture
@@ -40,6 +40,13 @@ def test_the_example_check_passes_and_can_fail(command, written):
 def test_the_example_check_in_python(written):
     headroom = runpy.run_path(str(written.folder / "my_checks.py"))["headroom"]
     assert statuses(mpexp.audit(stack, data(), epochs=1, checks=["smoke", headroom]))["headroom"] == "pass"
+
+
+def test_the_example_with_a_measurement_of_its_own_passes_and_can_fail(command, written):
+    assert command(*GROWTH, *SMALL).status == 0
+    assert command(*GROWTH, *SMALL, "checks.input_growth.factor=1e5").status == 3
+    failed = [one["check"] for one in written.read("report.json")[1]["findings"] if one["status"] == "fail"]
+    assert failed == ["input_growth"]
 
 
 def test_the_example_dataset_and_model(command, written):
