@@ -112,8 +112,12 @@ def as_ordinary_user():
     return prefix
 
 
-@pytest.mark.parametrize(("locked", "words"), [(".", "outputs cannot be written"), ("mlflow.db", "readonly database")])
+@pytest.mark.parametrize(
+    ("locked", "words"),
+    [("outputs", "cannot be written"), (".", "readonly database"), ("mlflow.db", "readonly database")],
+)
 def test_a_read_only_place_is_named_before_training(project, locked, words):
+    (project.folder / "outputs").mkdir()
     (project.folder / locked).chmod(0o555)
     result = project.run(*SMALL, before=as_ordinary_user())
     (project.folder / locked).chmod(0o755)
