@@ -125,7 +125,7 @@ class Doubt(StrEnum):
 
     UNSETTLED = "Float32's own inference is not yet usable either: train for longer."
     ONE_MEASURE = "It is that large by only one of the two measures, so training decides."
-    VALUE_ALONE = "Its gradient is sound, so this changes the loss that is logged, and not what is learnt."
+    VALUE_ALONE = "The gradient is sound, so this changes the loss that is logged, and not what is learnt."
     SENSITIVE_ROW = "No stage loses digits in that row: the model as a whole magnifies any rounding there."
     NOISY_RUNS = "The runs vary too much to tell this from noise: sweep over seeds."
     DEVICE = "This device adds up in half precision outside XLA."

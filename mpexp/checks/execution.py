@@ -43,6 +43,8 @@ class ExecutionModes:
             f"In {found.place.part} mode the loss on one batch is {found.candidate:.4g}, against {found.reference:.4g} "
             "otherwise."
         )
+        if found.doubt:
+            message += f" {found.doubt}"
         if judged.status == "pass":
             message = f"These agree: {', '.join(one.place.part for one in modes)}."
         return [Finding("execution_modes", judged.status, message, found.error / roundoff, self.limit)]

@@ -168,4 +168,4 @@ def test_a_layer_that_only_the_step_builds():
 
     report = audit(build)
     assert report.passed, report
-    assert [one.where for one in report.coverage.unexamined] == ["predict_step"]
+    assert {"late/dense", "late/dense_1"} <= {one.where for one in report.evidence.replays}

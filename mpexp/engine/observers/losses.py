@@ -8,7 +8,7 @@ import numpy as np
 
 from mpexp.engine.bench import Bench, Record
 from mpexp.engine.floor import jittered_state
-from mpexp.engine.judge import Limit, judge
+from mpexp.engine.judge import FLOOR_FACTOR, Limit, judge
 from mpexp.engine.limits import ROUNDING, StageLimits, loss_suffers
 from mpexp.engine.observers.scenes import observe_the_end, replay, scenes_between
 from mpexp.engine.observers.state import observe_drifts
@@ -116,12 +116,11 @@ def loss_yardstick(loss: float, baseline: Run) -> float:
     return size + format_of("bfloat16").roundoff * abs(start) or 1.0
 
 
-def logs_a_noisy_loss(evidence: Evidence) -> bool:
-    """Tells whether the loss's value was seen to be beyond rounding, while its gradient is sound."""
-    limit = ROUNDING * evidence.format.roundoff
-    return any(
-        one.doubt == Doubt.VALUE_ALONE and one.error > limit for one in evidence.observations if one.place.part == ""
-    )
+def is_noise_in_the_value(evidence: Evidence, gap: float) -> bool:
+    """Tells whether a gap between two logged losses may be no more than the loss's own error, with a sound gradient."""
+    values = evidence.observed(Quantity.OUTPUT, Quantity.STEP_LOSS)
+    seen = [abs((one.candidate or 0.0) - (one.reference or 0.0)) for one in values if one.doubt == Doubt.VALUE_ALONE]
+    return 0 < gap <= FLOOR_FACTOR * max(seen, default=0.0)
 
 
 def _compare(bench: Bench, trials: Trials, mode: Execution) -> list[Observation]:
@@ -130,14 +129,15 @@ def _compare(bench: Bench, trials: Trials, mode: Execution) -> list[Observation]
         observations = [
             replace(one, detail=f", when XLA does not fuse the operations{one.detail}") for one in observations
         ]
-    is_rescored = any(one.place.part == "rescored_loss" and one.matters for one in observations)
-    if not is_rescored or not logs_a_noisy_loss(bench.evidence):
+    if not any(one.place.part == "rescored_loss" and one.matters for one in observations):
         return observations
-    # The same weights, scored in float32, tell what was learnt.
-    return [
-        one if "rescored" in one.place.part or one.error == math.inf else replace(one, doubt=Doubt.VALUE_ALONE)
-        for one in observations
-    ]
+
+    def is_only_logged(loss: Observation) -> bool:
+        """The same weights, scored in float32, tell what was learnt."""
+        gap = (loss.candidate or 0.0) - (loss.reference or 0.0)
+        return "rescored" not in loss.place.part and is_noise_in_the_value(bench.evidence, gap)
+
+    return [replace(one, doubt=Doubt.VALUE_ALONE) if is_only_logged(one) else one for one in observations]
 
 
 def _settle(bench: Bench, run: Run, scale: float | None = None) -> tuple[Trials, Run]:

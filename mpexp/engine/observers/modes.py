@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from mpexp.engine.bench import Bench
-from mpexp.engine.observers.losses import logs_a_noisy_loss, loss_yardstick
+from mpexp.engine.observers.losses import is_noise_in_the_value, loss_yardstick
 from mpexp.engine.subject import Side
 from mpexp.errors import raise_if_out_of_memory, summarise
 from mpexp.observations import LOSS, Doubt, Observation, Quantity, Snapshot, Weights
@@ -36,7 +36,7 @@ def observe_modes(bench: Bench, steps: int) -> Iterator[Observation]:
             yield Observation(place, snapshot, Quantity.MODE, math.inf, detail=outcome)
             continue
         gap = abs(outcome - usual) / loss_yardstick(usual, bench.baseline) if _works(outcome - usual) else math.inf
-        doubt = _doubt(bench, gap)
+        doubt = _doubt(bench, abs(outcome - usual))
         yield Observation(place, snapshot, Quantity.MODE, gap, doubt=doubt, reference=usual, candidate=outcome)
 
 
@@ -57,7 +57,7 @@ def _loss(bench: Bench, side: Side, mode: Execution, steps: int) -> float | str:
 def _doubt(bench: Bench, gap: float) -> Doubt | None:
     if bench.evidence.observed(Quantity.KERNEL):
         return Doubt.DEVICE
-    if gap < math.inf and logs_a_noisy_loss(bench.evidence):
+    if is_noise_in_the_value(bench.evidence, gap):
         return Doubt.VALUE_ALONE
     return bench.inference_doubt
 

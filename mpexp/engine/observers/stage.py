@@ -161,6 +161,8 @@ class StageMeasurer:
         self, pair: StagePair, measured: Measured, errors: dict[Quantity, float], mechanism: Mechanism | None = None
     ) -> list[Observation]:
         replay = self._describe(pair, measured)
+        is_loss = pair.place.kind == Kind.LOSS
+        values = [float(side.outputs[0].sum()) if is_loss else None for side in (pair.reference, measured.result)]
         return [
             Observation(
                 pair.place,
@@ -170,6 +172,8 @@ class StageMeasurer:
                 measured.floors.get(quantity),
                 matters=measured.matters or quantity not in OUTPUTS,
                 doubt=self.doubt or self._doubt(pair, quantity, errors),
+                reference=values[0],
+                candidate=values[1],
                 mechanism=mechanism,
                 replay=replay,
             )

@@ -109,6 +109,7 @@ def _short_run(bench: Bench, mode: Execution, snapshot: Snapshot, start: State) 
     )
     limit = step_limit(Quantity.GRADIENT, bench.evidence, StageLimits())
     is_sound = is_comparable and all(judge(one, limit).status == "pass" for one in (gradient, update))
+    loss = replace(loss, reference=float(exact.losses[0]), candidate=float(found.losses[0]))
     yield replace(loss, doubt=Doubt.VALUE_ALONE) if is_sound and loss.error < math.inf else loss
     if compares_updates:
         yield gradient
