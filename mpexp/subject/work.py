@@ -68,7 +68,9 @@ def _reaches_without_products(
     if any(layer.compute_dtype in HALF and layer.weights and not count(key).total() for key, layer in leaves.items()):
         return True
     producers = set(map(capture.producer, capture.outputs))
-    heads = [key for key, layer in leaves.items() if key[0] in producers and layer.compute_dtype not in HALF]
+    multiplying = [key for key in leaves if count(key).total()]
+    last = [key for key in multiplying if key[0] in producers or key == multiplying[-1]]
+    heads = [key for key in last if leaves[key].compute_dtype not in HALF]
     return (MODEL, 0) in layers and sum(count(key).total() for key in heads) == count((MODEL, 0)).total()
 
 
