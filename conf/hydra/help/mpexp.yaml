@@ -20,4 +20,8 @@ template: |
   Change any value with key=value:
 
   $CONFIG
+  What the keys mean (-m marks a task that reads the key only in a sweep):
+
+  ${mpexp.keys:}
+
   ${hydra.help.footer}

@@ -29,6 +29,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from mpexp.app.config import schedulers, schema, yaml_files
+from mpexp.app.config.help_text import describe_keys
 from mpexp.app.config.hydra_internals import Callbacks, get_args_parser, read_files_with
 from mpexp.app.config.mistakes import parsable
 from mpexp.app.config.request import Request, overrides_of, read_request
@@ -40,6 +41,9 @@ from mpexp.settings import require_integer
 VERSION_BASE = "1.3"
 Jobs = dict[tuple[str, ...], DictConfig]
 """The configuration of each job, by its overrides."""
+
+# A launcher's worker gets it too, where a user's code may resolve all of Hydra's configuration.
+OmegaConf.register_new_resolver("mpexp.keys", describe_keys, replace=True)
 
 
 def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:

@@ -2,47 +2,9 @@
 
 from collections.abc import Collection, Iterable, Mapping
 
+from mpexp.app.config.keys import KEYS, is_read
 from mpexp.errors import MpexpError
 from mpexp.reports import messages
-
-_CALIBRATION = ("operator", "trials", "rtol", "atol", "etol", "replay")
-_UPDATES = ("optimizer", "schedule", "callbacks", "train.epochs")
-_FITTING = ("train.shuffle", "train.distribute", "checkpoint", "monitor")
-_TRAINING = (*_UPDATES, *_FITTING)
-_SUBJECT = ("model", "dataset", "train.batch_size", "train.steps_per_epoch", "train.metrics")
-_PINS = ("policy.loss_scale", "policy.keep_float32", "policy.keep_bfloat16")
-_JUDGING = ("checks", "margin", "strict", "compare")
-NOT_READ = {
-    "audit": (*_CALIBRATION, *_FITTING, "compare", "incident"),
-    "scan": (*_CALIBRATION, *_TRAINING, "memory", "rank", "compare", "incident"),
-    "train": (*_CALIBRATION, *_JUDGING, "memory", "repair", "incident"),
-    "diagnose": (
-        *_CALIBRATION,
-        *_FITTING,
-        *_JUDGING,
-        "memory",
-        "rank",
-        "policy",
-        "callbacks",
-        "train.epochs",
-        "train.execution",
-    ),
-    "calibrate": (*_SUBJECT, *_TRAINING, *_PINS, *_JUDGING, "memory", "repair", "rank", "incident"),
-    "compare": (
-        *_CALIBRATION,
-        *_SUBJECT,
-        *_TRAINING,
-        "train",
-        "policy",
-        "checks",
-        "memory",
-        "repair",
-        "seed",
-        "resume",
-        "incident",
-    ),
-}
-"""By task."""
 
 
 def is_under(key: str, prefixes: Iterable[str]) -> bool:
@@ -50,14 +12,17 @@ def is_under(key: str, prefixes: Iterable[str]) -> bool:
 
 
 def unread_by(task: str, sweep: bool) -> dict[str, str]:
-    """The keys, each with the reason."""
-    alone = () if sweep or task == "compare" else ("margin", "strict", "rank", *["resume"] * (task != "train"))
-    return dict.fromkeys(alone, "only a sweep reads it") | dict.fromkeys(
-        NOT_READ[task], f"task={task} does not read it"
-    )
+    """Returns each key that the command does not read, with the reason."""
+    reasons = {}
+    for key, declaration in KEYS.items():
+        if not is_read(key, task):
+            reasons[key] = f"task={task} does not read it"
+        elif not sweep and task in declaration.sweep_only_for:
+            reasons[key] = "only a sweep reads it"
+    return reasons
 
 
-def object_to(
+def warn_unused_keys(
     unused: Mapping[str, str], given: Iterable[str], swept: Collection[str], written: Mapping[str, str]
 ) -> None:
     """`given` are the keys that the user set. One that another key's value quotes has its effect through that."""

@@ -11,6 +11,7 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, MissingMandatoryValue, OmegaConfBaseException
 
+from mpexp.app.config.schema import DEFAULT_OPTIONS
 from mpexp.errors import MpexpError
 
 
@@ -63,6 +64,7 @@ def _explain(error: BaseException) -> str:
             extra = " The extras joblib, submitit and ray install more." if group == "hydra/launcher" else ""
             return f"{group}={option} is not an option. {choose_from(option, error.options)}{extra}"
         problem = str(error).partition("Config search path")[0].strip()
+        problem = problem.replace(f"In '{DEFAULT_OPTIONS}'", "In 'config'")  # Users know only the file.
         return f"{problem} Check the name, and give the folder of your own files with --config-dir."
     chain = error, error.__cause__, error.__context__
     if not (cause := next((one for one in chain if isinstance(one, OmegaConfBaseException)), None)):

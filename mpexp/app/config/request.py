@@ -11,10 +11,12 @@ from typing import Any, cast
 
 from omegaconf import DictConfig, OmegaConf
 
-from mpexp.app.config.effects import NOT_READ, is_under
+from mpexp.app.config.keys import is_read, is_setting
 from mpexp.app.config.mistakes import choose_from, explained, refuse_all
+from mpexp.app.config.schema.declaration import is_required, require_ranges
 from mpexp.app.config.schema.optimizers import Optimizer
 from mpexp.app.config.schema.root import Config
+from mpexp.app.config.schema.sections import TrainConfig
 from mpexp.app.config.secrets import Concealed, conceal, override_without_secrets, variables_in, without_secrets
 from mpexp.app.config.targets import bind, make_checks
 from mpexp.checks import Check
@@ -23,23 +25,6 @@ from mpexp.parts import catalogue
 from mpexp.parts.digests import hidden
 
 CONSTANT = "mpexp.training.learning_rates.constant"
-NOT_SETTINGS = (
-    "task",
-    "seed",
-    "repair",
-    "memory",
-    "resume",
-    "checkpoint",
-    "monitor",
-    "tracking",
-    "margin",
-    "strict",
-    "rank",
-    "compare",
-)
-"""Keys that do not change what a job measures, and the seed, which samples it."""
-BASELINE_KEYS = ("model", "dataset", "optimizer", "schedule", "callbacks", "train", "device", "backend")
-"""With the seed, all that a float32 training depends on."""
 OF_THE_JOB = ("${hydra:", "${now:")
 """Interpolations that tell where or when a job runs. Its params keep them as written."""
 STORED_DEFAULTS = {
@@ -127,14 +112,15 @@ def read_request(composed: DictConfig, choices: Mapping[str, Any]) -> Request:
         if any(start in source for start in OF_THE_JOB):
             params[key], compared[key] = without_secrets(source, key), _compared_as_written(key, source)
     named = chosen | {"policy": config.policy.name}
-    unread = (*NOT_READ[config.task], "policy.name")
-    params = {key: value for key, value in (params | named).items() if not is_under(key, unread)}
+    params = {
+        key: value for key, value in (params | named).items() if is_read(key, config.task) and key != "policy.name"
+    }
     compared = {key: value for key, value in (compared | named).items() if key in params}
     # A value that follows the seed, as in dataset.seed=${seed}, is the same setting for every seed.
     settings = {
         key: _compared_as_written(key, written[key]) if "${seed}" in written.get(key, "") else value
         for key, value in compared.items()
-        if key.partition(".")[0] not in NOT_SETTINGS
+        if is_setting(key)
     }
     checks, settings = make_checks(composed.checks), _as_stored(settings, resolved)
     return Request(config, checks, composed, resolved, concealed, params, compared, settings, written)
@@ -154,9 +140,12 @@ def _section(composed: DictConfig, key: str) -> tuple[Any, Any]:
     if key == "dataset" and composed.get("task") == "diagnose" and OmegaConf.is_missing(node, "source"):
         return {"_target_": node._target_}, None  # An incident brings its own batch.
     content = OmegaConf.to_container(node, resolve=True, throw_on_missing=True)
-    if isinstance(content, dict) and dataclasses.is_dataclass(schema := OmegaConf.get_type(node)):
+    schema = OmegaConf.get_type(node)
+    if isinstance(content, dict) and dataclasses.is_dataclass(schema):
         _require_known(f"{key}.", list(map(str, content)), schema)
     typed = OmegaConf.to_object(node)
+    if dataclasses.is_dataclass(typed):
+        require_ranges(f"{key}.", typed)
     for name, value in getattr(typed, "__dict__", {}).items():
         # Hydra converts no value of a key that takes a number or a `_target_`, so its schema does.
         if isinstance(value, float) and isinstance(content, dict) and isinstance(content.get(name), int | str):
@@ -186,7 +175,7 @@ def changed_keys(request: Request) -> list[str]:
     defaults = {"optimizer": "adam", "schedule": "constant"} | dict(
         flatten(
             {
-                "train": catalogue.options("")["config"]["train"],
+                "train": dataclasses.asdict(TrainConfig()),
                 "optimizer": catalogue.options("optimizer").get(optimizer, {}),
                 "dataset": dataset[0] if dataset else {},
                 "model": {"loss": None, "module": None},
@@ -210,7 +199,7 @@ def _require_known(prefix: str, keys: list[str], schema: Any) -> None:
         if key not in known and (not issubclass(schema, Optimizer) or difflib.get_close_matches(key, known, 1, 0.85)):
             raise MpexpError(f"{prefix}{key} is not a key. {choose_from(key, known)}")
     for field in fields:
-        if field.name not in keys and field.default is field.default_factory is dataclasses.MISSING:
+        if field.name not in keys and is_required(field):
             raise MpexpError(f"{prefix}{field.name} has no value, and cannot be left out.")
 
 
@@ -242,7 +231,8 @@ def key_of(override: str) -> str:
 def run_name(request: Request, policy: str, overrides: list[str]) -> str:
     group = "operator" if request.config.task == "calibrate" else "model"
     subject = request.params.get(group, "")
-    if subject == "custom" and (source := request.params.get(f"{group}.source")):
+    source = request.params.get(f"{group}.source")
+    if subject == "custom" and source:
         subject = Path(source).name
     if request.config.incident:
         return f"{subject} {Path(request.config.incident).name}"

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from mpexp.app.config.keys import keys_with_choices
 from mpexp.tracking.redaction import redacted
 
 REDACTED = "<redacted>"
@@ -13,19 +14,8 @@ SECRET_NAME = re.compile(
     r"(token|pass(word|wd|phrase)|pwd|secrets?|credentials?|authorization|(api|access|secret|private)[_-]?key)$",
     re.IGNORECASE,
 )
-OWN_CHOICES = (
-    "task",
-    "device",
-    "backend",
-    "policy.name",
-    "policy.loss_scale",
-    "train.execution",
-    "dataset.label_type",
-    "dataset.unit",
-    "rank.mode",
-    "compare.task",
-)
-"""The keys that take one of a few words of mpexp's."""
+OWN_CHOICES = (*keys_with_choices(), "policy.name", "policy.loss_scale", "dataset.label_type", "dataset.unit")
+"""These keys take one of a few words of mpexp's."""
 VARIABLE = re.compile(r"\$\{\s*oc\.env:\s*['\"]?(\w+)")
 WHOLE_REFERENCE = re.compile(r"\$\{[\w.:]+\}")
 NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)

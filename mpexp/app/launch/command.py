@@ -11,7 +11,7 @@ from pathlib import Path
 from omegaconf import DictConfig
 
 from mpexp.app.config.composer import Composer
-from mpexp.app.config.effects import object_to, unread_by
+from mpexp.app.config.effects import unread_by, warn_unused_keys
 from mpexp.app.config.request import key_of, overrides_of, run_params
 from mpexp.app.config.schema.root import Config
 from mpexp.app.config.secrets import override_without_secrets
@@ -39,7 +39,8 @@ MOST_LISTED = 10
 def run_single(composer: Composer, composed: DictConfig) -> int:
     request = composer.preview(composed)
     config = request.config
-    object_to(unread_by(config.task, sweep=False), map(key_of, overrides_of(composed.hydra)), (), request.written)
+    given = map(key_of, overrides_of(composed.hydra))
+    warn_unused_keys(unread_by(config.task, sweep=False), given, (), request.written)
     folder = Path(composed.hydra.run.dir).absolute()
     if config.resume and config.task == "train":
         require_fixed_folder(composed.hydra, "run")

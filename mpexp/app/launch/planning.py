@@ -1,17 +1,17 @@
 """The jobs of a sweep: all checked first, and in an order that trains each baseline once."""
 
 from dataclasses import dataclass
+from operator import attrgetter
 
 from omegaconf import DictConfig
 
 from mpexp.app.config.composer import Composer
-from mpexp.app.config.effects import object_to, unread_by
+from mpexp.app.config.effects import unread_by, warn_unused_keys
 from mpexp.app.config.fingerprint import digest
-from mpexp.app.config.request import BASELINE_KEYS, Request, key_of, run_name, variant
+from mpexp.app.config.keys import BASELINE_KEYS, keys_of_the_command
+from mpexp.app.config.request import Request, key_of, run_name, variant
 from mpexp.errors import MpexpError
 from mpexp.sweeps.roster import Entry
-
-OF_THE_WHOLE_SWEEP = ("task", "tracking", "margin", "strict", "rank", "compare", "resume", "checkpoint")
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def plan_sweep(composer: Composer, sweep: DictConfig) -> SweepPlan:
         jobs.append(PlannedJob(name, overrides, request, digest(request.identity)))
     _require_one_sweep([job.request for job in jobs], sweep.hydra.launcher._target_)
     task = jobs[0].request.config.task
-    object_to(unread_by(task, sweep=True), map(key_of, grid[0]), swept, jobs[0].request.written)
+    warn_unused_keys(unread_by(task, sweep=True), map(key_of, grid[0]), swept, jobs[0].request.written)
     if task != "audit":
         return SweepPlan(jobs, [], swept)
     trainers: dict[str, PlannedJob] = {}
@@ -76,9 +76,10 @@ def _in_order(jobs: list[PlannedJob]) -> list[PlannedJob]:
 
 def _require_one_sweep(requests: list[Request], launcher: str) -> None:
     def varies(key: str) -> bool:
-        return any(request.resolved[key] != requests[0].resolved[key] for request in requests)
+        values = [attrgetter(key)(request.config) for request in requests]
+        return any(value != values[0] for value in values)
 
-    for key in filter(varies, OF_THE_WHOLE_SWEEP):
+    for key in filter(varies, keys_of_the_command()):
         raise MpexpError(f"{key} belongs to the sweep as a whole, so it cannot be swept. Give it one value.")
     if requests[0].config.task == "compare":
         raise MpexpError("task=compare reads stored runs and has nothing to sweep. Leave out -m.")

@@ -10,7 +10,8 @@ import numpy as np
 
 from mpexp.app.config.effects import is_under
 from mpexp.app.config.fingerprint import digest
-from mpexp.app.config.request import BASELINE_KEYS, key_of, run_name, run_params
+from mpexp.app.config.keys import BASELINE_KEYS
+from mpexp.app.config.request import key_of, run_name, run_params
 from mpexp.app.tasks.compare import summarise_sweep
 from mpexp.app.tasks.job import CONFIG_FILE, REPORT_FILES, Job, Task, of_the_epoch, recording_at_once
 from mpexp.errors import DataError

@@ -9,7 +9,8 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from mpexp.app.config.request import read_request
-from mpexp.app.config.schema.root import COMPARED_TASKS, Config
+from mpexp.app.config.schema.root import Config
+from mpexp.app.config.schema.sections import COMPARED_TASKS
 from mpexp.app.tasks.folder import owned, set_aside
 from mpexp.app.tasks.origin import HYDRA_FOLDER, origin_tags, write_hydra_files
 from mpexp.app.tasks.results import SUMMARY_FILES, ResultFiles

@@ -8,7 +8,7 @@ from typing import Any
 
 import keras
 
-from mpexp.app.config.effects import is_under, object_to
+from mpexp.app.config.effects import is_under, warn_unused_keys
 from mpexp.app.config.fingerprint import digest
 from mpexp.app.config.mistakes import choose_from
 from mpexp.app.config.request import CONSTANT, changed_keys, flatten, key_of, run_params
@@ -148,7 +148,8 @@ class Parts:
         job.directions, job.loss = metric_directions(model), digest(loss_description(model))[:12]
         if job.launch.sweep_id and request.config.task != "scan":
             require_direction(request.config.rank.metric, request.config.rank.mode, [job.directions])
-        object_to(unused, [*map(key_of, job.overrides), *changed_keys(request)], job.launch.swept, request.written)
+        given = [*map(key_of, job.overrides), *changed_keys(request)]
+        warn_unused_keys(unused, given, job.launch.swept, request.written)
         for callback in self.callbacks() if request.config.task != "scan" else ():
             sets_rate = isinstance(callback, keras.callbacks.ReduceLROnPlateau | keras.callbacks.LearningRateScheduler)
             if sets_rate and any(map(internals.has_schedule, optimizers)):

@@ -1,155 +1,193 @@
-"""The plain keys and the policy."""
+"""The top-level keys and groups, each declared once, and the rules that span several of them."""
 
-from dataclasses import dataclass, field
+# A declaration returns a `dataclasses.field`, so no default is shared.
+# ruff: noqa: RUF009
+
+from dataclasses import dataclass
 from typing import Any
 
+from mpexp.app.config.schema import sections
+from mpexp.app.config.schema.declaration import Effect, all_but, group, key, require_ranges
 from mpexp.app.config.schema.optimizers import require_callbacks
-from mpexp.app.config.schema.rules import require_number
+from mpexp.app.config.schema.ranges import Choice, Number, Share, WholeNumber
+from mpexp.app.config.schema.sections import MODEL_TASKS
 from mpexp.calibration.operators import OPERATORS
-from mpexp.calibration.trials import Plan
+from mpexp.calibration.trials import MOST_TRIALS, Plan
 from mpexp.errors import MpexpError
-from mpexp.settings import (
-    BACKENDS,
-    CALIBRATION_OF_FLOAT8,
-    DEVICES,
-    SCAN_OF_FLOAT32,
-    TASKS,
-    Execution,
-    Policy,
-    Training,
-    chosen_execution,
-    require_choice,
-    require_integer,
-)
-
-COMPARED_TASKS = ("audit", "train", "scan")
-
-
-@dataclass
-class PolicyConfig:
-    name: str
-    loss_scale: Any
-    keep_float32: Any
-    keep_bfloat16: Any = field(default_factory=list)
-
-    def __post_init__(self) -> None:
-        for key in ("keep_float32", "keep_bfloat16"):
-            if not isinstance(pins := getattr(self, key), str | list):
-                raise MpexpError(f"policy.{key}={pins!r} is not valid. Give a list of layer paths.")
-        self.policy()
-
-    def policy(self) -> Policy:
-        return Policy(self.name, self.loss_scale, self.keep_float32, self.keep_bfloat16)
-
-
-@dataclass
-class TrainConfig:
-    epochs: int
-    batch_size: int
-    execution: str
-    steps_per_epoch: int | None = None
-    metrics: list[Any] = field(default_factory=list)
-    shuffle: bool = True
-    distribute: bool = False
-
-    def __post_init__(self) -> None:
-        require_integer("train.epochs", self.epochs, 1)
-        require_integer("train.batch_size", self.batch_size, 1)
-        if self.steps_per_epoch is not None:
-            require_integer("train.steps_per_epoch", self.steps_per_epoch, 1)
-        for metric in self.metrics:
-            if not isinstance(metric, str) and not (isinstance(metric, dict) and "_target_" in metric):
-                raise MpexpError(f"train.metrics holds {metric!r}. Give Keras names, or objects with a _target_.")
-        self.mode()
-
-    def mode(self) -> Execution:
-        return chosen_execution("train.execution", self.execution)
-
-
-@dataclass
-class TrackingConfig:
-    uri: str | None
-    experiment: str | None
-
-    def __post_init__(self) -> None:
-        if self.experiment is not None and not 0 < len(self.experiment.strip()) <= 250:
-            raise MpexpError(f"tracking.experiment={self.experiment!r} is not valid. Give 1 to 250 characters.")
-
-
-@dataclass
-class CompareConfig:
-    sweeps: list[str]
-    task: str | None = None
-
-    def __post_init__(self) -> None:
-        if self.task is not None:
-            require_choice("compare.task", self.task, COMPARED_TASKS)
-
-
-@dataclass
-class CheckpointConfig:
-    seconds: float = 60
-    exact: bool = True
-
-    def __post_init__(self) -> None:
-        require_number("checkpoint.seconds", self.seconds)
-
-
-@dataclass
-class MonitorConfig:
-    headroom: bool = True
-    per_layer: bool = False
-    incidents: bool = True
-    scan: bool = True
-
-
-@dataclass
-class RankConfig:
-    metric: str | None = None
-    mode: str = "auto"
-
-    def __post_init__(self) -> None:
-        require_choice("rank.mode", self.mode, ("auto", "min", "max"))
+from mpexp.settings import BACKENDS, CALIBRATION_OF_FLOAT8, DEVICES, SCAN_OF_FLOAT32, TASKS, Training
 
 
 @dataclass
 class Config:
-    task: str
-    seed: int
-    device: str
-    backend: str
-    repair: bool
-    model: Any
-    dataset: Any
-    policy: Any
-    optimizer: Any
-    train: TrainConfig
-    tracking: TrackingConfig
-    margin: float
-    strict: bool
-    compare: CompareConfig
-    checks: Any
-    trials: int
-    rtol: float | None
-    atol: float | None
-    etol: float | None
-    replay: int | None
-    operator: Any = None
-    schedule: Any = None
-    callbacks: Any = None
-    resume: bool = False
-    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
-    rank: RankConfig = field(default_factory=RankConfig)
-    monitor: MonitorConfig = field(default_factory=MonitorConfig)
-    incident: str | None = None
-    memory: bool = False
+    """The fields are in the order in which --cfg job prints them."""
+
+    task: str = key(
+        "audit",
+        "Chooses what to do. scan does not train, train keeps the model, and diagnose explains an incident.",
+        Choice(TASKS),
+        effect=Effect.COMMAND,
+        read_by=TASKS,
+        required=True,
+    )
+    seed: int = key(
+        0,
+        "Draws the initial weights, the batches and all other random numbers.",
+        WholeNumber(0, 2**32 - 1),
+        effect=Effect.JOB,
+        read_by=all_but("compare"),
+        required=True,
+    )
+    device: str = key(
+        "auto",
+        "Chooses where to run. auto is a GPU if there is one.",
+        Choice(DEVICES),
+        effect=Effect.BASELINE,
+        read_by=TASKS,
+        required=True,
+    )
+    backend: str = key(
+        "${oc.env:KERAS_BACKEND,tensorflow}",
+        "Chooses the framework under Keras.",
+        Choice(BACKENDS),
+        effect=Effect.BASELINE,
+        read_by=TASKS,
+        required=True,
+    )
+    repair: bool = key(
+        False,
+        "Searches, after a failure, for the layers to keep in float32.",
+        effect=Effect.JOB,
+        read_by=("audit", "scan", "diagnose"),
+        required=True,
+    )
+    model: Any = group("spconv", "Builds the model.", effect=Effect.BASELINE, read_by=MODEL_TASKS, required=True)
+    dataset: Any = group(
+        "vectors",
+        "Loads the data. A model may pick its own.",
+        effect=Effect.BASELINE,
+        read_by=MODEL_TASKS,
+        required=True,
+    )
+    policy: Any = group(
+        "mixed_float16",
+        "Sets the precision.",
+        effect=Effect.MEASUREMENT,
+        read_by=all_but("diagnose", "compare"),
+        required=True,
+    )
+    optimizer: Any = group(
+        "adam",
+        "Updates the weights, unless the model comes compiled.",
+        effect=Effect.BASELINE,
+        read_by=("audit", "train", "diagnose"),
+        required=True,
+    )
+    train: sections.TrainConfig = key(
+        sections.TrainConfig, "Shapes the training.", effect=Effect.BASELINE, read_by=all_but("compare"), required=True
+    )
+    tracking: sections.TrackingConfig = key(
+        sections.TrackingConfig,
+        "Says where MLflow keeps the runs.",
+        effect=Effect.COMMAND,
+        read_by=TASKS,
+        required=True,
+    )
+    margin: float = key(
+        0.05,
+        "Sets how far above float32's a loss may be over several seeds, as a share.",
+        Number(may_be_zero=False),
+        effect=Effect.COMMAND,
+        read_by=("audit", "scan", "compare"),
+        sweep_only_for=("audit", "scan"),
+        required=True,
+    )
+    strict: bool = key(
+        False,
+        "Makes an inconclusive verdict exit 3.",
+        effect=Effect.COMMAND,
+        read_by=("audit", "scan", "compare"),
+        sweep_only_for=("audit", "scan"),
+        required=True,
+    )
+    compare: sections.CompareConfig = key(
+        sections.CompareConfig, "Chooses the stored runs.", effect=Effect.COMMAND, read_by=("compare",), required=True
+    )
+    checks: Any = group(
+        "standard", "Judges the evidence.", effect=Effect.MEASUREMENT, read_by=("audit", "scan"), required=True
+    )
+    trials: int = key(
+        3000,
+        "Sets how many trials validate the tolerance. A third as many others set it.",
+        WholeNumber(1, MOST_TRIALS),
+        effect=Effect.MEASUREMENT,
+        read_by=("calibrate",),
+        required=True,
+    )
+    rtol: float | None = key(
+        None,
+        "Gives the relative part of a tolerance of yours to judge.",
+        Number(),
+        effect=Effect.MEASUREMENT,
+        read_by=("calibrate",),
+    )
+    atol: float | None = key(
+        None,
+        "Gives the absolute part of a tolerance of yours to judge.",
+        Number(),
+        effect=Effect.MEASUREMENT,
+        read_by=("calibrate",),
+    )
+    etol: float | None = key(
+        None,
+        "Gives the share of elements that may be outside rtol and atol.",
+        Share(),
+        effect=Effect.MEASUREMENT,
+        read_by=("calibrate",),
+    )
+    replay: int | None = key(
+        None,
+        "Runs the trial with this seed again, and saves its arrays.",
+        WholeNumber(0, 2**64 - 1),
+        effect=Effect.MEASUREMENT,
+        read_by=("calibrate",),
+    )
+    operator: Any = group(None, "Chooses the layer to calibrate.", effect=Effect.MEASUREMENT, read_by=("calibrate",))
+    schedule: Any = group(
+        "constant", "Steers the learning rate.", effect=Effect.BASELINE, read_by=("audit", "train", "diagnose")
+    )
+    callbacks: Any = group("none", "Adds Keras callbacks.", effect=Effect.BASELINE, read_by=("audit", "train"))
+    resume: bool = key(
+        False,
+        "Goes on with the sweep in hydra.sweep.dir, or the training in hydra.run.dir.",
+        effect=Effect.COMMAND,
+        read_by=all_but("compare"),
+        sweep_only_for=all_but("train", "compare"),
+    )
+    checkpoint: sections.CheckpointConfig = key(
+        sections.CheckpointConfig, "Lets a training be resumed.", effect=Effect.COMMAND, read_by=("train",)
+    )
+    rank: sections.RankConfig = key(
+        sections.RankConfig,
+        "Orders the configurations in a summary.",
+        effect=Effect.COMMAND,
+        read_by=("audit", "train", "compare"),
+        sweep_only_for=("audit", "train"),
+    )
+    monitor: sections.MonitorConfig = key(
+        sections.MonitorConfig, "Watches a training.", effect=Effect.JOB, read_by=("train",)
+    )
+    incident: str | None = key(
+        None, "Names the folder that a monitor saved.", effect=Effect.MEASUREMENT, read_by=("diagnose",)
+    )
+    memory: bool = key(
+        False,
+        "Adds XLA's analysis of the step's memory on TensorFlow, which compiles the step once more.",
+        effect=Effect.JOB,
+        read_by=("audit",),
+    )
 
     def __post_init__(self) -> None:
-        require_choice("task", self.task, TASKS)
-        require_integer("seed", self.seed, 0, 2**32 - 1)
-        require_choice("device", self.device, DEVICES)
-        require_choice("backend", self.backend, BACKENDS)
-        require_number("margin", self.margin, zero=False)
+        require_ranges("", self)
         self.calibration_plan()
         if self.task == "diagnose" and not self.incident:
             raise MpexpError("task=diagnose needs the folder that a monitor saved, as in incident=incidents/step-307.")
@@ -161,10 +199,10 @@ class Config:
         require_callbacks(self.callbacks)
         if self.task == "scan" and self.policy.name == "float32":
             raise MpexpError(SCAN_OF_FLOAT32)
-        for key in ("operator", "rtol", "atol", "replay"):
-            if getattr(self, key) is not None:
+        for name in ("operator", "rtol", "atol", "replay"):
+            if getattr(self, name) is not None:
                 raise MpexpError(
-                    f"{key} belongs to task=calibrate, and task={self.task} would ignore it. Add that task."
+                    f"{name} belongs to task=calibrate, and task={self.task} would ignore it. Add that task."
                 )
 
     def training(self) -> Training:
@@ -186,4 +224,4 @@ class Config:
             )
 
 
-SCHEMAS: dict[str, type] = {"root": Config, "policy": PolicyConfig}
+SCHEMAS: dict[str, type] = {"root": Config, "policy": sections.PolicyConfig}
