@@ -47,7 +47,8 @@ def is_sagemaker(uri: str) -> bool:
 def _require_http_url(uri: str) -> None:
     """A `/`, `?` or `#` in a password ends the host early, and errors would then quote the password as a port."""
     with suppress(ValueError):
-        if (parts := urlsplit(uri)).hostname and parts.port != 0:
+        parts = urlsplit(uri)
+        if parts.hostname and parts.port != 0:
             return
     raise MpexpError(
         "The tracking URI has no valid host and port. Give http://host:port or https://host, and any credentials in "
@@ -101,8 +102,10 @@ def probe(uri: str) -> None:
     """Raises `OSError` if a server does not answer: within seconds, unless the user has told MLflow to wait longer."""
     if is_http(uri):
         _probe_http(uri)
-    elif is_database_server(uri) and (place := _database_socket(uri)):
-        socket.create_connection(place, PROBE_SECONDS).close()
+    elif is_database_server(uri):
+        place = _database_socket(uri)
+        if place:
+            socket.create_connection(place, PROBE_SECONDS).close()
 
 
 def _probe_http(uri: str) -> None:

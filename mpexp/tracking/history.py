@@ -32,7 +32,8 @@ def _search(store: Store, condition: str) -> Iterator[Any]:
     while True:
         page = store.client.search_runs([store.experiment_id], condition, max_results=PAGE, page_token=token)
         yield from page
-        if not (token := page.token):
+        token = page.token
+        if not token:
             return
 
 
@@ -69,7 +70,8 @@ def _sweep(run: Any, store: Store) -> Sweep:
     with suppress(Exception), tempfile.TemporaryDirectory() as folder:
         return replace(sweep, roster=Roster.from_json(_download(run, ROSTER_FILE, folder, store).read_bytes()))
     planned = math.prod(len(values.split(",")) for key, values in run.data.params.items() if key.startswith("swept."))
-    if counted := re.search(r"\((\d+) jobs\)$", run.info.run_name):
+    counted = re.search(r"\((\d+) jobs\)$", run.info.run_name)
+    if counted:
         planned = int(counted[1])
     jobs = _runs(store, f"tags.`{PARENT}` = '{sweep.id}' AND tags.`{ROLE}` != 'baseline'")
     return replace(sweep, unnamed=max(planned - sum(job.info.status in ENDED for job in jobs), 0))

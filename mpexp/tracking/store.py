@@ -95,8 +95,11 @@ def _ways_to_reach(uri: str, cause: str) -> str:
 def reason(error: BaseException) -> str:
     """The first line of the innermost cause, without the SQL and retry histories that get wrapped around it."""
     seen = {id(error)}
-    while (cause := error.__cause__ or error.__context__) and id(cause) not in seen:
-        seen.add(id(error := cause))
+    cause = error.__cause__ or error.__context__
+    while cause and id(cause) not in seen:
+        error = cause
+        seen.add(id(error))
+        cause = error.__cause__ or error.__context__
     line = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
     if "disk I/O error" in line or "unable to open database" in line:
         line += " (the disk may be full or read-only)"
@@ -190,7 +193,8 @@ def _open(uri: str, name: str | None, create: bool) -> Store:
 
 
 def _given_run(uri: str) -> Any:
-    if not (run_id := os.environ.get("MLFLOW_RUN_ID")):
+    run_id = os.environ.get("MLFLOW_RUN_ID")
+    if not run_id:
         return None
     run = find_run(_client(uri), run_id)
     if run is None:

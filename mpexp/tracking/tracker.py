@@ -155,7 +155,8 @@ class TrackedRun:
         self._store.client.update_run(run.info.run_id, "RUNNING")
         if self._resumed:
             self._stored_steps = {metric.key: metric.step for metric in run.data.to_proto().metrics}
-            if file := address.sqlite_file(self._store.uri):
+            file = address.sqlite_file(self._store.uri)
+            if file:
                 self._stored_steps |= last_steps(file, run.info.run_id)
         for name in run.data.tags.keys() & self._outdated_tags:
             self._store.client.delete_tag(run.info.run_id, name)
@@ -171,8 +172,10 @@ class TrackedRun:
         self._latest.update({one.key: one for one in self._metrics if one.step >= stored.get(one.key, -math.inf)})
         if stored:
             self._metrics = [one for one in self._metrics if one.step > stored.get(one.key, -math.inf)]
-        if self.id and self._metrics and (file := address.sqlite_file(self._store.uri)):
-            self._metrics = insert_history(file, self.id, self._metrics)
+        if self.id and self._metrics:
+            file = address.sqlite_file(self._store.uri)
+            if file:
+                self._metrics = insert_history(file, self.id, self._metrics)
         while self.id and self._metrics:
             self._store.client.log_batch(self.id, metrics=[Metric(*point) for point in self._metrics[:BATCH]])
             del self._metrics[:BATCH]
@@ -204,7 +207,8 @@ class TrackedRun:
             self._store.client.log_artifact(self.id, str(file.source), file.folder)
         else:
             with tempfile.TemporaryDirectory() as scratch:
-                (copy := Path(scratch, file.name)).write_bytes(file.source)
+                copy = Path(scratch, file.name)
+                copy.write_bytes(file.source)
                 self._store.client.log_artifact(self.id, str(copy), file.folder)
         self._files.remove(file)
 

@@ -65,7 +65,8 @@ def test_a_model_alone_builds_on_the_dataset_it_picks(option, tmp_path):
 @pytest.mark.parametrize("name", sorted({*OPERATORS, *(option.partition("=")[2] for option in options("operator"))}))
 def test_an_operators_file_gives_the_defaults_of_the_python_api(command, name):
     needs = {"source": "net.py:build", "inputs": {"x": ["normal", 0, 1]}} if name == "custom" else {}
-    composed = request("task=calibrate", f"operator={name}", *["operator.source=net.py:build"] * bool(needs))
+    source = ["operator.source=net.py:build"] if needs else []
+    composed = request("task=calibrate", f"operator={name}", *source)
     configured, default = composed.call("operator"), OPERATORS[name](**needs)
     assert type(configured) is type(default)
     assert plain(asdict(configured)) == plain(asdict(default))

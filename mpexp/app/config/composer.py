@@ -53,7 +53,8 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     parser: Any = get_args_parser()
     parser.error = refuse
     arguments, rest = parser.parse_known_args(argv)
-    if flags := [word for word in rest if word.startswith("-")]:
+    flags = [word for word in rest if word.startswith("-")]
+    if flags:
         refuse(f"{flags[0]} is not a flag of mpexp")
     given = [*arguments.overrides, *rest]  # The rest follow a flag.
     arguments.flags = [word for word in argv if word not in given]

@@ -23,10 +23,12 @@ def files_digest(request: Request) -> str:
     files = []
     for group in ("model", "dataset"):
         options = request.resolved[group]
-        if isinstance(path := options.get("path"), str):
+        path = options.get("path")
+        if isinstance(path, str):
             files += _data_files(path)
         for key in ("source", "module", "_target_"):
-            if isinstance(source := options.get(key), str) and not source.startswith("mpexp."):
+            source = options.get(key)
+            if isinstance(source, str) and not source.startswith("mpexp."):
                 files += _source_files(source.rpartition(".")[0] if key == "_target_" else source)
     return digest(*(file_digest(file.absolute()) for file in files if file.is_file()))[:12]
 

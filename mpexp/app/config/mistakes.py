@@ -46,7 +46,11 @@ def parsable(override: str) -> str:
 
 
 def _quoted(value: str) -> str:
-    return '"' + re.sub(r'(\\*)("|$)', lambda match: match[1] * 2 + '\\"' * len(match[2]), value) + '"'
+    def escape(match: re.Match[str]) -> str:
+        backslashes, quote = match.groups()
+        return backslashes * 2 + ('\\"' if quote else "")
+
+    return '"' + re.sub(r'(\\*)("|$)', escape, value) + '"'
 
 
 @contextmanager
@@ -67,7 +71,8 @@ def _explain(error: BaseException) -> str:
         problem = problem.replace(f"In '{DEFAULT_OPTIONS}'", "In 'config'")  # Users know only the file.
         return f"{problem} Check the name, and give the folder of your own files with --config-dir."
     chain = error, error.__cause__, error.__context__
-    if not (cause := next((one for one in chain if isinstance(one, OmegaConfBaseException)), None)):
+    cause = next((one for one in chain if isinstance(one, OmegaConfBaseException)), None)
+    if cause is None:
         return str(error).strip()
     file = re.match(r"In '(.*?)':", str(error))
     if file and file[1].startswith(f"{cause.full_key}/"):

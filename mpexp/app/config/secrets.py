@@ -44,7 +44,8 @@ def conceal(resolved: dict[str, Any], written: Mapping[str, Any]) -> Concealed:
     """`written` is the same configuration with its interpolations unresolved."""
     stand_ins = {}
     for key, value, source in _texts("", resolved, written):
-        if stand_in := _stand_in(key, value, source):
+        stand_in = _stand_in(key, value, source)
+        if stand_in:
             stand_ins[value] = stand_in
             stand_ins |= {text: f"${{oc.env:{name}}}" for name, text in variables_in(source).items()}
 
@@ -55,7 +56,8 @@ def conceal(resolved: dict[str, Any], written: Mapping[str, Any]) -> Concealed:
             return [show(key, item, _part(source, index)) for index, item in enumerate(value)]
         if not isinstance(value, str) or key in OWN_CHOICES:
             return value
-        if stand_in := _stand_in(key, value, str(source)):
+        stand_in = _stand_in(key, value, str(source))
+        if stand_in:
             return stand_in
         quotes_a_secret = "${" in str(source) and any(secret in value for secret in stand_ins)
         return redacted(str(source) if quotes_a_secret else value)

@@ -58,7 +58,7 @@ def _check(key: str, node: Any) -> Check:
     try:
         return make_check(target)
     except (TypeError, ValueError, MpexpError) as error:
-        advice = ". If it is the check itself, name its first argument evidence." * (type(error) is TypeError)
+        advice = ". If it is the check itself, name its first argument evidence." if type(error) is TypeError else ""
         raise MpexpError(f"{key}: {error}{advice}") from None
 
 
@@ -70,4 +70,5 @@ def _require_like(key: str, value: Any, default: Any) -> None:
     elif isinstance(default, int | float):
         least = -math.inf if default < 0 else 0
         if type(value) not in (int, float) or not value >= least:
-            raise MpexpError(f"{key}={value!r} is not valid. Give a number{', at least 0' * (least == 0)}.")
+            rule = "a number, at least 0" if least == 0 else "a number"
+            raise MpexpError(f"{key}={value!r} is not valid. Give {rule}.")

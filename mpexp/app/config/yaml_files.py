@@ -81,7 +81,8 @@ def _parse(file: Path, content: bytes) -> bytes:
 def _package(text: str) -> str | None:
     """From a `# @package` line anywhere above the first key. Hydra gives up on it after a comment or a `---`."""
     for line in map(str.strip, text.splitlines()):
-        if header := re.match(r"#\s*@package\b(.*)", line):
+        header = re.match(r"#\s*@package\b(.*)", line)
+        if header:
             if len(header[1].split()) != 1:
                 raise ValueError(f"{line!r} must name one package, as in '# @package _global_'.")
             return header[1].strip()
@@ -91,7 +92,8 @@ def _package(text: str) -> str | None:
 
 
 def _problem(error: Exception, text: str) -> str:
-    if isinstance(error, yaml.MarkedYAMLError) and (mark := error.problem_mark):
+    if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
+        mark = error.problem_mark
         line = "".join(text.splitlines()[mark.line : mark.line + 1])
         advice = " Indent with spaces." if "\t" in line else ""
         return f"line {mark.line + 1}, {line!r}: {error.problem}.{advice}"

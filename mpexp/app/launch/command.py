@@ -108,7 +108,8 @@ def _sweep_in(folder: Path, composer: Composer, sweep: DictConfig, plan: SweepPl
     finally:
         if roster:
             history.end_children(store, roster.sweep_id, "KILLED")
-        if unlogged := tracker.close(status):
+        unlogged = tracker.close(status)
+        if unlogged:
             messages.warn(f"{unlogged}\nThe result files are in {folder}.")
         if roster and status == "KILLED":
             _say_missing(store, roster)
@@ -155,8 +156,10 @@ def _run_jobs(
     waves = [[numbers[tuple(job.overrides)] for job in wave] for wave in (plan.first, plan.second)]
     waves = [[number for number in wave if earlier.jobs[number].id not in earlier.finished] for wave in waves]
     left = [number for wave in waves for number in wave]
-    done = f", of which {len(plan.jobs) - len(left)} finished before" * bool(earlier.sweep_id)
-    messages.say(f"Sweep {launch.sweep_id}: {len(plan.jobs)} jobs{done}")
+    announcement = f"Sweep {launch.sweep_id}: {len(plan.jobs)} jobs"
+    if earlier.sweep_id:
+        announcement += f", of which {len(plan.jobs) - len(left)} finished before"
+    messages.say(announcement)
     if earlier.sweep_id:
         history.end_children(launch.store, earlier.sweep_id, "KILLED")
 
@@ -196,10 +199,10 @@ def _stored(launch: Launch, plan: SweepPlan) -> list[Outcome]:
 def _say_missing(store: Store, roster: Roster) -> None:
     with suppress(MpexpError):
         names = [one.name for one in roster.missing(history.read_outcomes(store, roster.task, [roster.sweep_id])[0])]
-        more = [f"and {len(names) - MOST_LISTED} more"] * (len(names) > MOST_LISTED)
-        messages.say(
-            "\n  ".join([f"{len(names)} of {len(roster.jobs)} jobs are missing:", *names[:MOST_LISTED], *more])
-        )
+        lines = [f"{len(names)} of {len(roster.jobs)} jobs are missing:", *names[:MOST_LISTED]]
+        if len(names) > MOST_LISTED:
+            lines.append(f"and {len(names) - MOST_LISTED} more")
+        messages.say("\n  ".join(lines))
 
 
 def _say_how_to_resume(kind: str, folder: Path) -> None:

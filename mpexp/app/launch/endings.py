@@ -108,7 +108,8 @@ def describe(error: BaseException) -> str:
             f"{place} cannot be written or read: {error.strerror}. Check the free space and the permissions, or "
             "send the results elsewhere with hydra.run.dir (hydra.sweep.dir in a sweep)."
         )
-    if frames := _user_frames(error):
+    frames = _user_frames(error)
+    if frames:
         return "\n".join([f"{type(error).__name__}: {error}", *frames])
     return f"{type(error).__name__}: {error}\n{''.join(traceback.format_exception(error)).rstrip()}"
 

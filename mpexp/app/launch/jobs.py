@@ -51,7 +51,8 @@ def run_job(launch: Launch, composed: DictConfig) -> Outcome:
             raise
         finally:
             job.run.set_params(run_params(job.params))
-            if unlogged := job.tracker.close(status):
+            unlogged = job.tracker.close(status)
+            if unlogged:
                 messages.warn(f"{unlogged}\nThe result files are in {folder}.")
     return outcome
 
@@ -86,7 +87,8 @@ def _finish(job: Job, task: Task) -> Outcome:
     )
     with endings.deferring():  # A signal must not leave half of the result files.
         outcome = task.publish(job, outcome)
-    if complaint := job.files.complaint():
+    complaint = job.files.complaint()
+    if complaint:
         messages.complain(complaint)
     if complaint and outcome.report.passed:
         outcome = replace(outcome, report=replace(outcome.report, verdict="error", error=complaint))

@@ -62,7 +62,8 @@ def _match(roster: Roster, plan: SweepPlan, folder: Path) -> list[PlannedJob]:
     free, matches = list(plan.jobs), {}
     for fits in (_is_the_same, _goes_on_from):
         for entry in (entry for entry in roster.jobs if entry.job not in matches):
-            if job := next((job for job in free if fits(job, entry, roster.task)), None):
+            job = next((job for job in free if fits(job, entry, roster.task)), None)
+            if job:
                 matches[entry.job] = replace(job, id=entry.job)
                 free = [other for other in free if other is not job]
     for entry in (entry for entry in roster.jobs if entry.job not in matches):
@@ -96,12 +97,14 @@ def _finished(jobs: dict[str, PlannedJob], outcomes: list[Outcome]) -> dict[str 
     """Those that need not run again. The outcomes come oldest first."""
     ran = [one for one in outcomes if one.job in jobs and one.report.verdict != "error"]
     finished = {one.job: one for one in ran if one.conditions.get("files") == files_digest(jobs[one.job or ""].request)}
-    if stale := {one.job for one in ran} - finished.keys():
+    stale = {one.job for one in ran} - finished.keys()
+    if stale:
         messages.warn(
             f"{len(stale)} finished jobs run again, because a file that their model or dataset names has changed."
         )
     repaired = [one for one in finished.values() if differing_keys(one.settings, jobs[one.job or ""].request.settings)]
-    if kept := [one for one in repaired if one.report.passed]:
+    kept = [one for one in repaired if one.report.passed]
+    if kept:
         messages.warn(f"{len(kept)} jobs passed under the earlier precision, and keep their results.")
     failed = {one.job for one in repaired if not one.report.passed}
     return {job: one for job, one in finished.items() if job not in failed}

@@ -93,11 +93,13 @@ class CustomModel:
     args: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        if self.source.lower().endswith(".keras"):
+        is_saved_model = self.source.lower().endswith(".keras")
+        conversion = None if is_saved_model else _conversion(self.source)
+        if is_saved_model:
             require_file("model.source", self.source)
             if self.args:
                 raise MpexpError("model.args are for a function, and a .keras file takes none. Leave them out.")
-        elif conversion := _conversion(self.source):
+        elif conversion:
             raise MpexpError(f"model.source={self.source} {conversion}")
         elif ":" in self.source:
             require_function("model.source", self.source, self.args)

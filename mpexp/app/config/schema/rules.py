@@ -71,7 +71,10 @@ def require_function(key: str, source: str, args: Mapping[str, Any] | None = Non
     if not dynamic and function.split(".")[0] not in [symbol.get_name() for symbol in symbols]:
         defined = ", ".join(symbol.get_name() for symbol in symbols if symbol.is_namespace()) or "none"
         raise MpexpError(f"{key}: {file} has no function {function!r}. It defines: {defined}.")
-    if args is not None and (signature := _signature(ast.parse(code), function)):
+    if args is None:
+        return
+    signature = _signature(ast.parse(code), function)
+    if signature:
         require_arguments(f"{key.partition('.')[0]}.args", source, signature, args)
 
 
