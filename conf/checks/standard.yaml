@@ -16,5 +16,5 @@ defaults:
   - live_kernels
   - finite_forward
   - loss_ratio
-  # Every other check in this folder. Leave a new one off the list, so that it does not split the stored sweeps.
+  # The list above only sets the order. Every other check in this folder follows, in the order of the alphabet.
   - /further_checks@_here_

@@ -11,13 +11,27 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 """Inside the package in a wheel, beside it in a checkout."""
 FURTHER_CHECKS = "further_checks"
-"""What standard.yaml calls the checks that it does not name."""
+"""standard.yaml includes, under this name, every check that it does not list."""
 
 
 @cache
 def options(group: str) -> dict[str, dict[str, Any]]:
     """The content of each of the group's files."""
     return {file.stem: yaml.safe_load(file.read_bytes()) for file in sorted((CONF / group).glob("*.yaml"))}
+
+
+@cache
+def own_values(group: str, option: str) -> dict[str, Any]:
+    """Returns the file's own keys, nested as they are in the whole configuration."""
+    values = {name: value for name, value in options(group)[option].items() if name != "defaults"}
+    is_global = (CONF / group / f"{option}.yaml").read_bytes().startswith(b"# @package _global_")
+    return values if is_global else {group: values}
+
+
+def picked_options(group: str, option: str) -> dict[str, str]:
+    """Returns the options that the file chooses in other groups, as a model's does for its dataset."""
+    entries = [entry for entry in options(group)[option].get("defaults", []) if isinstance(entry, dict)]
+    return {name.removeprefix("override /"): picked for entry in entries for name, picked in entry.items()}
 
 
 def further_checks() -> list[str]:

@@ -22,8 +22,3 @@ def comparable(all_settings: Sequence[Mapping[str, str]]) -> list[dict[str, str]
         return hidden(key, value) if key in keys and not value.startswith(HIDDEN) else value
 
     return [{key: form(key, value) for key, value in settings.items()} for settings in all_settings]
-
-
-def differing_keys(one: Mapping[str, str], other: Mapping[str, str]) -> list[str]:
-    first, second = comparable([one, other])
-    return sorted({key for key, _ in first.items() ^ second.items()})

@@ -5,8 +5,8 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from mpexp.parts.digests import comparable
 from mpexp.settings import POLICIES
+from mpexp.sweeps.matching import pooled_settings
 from mpexp.sweeps.outcome import Outcome
 
 Item = TypeVar("Item")
@@ -30,7 +30,7 @@ class Group:
 
 def group(outcomes: Iterable[Outcome]) -> list[Group]:
     outcomes = list(outcomes)
-    all_settings = comparable([outcome.settings for outcome in outcomes])
+    all_settings = pooled_settings(outcomes)
     outcomes = [replace(one, settings=settings) for one, settings in zip(outcomes, all_settings, strict=True)]
     alike = _split(outcomes, lambda one: frozenset(one.settings.items()))
     members = [part for same in alike for part in _by_conditions(same)]

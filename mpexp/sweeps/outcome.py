@@ -90,6 +90,8 @@ class Outcome:
     """For each of the model's metrics by its own name: whether Keras takes its `min` or its `max` for the best."""
     loss: str | None = None
     """A digest of what the model minimises. Losses with different ones cannot be compared."""
+    overridden: list[str] | None = None
+    """These settings are not at their defaults. Version 1 of the settings lacks the list: see `matching`."""
 
     def with_evidence(self, evidence: Evidence) -> "Outcome":
         stages = tuple(_record(StageFigures, vars(replay)) for replay in evidence.replays)

@@ -8,18 +8,22 @@ from mpexp.report import Report
 from mpexp.sweeps.outcome import Outcome
 
 ROSTER_FILE = "sweep.json"
-VERSION = 1
+VERSION = 2
 NOT_FINISHED = "The job has not finished."
 
 
 @dataclass(frozen=True)
 class Entry:
+    """Version 1 lacks the fields that have a default."""
+
     job: str
     """As in its outcome."""
     name: str
     policy: str
     seed: int
     settings: dict[str, str]
+    overridden: list[str] | None = None
+    repair: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -32,11 +36,11 @@ class Roster:
     def missing(self, outcomes: list[Outcome]) -> list[Outcome]:
         """An error in the place of each job that left no outcome."""
         done = {outcome.job for outcome in outcomes}
-        return [
-            Outcome(self.task, one.name, Report("error", one.policy, one.seed, "", error=NOT_FINISHED), one.settings)
-            for one in self.jobs
-            if one.job not in done
-        ]
+        return [self._unfinished(entry) for entry in self.jobs if entry.job not in done]
+
+    def _unfinished(self, entry: Entry) -> Outcome:
+        report = Report("error", entry.policy, entry.seed, "", error=NOT_FINISHED)
+        return Outcome(self.task, entry.name, report, entry.settings, overridden=entry.overridden)
 
     def to_dict(self) -> dict[str, Any]:
         return {"schema_version": VERSION, **asdict(self)}
@@ -44,6 +48,6 @@ class Roster:
     @staticmethod
     def from_json(text: str | bytes) -> "Roster":
         content = json.loads(text)
-        if content["schema_version"] != VERSION:
-            raise ValueError(f"its schema_version is {content['schema_version']}, not {VERSION}")
+        if content["schema_version"] not in range(1, VERSION + 1):
+            raise ValueError(f"its schema_version is {content['schema_version']}, not 1 to {VERSION}")
         return Roster(content["sweep_id"], content["task"], tuple(Entry(**one) for one in content["jobs"]))

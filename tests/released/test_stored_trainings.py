@@ -105,6 +105,12 @@ def test_the_overflowed_training_stays_failed_when_it_is_trained_on(command, sto
     assert command(*overflowed).status == command(*overflowed, "train.epochs=4").status == 3
 
 
+@pytest.mark.parametrize("change", ["repair=true", "~checks.loss_curve", "checks.metrics.limit=0.5", "schedule=cosine"])
+def test_a_stored_sweep_is_not_resumed_with_a_change(command, stored, change):
+    result = command(*AUDITS, "seed=0,1", "resume=true", change)
+    assert (result.status, "and this command does not" in result.err) == (1, True), result
+
+
 def test_a_new_seed_joins_each_stored_sweep(command, stored, monkeypatch):
     monkeypatch.setenv("NOTE", "from-the-environment")
     for sweep, finished in ((AUDITS, 4), (TRAININGS, 2)):
@@ -114,5 +120,6 @@ def test_a_new_seed_joins_each_stored_sweep(command, stored, monkeypatch):
         comparisons = json.loads((stored.folder / name / "summary.json").read_text())["comparisons"]
         assert {tuple(one["seeds"]) for one in comparisons} == {(0, 1, 2)}
     assert len(roles(stored.runs(), "sweep")) == 2
+    assert "6 finished before" in command(*AUDITS, "seed=0,1,2", "resume=true").out
     monkeypatch.setenv("NOTE", "another")
     assert "differ in model.args.note" in command(*TRAININGS, "seed=0,1,2", "resume=true").err

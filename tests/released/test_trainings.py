@@ -5,8 +5,10 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
+from mpexp.sweeps.matching import differing_keys
 from mpexp.sweeps.roster import Roster
 from tests.small import tensorflow_only
 
@@ -30,4 +32,7 @@ def test_a_stored_roster_names_the_same_jobs(command, project):
     shutil.copytree(STORED, project.folder / "multirun")
     assert command("-m", *TRAIN, "train.epochs=2", "hydra.sweep.dir=multirun", "resume=true").status == 0
     stored, now = (Roster.from_json((one / "sweep.json").read_bytes()) for one in (STORED, project.folder / "multirun"))
-    assert now.jobs == stored.jobs
+    (before,), (after,) = stored.jobs, now.jobs
+    assert replace(after, settings=before.settings, overridden=None, repair=None) == before
+    assert before.settings.items() <= after.settings.items()
+    assert differing_keys(before, after) == []

@@ -3,7 +3,7 @@
 import dataclasses
 import difflib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,7 +11,9 @@ from typing import Any, cast
 
 from omegaconf import DictConfig, OmegaConf
 
-from mpexp.app.config.keys import is_read, is_setting
+from mpexp.app.config.defaults import overridden_keys
+from mpexp.app.config.flattening import flatten
+from mpexp.app.config.keys import GROUPS, is_read, is_setting
 from mpexp.app.config.mistakes import choose_from, explained, refuse_all
 from mpexp.app.config.schema.declaration import is_required, require_ranges
 from mpexp.app.config.schema.optimizers import Optimizer
@@ -27,27 +29,6 @@ from mpexp.parts.digests import hidden
 CONSTANT = "mpexp.training.learning_rates.constant"
 OF_THE_JOB = ("${hydra:", "${now:")
 """Interpolations that tell where or when a job runs. Its params keep them as written."""
-STORED_DEFAULTS = {
-    (f"checks.{name}.margin", "null"): "0.25" for name in ("gradient_underflow", "stalled_updates", "execution_modes")
-}
-"""Defaults that stored sweeps spell in another way."""
-ADDED_DEFAULTS = {
-    ("train.steps_per_epoch", "null"),
-    ("train.metrics", "[]"),
-    ("policy.keep_bfloat16", "[]"),
-    ("model.block_rows", "auto"),
-    ("train.distribute", "false"),
-    *(("callbacks", value) for value in ("none", "null")),
-    *(("schedule", value) for value in ("constant", "null")),
-    ("schedule._target_", CONSTANT),
-    ("dataset.label_type", "auto"),
-    *(
-        (f"dataset.{split}{role}", "null")
-        for split in ("", "validation_")
-        for role in ("features", "labels", "weights")
-    ),
-}
-"""Those of keys that stored sweeps lack."""
 
 
 @dataclass(frozen=True)
@@ -64,13 +45,18 @@ class Request:
     """The params, with a digest for each secret."""
     settings: dict[str, str]
     """Those of `compared` that the seeds of one comparison share."""
+    overridden: list[str]
+    """These settings are not at their defaults, or were removed."""
     written: dict[str, str]
     """Every value by dotted key, with its interpolations unresolved."""
 
     @property
     def identity(self) -> dict[str, str]:
-        """What makes it the same job when it is resumed, also by a later release that has more keys."""
-        return self.settings | self.section("task", "seed", "repair")
+        """These values make it the same job when it is resumed."""
+        return self.identity_with(self.settings)
+
+    def identity_with(self, settings: dict[str, str]) -> dict[str, str]:
+        return settings | self.section("task", "seed", "repair")
 
     def section(self, *names: str) -> dict[str, str]:
         return {key: value for key, value in self.compared.items() if key.partition(".")[0] in names}
@@ -116,14 +102,22 @@ def read_request(composed: DictConfig, choices: Mapping[str, Any]) -> Request:
         key: value for key, value in (params | named).items() if is_read(key, config.task) and key != "policy.name"
     }
     compared = {key: value for key, value in (compared | named).items() if key in params}
-    # A value that follows the seed, as in dataset.seed=${seed}, is the same setting for every seed.
-    settings = {
-        key: _compared_as_written(key, written[key]) if "${seed}" in written.get(key, "") else value
-        for key, value in compared.items()
-        if is_setting(key)
-    }
-    checks, settings = make_checks(composed.checks), _as_stored(settings, resolved)
-    return Request(config, checks, composed, resolved, concealed, params, compared, settings, written)
+    settings = _settings(compared, written)
+    overridden = overridden_keys(composed, settings, written)
+    checks = make_checks(composed.checks)
+    return Request(config, checks, composed, resolved, concealed, params, compared, settings, overridden, written)
+
+
+def _settings(compared: dict[str, str], written: dict[str, str]) -> dict[str, str]:
+    settings = {}
+    for key, value in compared.items():
+        is_absent_group = key in GROUPS and value == "null"
+        if not is_setting(key) or is_absent_group:
+            continue
+        # A value that follows the seed, as in dataset.seed=${seed}, is the same setting for every seed.
+        follows_the_seed = "${seed}" in written.get(key, "")
+        settings[key] = _compared_as_written(key, written[key]) if follows_the_seed else value
+    return settings
 
 
 def _compared_as_written(key: str, source: str) -> str:
@@ -151,17 +145,6 @@ def _section(composed: DictConfig, key: str) -> tuple[Any, Any]:
         if isinstance(value, float) and isinstance(content, dict) and isinstance(content.get(name), int | str):
             node[name] = content[name] = value
     return content, typed
-
-
-def _as_stored(settings: dict[str, str], resolved: dict[str, Any]) -> dict[str, str]:
-    """Without what is left at its default and was not in the first release, so that a seed joins a stored sweep."""
-    files = catalogue.options("checks")
-    added = [name for name in catalogue.further_checks() if resolved["checks"].get(name) == files[name][name]]
-    return {
-        key: STORED_DEFAULTS.get((key, value), value)
-        for key, value in settings.items()
-        if not key.startswith(tuple(f"checks.{name}." for name in added)) and (key, value) not in ADDED_DEFAULTS
-    }
 
 
 def changed_keys(request: Request) -> list[str]:
@@ -201,16 +184,6 @@ def _require_known(prefix: str, keys: list[str], schema: Any) -> None:
     for field in fields:
         if field.name not in keys and is_required(field):
             raise MpexpError(f"{prefix}{field.name} has no value, and cannot be left out.")
-
-
-def flatten(value: Any, prefix: str = "") -> Iterator[tuple[str, str]]:
-    if isinstance(value, dict):
-        for key, item in value.items():
-            yield from flatten(item, f"{prefix}.{key}" if prefix else str(key))
-    elif isinstance(value, str):
-        yield prefix, value
-    else:
-        yield prefix, json.dumps(value, separators=(",", ":"), ensure_ascii=False, default=str)
 
 
 def variant(overrides: list[str], swept: tuple[str, ...]) -> list[str]:

@@ -84,6 +84,7 @@ def _finish(job: Job, task: Task) -> Outcome:
         params={key: redacted(value) for key, value in run_params(job.params).items()},
         directions=job.directions,
         loss=job.loss,
+        overridden=job.request.overridden,
     )
     with endings.deferring():  # A signal must not leave half of the result files.
         outcome = task.publish(job, outcome)
@@ -128,4 +129,4 @@ def unrun(request: Request, name: str, error: str) -> Outcome:
     """The outcome of a job that could not run."""
     config = request.config
     report = Report("error", config.policy.name, config.seed, config.device, config.backend, error=error)
-    return Outcome(config.task, name, report, request.settings)
+    return Outcome(config.task, name, report, request.settings, overridden=request.overridden)

@@ -24,8 +24,11 @@ class PlannedJob:
 
     @property
     def entry(self) -> Entry:
-        config = self.request.config
-        return Entry(self.id, self.name, config.policy.name, config.seed, self.request.settings)
+        request = self.request
+        config = request.config
+        return Entry(
+            self.id, self.name, config.policy.name, config.seed, request.settings, request.overridden, config.repair
+        )
 
 
 @dataclass(frozen=True)

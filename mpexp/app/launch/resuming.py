@@ -11,8 +11,8 @@ from mpexp.app.launch.planning import PlannedJob, SweepPlan
 from mpexp.app.tasks.training.changes import is_no_narrower, is_of_the_policy
 from mpexp.app.tasks.training.record import with_own_model
 from mpexp.errors import MpexpError
-from mpexp.parts.digests import differing_keys
 from mpexp.reports import messages
+from mpexp.sweeps.matching import differing_keys
 from mpexp.sweeps.outcome import Outcome
 from mpexp.sweeps.roster import ROSTER_FILE, Entry, Roster
 from mpexp.tracking import history
@@ -67,8 +67,8 @@ def _match(roster: Roster, plan: SweepPlan, folder: Path) -> list[PlannedJob]:
                 matches[entry.job] = replace(job, id=entry.job)
                 free = [other for other in free if other is not job]
     for entry in (entry for entry in roster.jobs if entry.job not in matches):
-        now = next((job for job in plan.jobs if job.name == entry.name), plan.jobs[0]).request.settings
-        keys = ", ".join(differing_keys(now, entry.settings)[:5])
+        now = next((job for job in plan.jobs if job.name == entry.name), plan.jobs[0]).request
+        keys = ", ".join(differing_keys(now, entry)[:5])
         difference = f" (they differ in {keys})" if keys else ""
         raise MpexpError(
             f"The sweep in {folder} has the job {entry.name}, and this command does not{difference}. Resume with the "
@@ -78,18 +78,22 @@ def _match(roster: Roster, plan: SweepPlan, folder: Path) -> list[PlannedJob]:
 
 
 def _is_the_same(job: PlannedJob, entry: Entry, task: str) -> bool:
-    """The ids alone do not tell, since a secret may have been stored in the open and a training been repaired."""
+    """The ids do not tell, since a later release has more keys and a training may have been repaired."""
     config = job.request.config
-    if (config.task, config.seed) != (task, entry.seed) or differing_keys(job.request.settings, entry.settings):
+    if (config.task, config.seed) != (task, entry.seed) or differing_keys(job.request, entry):
         return False
-    return task == "train" or entry.job == digest(job.request.identity | entry.settings)
+    if task == "train":
+        return True
+    if entry.repair is None:  # Version 1 has it only in the id.
+        return entry.job == digest(job.request.identity_with(entry.settings))
+    return entry.repair == config.repair
 
 
 def _goes_on_from(job: PlannedJob, entry: Entry, task: str) -> bool:
     config = job.request.config
     if (config.task, task, config.seed) != ("train", "train", entry.seed):
         return False
-    keys = differing_keys(job.request.settings, entry.settings)
+    keys = differing_keys(job.request, entry)
     return all(map(is_of_the_policy, keys)) and is_no_narrower(config.policy.policy(), entry.settings)
 
 
@@ -102,7 +106,7 @@ def _finished(jobs: dict[str, PlannedJob], outcomes: list[Outcome]) -> dict[str 
         messages.warn(
             f"{len(stale)} finished jobs run again, because a file that their model or dataset names has changed."
         )
-    repaired = [one for one in finished.values() if differing_keys(one.settings, jobs[one.job or ""].request.settings)]
+    repaired = [one for one in finished.values() if differing_keys(one, jobs[one.job or ""].request)]
     kept = [one for one in repaired if one.report.passed]
     if kept:
         messages.warn(f"{len(kept)} jobs passed under the earlier precision, and keep their results.")

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from omegaconf import DictConfig
 
-from mpexp.app.config.request import Request, flatten, overrides_of, variant
+from mpexp.app.config.flattening import flatten
+from mpexp.app.config.request import Request, overrides_of, variant
 from mpexp.app.config.schema.root import Config
 from mpexp.app.tasks.folder import files_named, set_aside
 from mpexp.app.tasks.native_log import NativeLog

@@ -10,8 +10,9 @@ import keras
 
 from mpexp.app.config.effects import is_under, warn_unused_keys
 from mpexp.app.config.fingerprint import digest
+from mpexp.app.config.flattening import flatten
 from mpexp.app.config.mistakes import choose_from
-from mpexp.app.config.request import CONSTANT, changed_keys, flatten, key_of, run_params
+from mpexp.app.config.request import CONSTANT, changed_keys, key_of, run_params
 from mpexp.app.config.targets import bind
 from mpexp.app.tasks.job import Job
 from mpexp.backend.gradients import optimizers_of

@@ -160,6 +160,7 @@ class Attempt:
         job = self._job
         return {
             "params": job.request.identity,
+            "overridden": job.request.overridden,
             "sweep_id": job.launch.sweep_id,
             "run_id": job.run.id,
             "data": self._prints,

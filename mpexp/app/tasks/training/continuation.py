@@ -12,7 +12,8 @@ from mpexp.app.tasks.job import SETUP_FILES
 from mpexp.app.tasks.training import changes
 from mpexp.app.tasks.training.record import INCIDENTS, MODEL_FILES, RESULTS, Record
 from mpexp.errors import CannotResumeError
-from mpexp.parts.digests import HIDDEN, differing_keys
+from mpexp.parts.digests import HIDDEN
+from mpexp.sweeps.matching import Stored, differing_keys
 from mpexp.training.checkpoints import CHECKPOINT_FILE, EARLIER_FILE, Checkpoint
 from mpexp.watching.incident import SUSPECT, Incident
 
@@ -129,7 +130,8 @@ def _start_from(files: list[Path], latest: Checkpoint, request: Request, is_swep
 
 def _changes_since(checkpoint: Checkpoint, request: Request) -> list[dict[str, Any]]:
     owner, now = checkpoint.owner, request.identity
-    keys = [key for key in differing_keys(owner["params"], now) if key not in changes.FREE_KEYS]
+    differing = differing_keys(Stored(owner["params"], owner.get("overridden")), Stored(now, request.overridden))
+    keys = [key for key in differing if key not in changes.FREE_KEYS]
     found = [changes.change(checkpoint.steps, key, _shown(owner["params"], key), _shown(now, key)) for key in keys]
     for one in found:
         if "a hidden value" in (one["before"], one["after"]):  # Version 1 may hold it in the open.
