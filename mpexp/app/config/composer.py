@@ -29,6 +29,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from mpexp.app.config import schedulers, schema, yaml_files
+from mpexp.app.config.help_text import describe_keys
 from mpexp.app.config.hydra_internals import Callbacks, get_args_parser, read_files_with
 from mpexp.app.config.mistakes import parsable
 from mpexp.app.config.request import Request, overrides_of, read_request
@@ -41,6 +42,9 @@ VERSION_BASE = "1.3"
 Jobs = dict[tuple[str, ...], DictConfig]
 """The configuration of each job, by its overrides."""
 
+# A launcher's worker gets it too, where a user's code may resolve all of Hydra's configuration.
+OmegaConf.register_new_resolver("mpexp.keys", describe_keys, replace=True)
+
 
 def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     def refuse(message: str) -> None:
@@ -49,7 +53,8 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     parser: Any = get_args_parser()
     parser.error = refuse
     arguments, rest = parser.parse_known_args(argv)
-    if flags := [word for word in rest if word.startswith("-")]:
+    flags = [word for word in rest if word.startswith("-")]
+    if flags:
         refuse(f"{flags[0]} is not a flag of mpexp")
     given = [*arguments.overrides, *rest]  # The rest follow a flag.
     arguments.flags = [word for word in argv if word not in given]

@@ -11,6 +11,7 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, MissingMandatoryValue, OmegaConfBaseException
 
+from mpexp.app.config.schema import DEFAULT_OPTIONS
 from mpexp.errors import MpexpError
 
 
@@ -45,7 +46,11 @@ def parsable(override: str) -> str:
 
 
 def _quoted(value: str) -> str:
-    return '"' + re.sub(r'(\\*)("|$)', lambda match: match[1] * 2 + '\\"' * len(match[2]), value) + '"'
+    def escape(match: re.Match[str]) -> str:
+        backslashes, quote = match.groups()
+        return backslashes * 2 + ('\\"' if quote else "")
+
+    return '"' + re.sub(r'(\\*)("|$)', escape, value) + '"'
 
 
 @contextmanager
@@ -63,9 +68,11 @@ def _explain(error: BaseException) -> str:
             extra = " The extras joblib, submitit and ray install more." if group == "hydra/launcher" else ""
             return f"{group}={option} is not an option. {choose_from(option, error.options)}{extra}"
         problem = str(error).partition("Config search path")[0].strip()
+        problem = problem.replace(f"In '{DEFAULT_OPTIONS}'", "In 'config'")  # Users know only the file.
         return f"{problem} Check the name, and give the folder of your own files with --config-dir."
     chain = error, error.__cause__, error.__context__
-    if not (cause := next((one for one in chain if isinstance(one, OmegaConfBaseException)), None)):
+    cause = next((one for one in chain if isinstance(one, OmegaConfBaseException)), None)
+    if cause is None:
         return str(error).strip()
     file = re.match(r"In '(.*?)':", str(error))
     if file and file[1].startswith(f"{cause.full_key}/"):

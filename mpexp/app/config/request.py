@@ -3,7 +3,7 @@
 import dataclasses
 import difflib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,10 +11,14 @@ from typing import Any, cast
 
 from omegaconf import DictConfig, OmegaConf
 
-from mpexp.app.config.effects import NOT_READ, is_under
+from mpexp.app.config.defaults import overridden_keys
+from mpexp.app.config.flattening import flatten
+from mpexp.app.config.keys import GROUPS, is_read, is_setting
 from mpexp.app.config.mistakes import choose_from, explained, refuse_all
+from mpexp.app.config.schema.declaration import is_required, require_ranges
 from mpexp.app.config.schema.optimizers import Optimizer
 from mpexp.app.config.schema.root import Config
+from mpexp.app.config.schema.sections import TrainConfig
 from mpexp.app.config.secrets import Concealed, conceal, override_without_secrets, variables_in, without_secrets
 from mpexp.app.config.targets import bind, make_checks
 from mpexp.checks import Check
@@ -23,46 +27,8 @@ from mpexp.parts import catalogue
 from mpexp.parts.digests import hidden
 
 CONSTANT = "mpexp.training.learning_rates.constant"
-NOT_SETTINGS = (
-    "task",
-    "seed",
-    "repair",
-    "memory",
-    "resume",
-    "checkpoint",
-    "monitor",
-    "tracking",
-    "margin",
-    "strict",
-    "rank",
-    "compare",
-)
-"""Keys that do not change what a job measures, and the seed, which samples it."""
-BASELINE_KEYS = ("model", "dataset", "optimizer", "schedule", "callbacks", "train", "device", "backend")
-"""With the seed, all that a float32 training depends on."""
 OF_THE_JOB = ("${hydra:", "${now:")
 """Interpolations that tell where or when a job runs. Its params keep them as written."""
-STORED_DEFAULTS = {
-    (f"checks.{name}.margin", "null"): "0.25" for name in ("gradient_underflow", "stalled_updates", "execution_modes")
-}
-"""Defaults that stored sweeps spell in another way."""
-ADDED_DEFAULTS = {
-    ("train.steps_per_epoch", "null"),
-    ("train.metrics", "[]"),
-    ("policy.keep_bfloat16", "[]"),
-    ("model.block_rows", "auto"),
-    ("train.distribute", "false"),
-    *(("callbacks", value) for value in ("none", "null")),
-    *(("schedule", value) for value in ("constant", "null")),
-    ("schedule._target_", CONSTANT),
-    ("dataset.label_type", "auto"),
-    *(
-        (f"dataset.{split}{role}", "null")
-        for split in ("", "validation_")
-        for role in ("features", "labels", "weights")
-    ),
-}
-"""Those of keys that stored sweeps lack."""
 
 
 @dataclass(frozen=True)
@@ -79,13 +45,18 @@ class Request:
     """The params, with a digest for each secret."""
     settings: dict[str, str]
     """Those of `compared` that the seeds of one comparison share."""
+    overridden: list[str]
+    """These settings are not at their defaults, or were removed."""
     written: dict[str, str]
     """Every value by dotted key, with its interpolations unresolved."""
 
     @property
     def identity(self) -> dict[str, str]:
-        """What makes it the same job when it is resumed, also by a later release that has more keys."""
-        return self.settings | self.section("task", "seed", "repair")
+        """These values make it the same job when it is resumed."""
+        return self.identity_with(self.settings)
+
+    def identity_with(self, settings: dict[str, str]) -> dict[str, str]:
+        return settings | self.section("task", "seed", "repair")
 
     def section(self, *names: str) -> dict[str, str]:
         return {key: value for key, value in self.compared.items() if key.partition(".")[0] in names}
@@ -127,17 +98,26 @@ def read_request(composed: DictConfig, choices: Mapping[str, Any]) -> Request:
         if any(start in source for start in OF_THE_JOB):
             params[key], compared[key] = without_secrets(source, key), _compared_as_written(key, source)
     named = chosen | {"policy": config.policy.name}
-    unread = (*NOT_READ[config.task], "policy.name")
-    params = {key: value for key, value in (params | named).items() if not is_under(key, unread)}
-    compared = {key: value for key, value in (compared | named).items() if key in params}
-    # A value that follows the seed, as in dataset.seed=${seed}, is the same setting for every seed.
-    settings = {
-        key: _compared_as_written(key, written[key]) if "${seed}" in written.get(key, "") else value
-        for key, value in compared.items()
-        if key.partition(".")[0] not in NOT_SETTINGS
+    params = {
+        key: value for key, value in (params | named).items() if is_read(key, config.task) and key != "policy.name"
     }
-    checks, settings = make_checks(composed.checks), _as_stored(settings, resolved)
-    return Request(config, checks, composed, resolved, concealed, params, compared, settings, written)
+    compared = {key: value for key, value in (compared | named).items() if key in params}
+    settings = _settings(compared, written)
+    overridden = overridden_keys(composed, settings, written)
+    checks = make_checks(composed.checks)
+    return Request(config, checks, composed, resolved, concealed, params, compared, settings, overridden, written)
+
+
+def _settings(compared: dict[str, str], written: dict[str, str]) -> dict[str, str]:
+    settings = {}
+    for key, value in compared.items():
+        is_absent_group = key in GROUPS and value == "null"
+        if not is_setting(key) or is_absent_group:
+            continue
+        # A value that follows the seed, as in dataset.seed=${seed}, is the same setting for every seed.
+        follows_the_seed = "${seed}" in written.get(key, "")
+        settings[key] = _compared_as_written(key, written[key]) if follows_the_seed else value
+    return settings
 
 
 def _compared_as_written(key: str, source: str) -> str:
@@ -154,25 +134,17 @@ def _section(composed: DictConfig, key: str) -> tuple[Any, Any]:
     if key == "dataset" and composed.get("task") == "diagnose" and OmegaConf.is_missing(node, "source"):
         return {"_target_": node._target_}, None  # An incident brings its own batch.
     content = OmegaConf.to_container(node, resolve=True, throw_on_missing=True)
-    if isinstance(content, dict) and dataclasses.is_dataclass(schema := OmegaConf.get_type(node)):
+    schema = OmegaConf.get_type(node)
+    if isinstance(content, dict) and dataclasses.is_dataclass(schema):
         _require_known(f"{key}.", list(map(str, content)), schema)
     typed = OmegaConf.to_object(node)
+    if dataclasses.is_dataclass(typed):
+        require_ranges(f"{key}.", typed)
     for name, value in getattr(typed, "__dict__", {}).items():
         # Hydra converts no value of a key that takes a number or a `_target_`, so its schema does.
         if isinstance(value, float) and isinstance(content, dict) and isinstance(content.get(name), int | str):
             node[name] = content[name] = value
     return content, typed
-
-
-def _as_stored(settings: dict[str, str], resolved: dict[str, Any]) -> dict[str, str]:
-    """Without what is left at its default and was not in the first release, so that a seed joins a stored sweep."""
-    files = catalogue.options("checks")
-    added = [name for name in catalogue.further_checks() if resolved["checks"].get(name) == files[name][name]]
-    return {
-        key: STORED_DEFAULTS.get((key, value), value)
-        for key, value in settings.items()
-        if not key.startswith(tuple(f"checks.{name}." for name in added)) and (key, value) not in ADDED_DEFAULTS
-    }
 
 
 def changed_keys(request: Request) -> list[str]:
@@ -186,7 +158,7 @@ def changed_keys(request: Request) -> list[str]:
     defaults = {"optimizer": "adam", "schedule": "constant"} | dict(
         flatten(
             {
-                "train": catalogue.options("")["config"]["train"],
+                "train": dataclasses.asdict(TrainConfig()),
                 "optimizer": catalogue.options("optimizer").get(optimizer, {}),
                 "dataset": dataset[0] if dataset else {},
                 "model": {"loss": None, "module": None},
@@ -210,18 +182,8 @@ def _require_known(prefix: str, keys: list[str], schema: Any) -> None:
         if key not in known and (not issubclass(schema, Optimizer) or difflib.get_close_matches(key, known, 1, 0.85)):
             raise MpexpError(f"{prefix}{key} is not a key. {choose_from(key, known)}")
     for field in fields:
-        if field.name not in keys and field.default is field.default_factory is dataclasses.MISSING:
+        if field.name not in keys and is_required(field):
             raise MpexpError(f"{prefix}{field.name} has no value, and cannot be left out.")
-
-
-def flatten(value: Any, prefix: str = "") -> Iterator[tuple[str, str]]:
-    if isinstance(value, dict):
-        for key, item in value.items():
-            yield from flatten(item, f"{prefix}.{key}" if prefix else str(key))
-    elif isinstance(value, str):
-        yield prefix, value
-    else:
-        yield prefix, json.dumps(value, separators=(",", ":"), ensure_ascii=False, default=str)
 
 
 def variant(overrides: list[str], swept: tuple[str, ...]) -> list[str]:
@@ -242,7 +204,8 @@ def key_of(override: str) -> str:
 def run_name(request: Request, policy: str, overrides: list[str]) -> str:
     group = "operator" if request.config.task == "calibrate" else "model"
     subject = request.params.get(group, "")
-    if subject == "custom" and (source := request.params.get(f"{group}.source")):
+    source = request.params.get(f"{group}.source")
+    if subject == "custom" and source:
         subject = Path(source).name
     if request.config.incident:
         return f"{subject} {Path(request.config.incident).name}"

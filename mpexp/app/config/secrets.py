@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from mpexp.app.config.keys import keys_with_choices
 from mpexp.tracking.redaction import redacted
 
 REDACTED = "<redacted>"
@@ -13,19 +14,8 @@ SECRET_NAME = re.compile(
     r"(token|pass(word|wd|phrase)|pwd|secrets?|credentials?|authorization|(api|access|secret|private)[_-]?key)$",
     re.IGNORECASE,
 )
-OWN_CHOICES = (
-    "task",
-    "device",
-    "backend",
-    "policy.name",
-    "policy.loss_scale",
-    "train.execution",
-    "dataset.label_type",
-    "dataset.unit",
-    "rank.mode",
-    "compare.task",
-)
-"""The keys that take one of a few words of mpexp's."""
+OWN_CHOICES = (*keys_with_choices(), "policy.name", "policy.loss_scale", "dataset.label_type", "dataset.unit")
+"""These keys take one of a few words of mpexp's."""
 VARIABLE = re.compile(r"\$\{\s*oc\.env:\s*['\"]?(\w+)")
 WHOLE_REFERENCE = re.compile(r"\$\{[\w.:]+\}")
 NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
@@ -54,7 +44,8 @@ def conceal(resolved: dict[str, Any], written: Mapping[str, Any]) -> Concealed:
     """`written` is the same configuration with its interpolations unresolved."""
     stand_ins = {}
     for key, value, source in _texts("", resolved, written):
-        if stand_in := _stand_in(key, value, source):
+        stand_in = _stand_in(key, value, source)
+        if stand_in:
             stand_ins[value] = stand_in
             stand_ins |= {text: f"${{oc.env:{name}}}" for name, text in variables_in(source).items()}
 
@@ -65,7 +56,8 @@ def conceal(resolved: dict[str, Any], written: Mapping[str, Any]) -> Concealed:
             return [show(key, item, _part(source, index)) for index, item in enumerate(value)]
         if not isinstance(value, str) or key in OWN_CHOICES:
             return value
-        if stand_in := _stand_in(key, value, str(source)):
+        stand_in = _stand_in(key, value, str(source))
+        if stand_in:
             return stand_in
         quotes_a_secret = "${" in str(source) and any(secret in value for secret in stand_ins)
         return redacted(str(source) if quotes_a_secret else value)

@@ -11,7 +11,7 @@ from pathlib import Path
 from omegaconf import DictConfig
 
 from mpexp.app.config.composer import Composer
-from mpexp.app.config.effects import object_to, unread_by
+from mpexp.app.config.effects import unread_by, warn_unused_keys
 from mpexp.app.config.request import key_of, overrides_of, run_params
 from mpexp.app.config.schema.root import Config
 from mpexp.app.config.secrets import override_without_secrets
@@ -41,7 +41,8 @@ MOST_LISTED = 10
 def run_single(composer: Composer, composed: DictConfig) -> int:
     request = composer.preview(composed)
     config = request.config
-    object_to(unread_by(config.task, sweep=False), map(key_of, overrides_of(composed.hydra)), (), request.written)
+    given = map(key_of, overrides_of(composed.hydra))
+    warn_unused_keys(unread_by(config.task, sweep=False), given, (), request.written)
     folder = Path(composed.hydra.run.dir).absolute()
     if config.resume and config.task == "train":
         require_fixed_folder(composed.hydra, "run")
@@ -109,7 +110,8 @@ def _sweep_in(folder: Path, composer: Composer, sweep: DictConfig, plan: SweepPl
     finally:
         if roster:
             history.end_children(store, roster.sweep_id, "KILLED")
-        if unlogged := tracker.close(status):
+        unlogged = tracker.close(status)
+        if unlogged:
             messages.warn(f"{unlogged}\nThe result files are in {folder}.")
         if roster and status == "KILLED":
             _say_missing(store, roster)
@@ -156,8 +158,10 @@ def _run_jobs(
     waves = [[numbers[tuple(job.overrides)] for job in wave] for wave in (plan.first, plan.second)]
     waves = [[number for number in wave if earlier.jobs[number].id not in earlier.finished] for wave in waves]
     left = [number for wave in waves for number in wave]
-    done = f", of which {len(plan.jobs) - len(left)} finished before" * bool(earlier.sweep_id)
-    messages.say(f"Sweep {launch.sweep_id}: {len(plan.jobs)} jobs{done}")
+    announcement = f"Sweep {launch.sweep_id}: {len(plan.jobs)} jobs"
+    if earlier.sweep_id:
+        announcement += f", of which {len(plan.jobs) - len(left)} finished before"
+    messages.say(announcement)
     if earlier.sweep_id:
         history.end_children(launch.store, earlier.sweep_id, "KILLED")
 
@@ -197,10 +201,10 @@ def _stored(launch: Launch, plan: SweepPlan) -> list[Outcome]:
 def _say_missing(store: Store, roster: Roster) -> None:
     with suppress(MpexpError):
         names = [one.name for one in roster.missing(history.read_outcomes(store, roster.task, [roster.sweep_id])[0])]
-        more = [f"and {len(names) - MOST_LISTED} more"] * (len(names) > MOST_LISTED)
-        messages.say(
-            "\n  ".join([f"{len(names)} of {len(roster.jobs)} jobs are missing:", *names[:MOST_LISTED], *more])
-        )
+        lines = [f"{len(names)} of {len(roster.jobs)} jobs are missing:", *names[:MOST_LISTED]]
+        if len(names) > MOST_LISTED:
+            lines.append(f"and {len(names) - MOST_LISTED} more")
+        messages.say("\n  ".join(lines))
 
 
 def _say_how_to_resume(kind: str, folder: Path) -> None:

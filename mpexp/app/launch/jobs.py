@@ -51,7 +51,8 @@ def run_job(launch: Launch, composed: DictConfig) -> Outcome:
             raise
         finally:
             job.run.set_params(run_params(job.params))
-            if unlogged := job.tracker.close(status):
+            unlogged = job.tracker.close(status)
+            if unlogged:
                 messages.warn(f"{unlogged}\nThe result files are in {folder}.")
     return outcome
 
@@ -83,10 +84,12 @@ def _finish(job: Job, task: Task) -> Outcome:
         params={key: redacted(value) for key, value in run_params(job.params).items()},
         directions=job.directions,
         loss=job.loss,
+        overridden=job.request.overridden,
     )
     with endings.deferring():  # A signal must not leave half of the result files.
         outcome = task.publish(job, outcome)
-    if complaint := job.files.complaint():
+    complaint = job.files.complaint()
+    if complaint:
         messages.complain(complaint)
     if complaint and outcome.report.passed:
         outcome = replace(outcome, report=replace(outcome.report, verdict="error", error=complaint))
@@ -126,4 +129,4 @@ def unrun(request: Request, name: str, error: str) -> Outcome:
     """The outcome of a job that could not run."""
     config = request.config
     report = Report("error", config.policy.name, config.seed, config.device, config.backend, error=error)
-    return Outcome(config.task, name, report, request.settings)
+    return Outcome(config.task, name, report, request.settings, overridden=request.overridden)
