@@ -4,9 +4,9 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from mpexp.numerics.finiteness import breaks_loss, breaks_update
-from mpexp.numerics.formats import Format, format_of
-from mpexp.numerics.precisions import QUANTIZATIONS, Quantization
+from mpexp.formats.finiteness import breaks_loss, breaks_update
+from mpexp.formats.floats import Format, format_of
+from mpexp.formats.precisions import QUANTIZATIONS, Quantization
 from mpexp.observations import Mechanism, Observation, Replay, Unexamined
 from mpexp.settings import LOSS_MARGIN, Execution, Policy
 

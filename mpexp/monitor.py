@@ -14,10 +14,10 @@ from mpexp import backend
 from mpexp.backend.probes import MAGNITUDES, Probes
 from mpexp.backend.protocol import StepGradients
 from mpexp.errors import MpexpError
+from mpexp.formats.floats import format_of
 from mpexp.keras_support.building import policy_of
 from mpexp.keras_support.internals import has_strategy, replaced
 from mpexp.keras_support.logs import logged_loss, loss_names
-from mpexp.numerics.formats import format_of
 from mpexp.watching.headroom import Headroom, Underflow
 from mpexp.watching.incident import FOLDER_NAME, Incident
 from mpexp.watching.recorder import IncidentWarning, Recorder, require_writable

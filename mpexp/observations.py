@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from enum import StrEnum
 
-from mpexp.numerics.formats import Format
+from mpexp.formats.floats import Format
 
 
 class Kind(StrEnum):

@@ -6,7 +6,7 @@ from enum import StrEnum
 from numbers import Integral, Real
 
 from mpexp.errors import MpexpError
-from mpexp.numerics.precisions import PRECISIONS, QUANTIZATIONS, Precision
+from mpexp.formats.precisions import PRECISIONS, QUANTIZATIONS, Precision
 
 POLICIES = tuple(PRECISIONS)
 TASKS = ("audit", "scan", "train", "diagnose", "calibrate", "compare")

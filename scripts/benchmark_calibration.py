@@ -23,7 +23,7 @@ from keras import ops
 from mpexp import backend
 from mpexp.calibration.operators.recurrent import Gru
 from mpexp.calibration.trials import TrialBatch
-from mpexp.numerics.formats import format_of
+from mpexp.formats.floats import format_of
 from mpexp.testing import assert_close, calibrate
 
 TARGET = 50

@@ -19,9 +19,9 @@ from mpexp.engine.observing import OF_AN_INCIDENT
 from mpexp.engine.progress import Progress, Silent
 from mpexp.errors import DataError, ModelError
 from mpexp.evidence import Evidence, Run, State
+from mpexp.formats.floats import HALF
 from mpexp.keras_support.building import Builder
 from mpexp.keras_support.quantization import without_scales
-from mpexp.numerics.formats import HALF
 from mpexp.observations import Weights
 from mpexp.report import INCIDENT, Culprit, Finding, Repair, Report
 from mpexp.settings import Execution, Policy, Training

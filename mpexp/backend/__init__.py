@@ -13,8 +13,8 @@ import keras
 
 from mpexp.backend.protocol import Backend
 from mpexp.errors import ModelError, MpexpError
+from mpexp.formats.precisions import FLOAT8
 from mpexp.keras_support import internals
-from mpexp.numerics.precisions import FLOAT8
 from mpexp.settings import BACKENDS, DEVICES, Execution, require_choice
 
 Arithmetic = Callable[[], AbstractContextManager[Any]]

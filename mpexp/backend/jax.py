@@ -17,10 +17,10 @@ from mpexp.backend.jax_taps import LogsTap, StateStepper, jaxprs_in_params, prob
 from mpexp.backend.probes import Probes
 from mpexp.backend.protocol import MOVES, Around, Backend, Function, Gpu, GradientTap, Memory, Stepper
 from mpexp.engine.stages import Operation
+from mpexp.formats.floats import is_narrow
 from mpexp.keras_support import internals
 from mpexp.keras_support.internals import passes_through_layer, replaced, without_distribution
 from mpexp.keras_support.tensors import keep_mask
-from mpexp.numerics.formats import is_narrow
 from mpexp.parts.sources import stack_lines, telling_line
 from mpexp.settings import Execution
 

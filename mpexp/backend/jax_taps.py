@@ -15,9 +15,9 @@ from jax.extend import core
 from mpexp.backend import gradients
 from mpexp.backend.probes import CAST, MAGNITUDES, OUTPUT, Probes, Sighting, growing_kind, half_tensors
 from mpexp.backend.protocol import Around, Function, StepGradients
+from mpexp.formats.floats import HALF
 from mpexp.keras_support.internals import optimizer_weights, replaced
 from mpexp.keras_support.paths import trained_paths
-from mpexp.numerics.formats import HALF
 
 LOG_KEY = "mpexp_gradients"
 SCOPE = "mpexp_layer_"

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import keras
 
+from mpexp.formats.floats import HALF
 from mpexp.keras_support.internals import intercepting_calls, sublayers
 from mpexp.keras_support.paths import layer_paths
 from mpexp.keras_support.tensors import dtype_of, floats_in
-from mpexp.numerics.formats import HALF
 
 MAGNITUDES = "mpexp_magnitudes"
 OUTPUT, CAST, MATRIX, SOFTMAX = "output", "cast", "matrix product", "softmax"

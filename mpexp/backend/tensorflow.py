@@ -21,10 +21,10 @@ from mpexp.backend.protocol import MOVES, Around, Backend, Function, Gpu, Gradie
 from mpexp.backend.tensorflow_taps import IteratorStepper, VariableTap, agreed, op_callback, probed
 from mpexp.engine.stages import Operation
 from mpexp.errors import MpexpError
+from mpexp.formats.floats import is_narrow
 from mpexp.keras_support import internals
 from mpexp.keras_support.internals import DirectFeed, passes_through_layer, replaced
 from mpexp.keras_support.tensors import as_tensors
-from mpexp.numerics.formats import is_narrow
 from mpexp.parts.sources import stack_lines, telling_line
 from mpexp.settings import Execution
 

@@ -17,9 +17,9 @@ from mpexp.backend.protocol import MOVES, Around, Backend, Function, Gpu, Gradie
 from mpexp.backend.torch_taps import ListStepper, OptimizerTap, Primitives, array_of, name_of, operands_of, probed
 from mpexp.engine.stages import Operation
 from mpexp.errors import MpexpError
+from mpexp.formats.floats import is_narrow
 from mpexp.keras_support import internals
 from mpexp.keras_support.tensors import dtype_of, keep_mask
-from mpexp.numerics.formats import is_narrow
 from mpexp.parts.sources import stack_lines, telling_line
 from mpexp.settings import Execution
 

@@ -8,8 +8,8 @@ import numpy as np
 from keras import ops
 
 from mpexp import backend
-from mpexp.numerics.closeness import relative_error, widen
-from mpexp.numerics.formats import format_of
+from mpexp.formats.closeness import relative_error, widen
+from mpexp.formats.floats import format_of
 from mpexp.settings import Execution
 
 SIDE, CHANNELS = 64, 8

@@ -18,7 +18,7 @@ from mpexp.calibration.tolerance import Tolerance, find_mismatch
 from mpexp.calibration.trials import Plan, TrialBatch, chunks, comparable
 from mpexp.engine.progress import Progress
 from mpexp.errors import ModelError, MpexpError
-from mpexp.numerics.formats import format_of
+from mpexp.formats.floats import format_of
 from mpexp.report import Finding
 from mpexp.settings import FLOAT32, Execution, Policy
 

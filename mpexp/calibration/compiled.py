@@ -14,9 +14,9 @@ from mpexp.calibration.operators.operator import Arrays, Operator
 from mpexp.calibration.result import OUTPUT, gradient_name
 from mpexp.calibration.trials import chunk_size
 from mpexp.errors import ModelError
+from mpexp.formats.closeness import widen
 from mpexp.keras_support import internals
 from mpexp.keras_support.building import pin_layer, preserved_random_state
-from mpexp.numerics.closeness import widen
 from mpexp.settings import Execution
 
 LARGEST_BATCH = 64

@@ -9,7 +9,7 @@ from mpexp.calibration.operators.operator import Arrays
 from mpexp.calibration.result import OUTPUT, Condition, Given, Judgement, Quantity, Validation
 from mpexp.calibration.tolerance import ACCEPTED_FLAKE_RATE, TRIALS_NEEDED, Tolerance, round_up
 from mpexp.errors import DataError
-from mpexp.numerics.formats import Format, format_of
+from mpexp.formats.floats import Format, format_of
 from mpexp.report import Finding, Status
 
 MARGINS = (2, 4)

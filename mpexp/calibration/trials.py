@@ -10,7 +10,7 @@ from mpexp.calibration.operators.operator import Arrays, Operator, Pullback
 from mpexp.calibration.result import OUTPUT, gradient_name
 from mpexp.calibration.tolerance import Tolerance
 from mpexp.errors import DataError, MpexpError
-from mpexp.numerics.formats import Format, format_of
+from mpexp.formats.floats import Format, format_of
 from mpexp.settings import Execution, chosen_execution, require_integer
 
 FEWEST_SETTING = 50

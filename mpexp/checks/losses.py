@@ -8,7 +8,7 @@ import numpy as np
 from mpexp.checks.check import require_limits, skipped
 from mpexp.engine.judge import Limit, worst_of
 from mpexp.evidence import Evidence
-from mpexp.numerics.finiteness import breaks_loss
+from mpexp.formats.finiteness import breaks_loss
 from mpexp.observations import Doubt, Quantity
 from mpexp.report import Finding
 from mpexp.settings import LOSS_MARGIN

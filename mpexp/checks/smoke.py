@@ -7,7 +7,7 @@ import numpy as np
 
 from mpexp.checks.check import require_limits, skipped
 from mpexp.evidence import Evidence, Run
-from mpexp.numerics.formats import HALF
+from mpexp.formats.floats import HALF
 from mpexp.report import Finding, Status
 
 

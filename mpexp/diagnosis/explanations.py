@@ -5,7 +5,7 @@ import math
 from mpexp.checks.stage_words import OF_A_QUANTIZED_LAYER, OF_THE_OUTPUT, describe, roundoffs_of
 from mpexp.engine.judge import Judgement
 from mpexp.evidence import Evidence
-from mpexp.numerics.formats import Format, format_of
+from mpexp.formats.floats import Format, format_of
 from mpexp.observations import Kind, Mechanism, Observation, Quantity, Replay
 from mpexp.report import Culprit
 

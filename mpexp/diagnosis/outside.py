@@ -3,7 +3,7 @@
 import math
 
 from mpexp.evidence import Evidence
-from mpexp.numerics.formats import HALF
+from mpexp.formats.floats import HALF
 from mpexp.observations import PREDICT, TRAIN_STEP, Mechanism, Quantity
 from mpexp.report import Culprit, Finding
 

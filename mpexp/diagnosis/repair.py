@@ -11,7 +11,7 @@ from mpexp.engine.accounting import count_in_precision
 from mpexp.engine.observers.scaling import LOSS_SCALING, SKIPPED_STEP
 from mpexp.engine.subject import AuditedSubject
 from mpexp.evidence import Evidence
-from mpexp.numerics.precisions import QUANTIZATIONS
+from mpexp.formats.precisions import QUANTIZATIONS
 from mpexp.observations import Doubt, Quantity
 from mpexp.pins import OUTSIDE_LAYERS, shortest
 from mpexp.report import Culprit, Repair

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from mpexp.engine.subject import Outline
 from mpexp.evidence import Evidence
-from mpexp.numerics.precisions import QUANTIZATIONS
+from mpexp.formats.precisions import QUANTIZATIONS
 from mpexp.observations import LOSS, PREDICT, TRAIN_STEP, Kind, Quantity, Unexamined
 
 TRAINING = "training"

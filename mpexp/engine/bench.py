@@ -10,7 +10,7 @@ from mpexp.engine.progress import Progress
 from mpexp.engine.subject import Batch, Side, Subject
 from mpexp.errors import MpexpError, raise_if_out_of_memory, summarise
 from mpexp.evidence import Evidence, Run, State
-from mpexp.numerics.finiteness import spoilt_weights, with_infinities
+from mpexp.formats.finiteness import spoilt_weights, with_infinities
 from mpexp.observations import Doubt, Observation, Quantity, Replay, Snapshot, Unexamined, Weights
 from mpexp.settings import Execution
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from mpexp.engine.judge import FLOOR_FACTOR
 from mpexp.evidence import State
-from mpexp.numerics.formats import Format
+from mpexp.formats.floats import Format
 
 SHAKE = 4.0
 """A jitter of this many roundoffs tips one in three of the values that rounding tips over a threshold."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from mpexp.engine.judge import FLOOR_FACTOR, Judgement, Limit, judge
 from mpexp.evidence import Evidence
-from mpexp.numerics.formats import format_of
+from mpexp.formats.floats import format_of
 from mpexp.observations import STAGES, Kind, Observation, Quantity
 
 ROUNDING = 16.0

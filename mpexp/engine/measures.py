@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from mpexp.numerics.closeness import difference, norm, relative_error
-from mpexp.numerics.formats import Format
+from mpexp.formats.closeness import difference, norm, relative_error
+from mpexp.formats.floats import Format
 
 MOST_SAMPLED = 2**16
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from mpexp.engine.stages import Operation, StagePair
 from mpexp.errors import raise_if_out_of_memory, summarise
-from mpexp.numerics.closeness import norm, widen
-from mpexp.numerics.formats import Format
+from mpexp.formats.closeness import norm, widen
+from mpexp.formats.floats import Format
 from mpexp.observations import Mechanism
 
 CASTS = ("cast", "convertelementtype")

@@ -18,7 +18,7 @@ from mpexp.engine.observers.updates import observe_updates
 from mpexp.engine.progress import Progress
 from mpexp.engine.subject import FirstPass, Side, Subject
 from mpexp.evidence import Evidence
-from mpexp.numerics.closeness import difference
+from mpexp.formats.closeness import difference
 from mpexp.settings import FLOAT32
 
 OF_AN_AUDIT: tuple[Observer, ...] = (

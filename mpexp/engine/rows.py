@@ -3,8 +3,8 @@
 import numpy as np
 
 from mpexp.engine.measures import without_masks
-from mpexp.numerics.closeness import difference, widen
-from mpexp.numerics.formats import Format
+from mpexp.formats.closeness import difference, widen
+from mpexp.formats.floats import Format
 
 
 def as_rows(output: np.ndarray) -> np.ndarray:

@@ -15,9 +15,9 @@ import keras
 import numpy as np
 
 from mpexp.errors import ModelError, MpexpError
+from mpexp.formats.floats import HALF
 from mpexp.keras_support import internals, quantization
 from mpexp.keras_support.paths import layer_paths
-from mpexp.numerics.formats import HALF
 from mpexp.parts.sources import is_users, user_line
 from mpexp.pins import OUTSIDE_LAYERS, named_by
 from mpexp.settings import FLOAT32, Execution, Policy

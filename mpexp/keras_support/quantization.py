@@ -6,9 +6,9 @@ from typing import TypeVar
 import keras
 
 from mpexp.errors import ModelError
+from mpexp.formats.precisions import FLOAT8
 from mpexp.keras_support import internals
 from mpexp.keras_support.paths import layer_paths
-from mpexp.numerics.precisions import FLOAT8
 
 MODE = FLOAT8.name
 """The one mode of `quantize` that can be trained."""

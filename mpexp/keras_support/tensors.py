@@ -7,8 +7,8 @@ import keras
 import numpy as np
 from keras import ops, tree
 
+from mpexp.formats.closeness import widen
 from mpexp.keras_support import internals
-from mpexp.numerics.closeness import widen
 
 
 def is_tensor(leaf: Any) -> bool:

@@ -11,9 +11,9 @@ import keras
 
 from mpexp.data.dataset import Dataset
 from mpexp.errors import ModelError
+from mpexp.formats.floats import HALF
 from mpexp.keras_support import internals
 from mpexp.keras_support.paths import layer_paths
-from mpexp.numerics.formats import HALF
 from mpexp.parts.sources import load_function, load_module, with_arguments
 from mpexp.settings import POLICIES
 

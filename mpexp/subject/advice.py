@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from mpexp.errors import raise_if_out_of_memory
 from mpexp.evidence import Evidence
+from mpexp.formats.closeness import SAME
 from mpexp.keras_support import internals
-from mpexp.numerics.closeness import SAME
 from mpexp.pins import FEW, OUTSIDE_LAYERS
 from mpexp.subject.capture import Capture
 from mpexp.subject.first_pass import first_pass_of

@@ -4,9 +4,9 @@ import numpy as np
 
 from mpexp.errors import ModelError, MpexpError, raise_if_out_of_memory, summarise
 from mpexp.evidence import Evidence
+from mpexp.formats.closeness import SAME, relative_error
 from mpexp.keras_support.paths import trained_paths
 from mpexp.keras_support.quantization import require_quantized
-from mpexp.numerics.closeness import SAME, relative_error
 from mpexp.settings import FLOAT32, Policy
 from mpexp.subject.capture import Capture
 from mpexp.subject.habits import failure_of

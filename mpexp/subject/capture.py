@@ -15,6 +15,7 @@ from keras import ops, tree
 
 from mpexp import backend
 from mpexp.errors import raise_if_out_of_memory, summarise
+from mpexp.formats.floats import format_of
 from mpexp.keras_support import internals
 from mpexp.keras_support.logs import logged_loss
 from mpexp.keras_support.tensors import (
@@ -27,7 +28,6 @@ from mpexp.keras_support.tensors import (
     keep_mask,
     tensors_in,
 )
-from mpexp.numerics.formats import format_of
 from mpexp.subject.runner import Runner
 from mpexp.training.batches import Batch, rows_of
 from mpexp.training.step_loss import noting_objectives

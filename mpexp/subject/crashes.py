@@ -10,10 +10,10 @@ import keras
 
 from mpexp.errors import summarise
 from mpexp.evidence import Crash
+from mpexp.formats.floats import HALF
 from mpexp.keras_support.internals import added_losses
 from mpexp.keras_support.paths import layer_paths
 from mpexp.keras_support.tensors import dtype_of
-from mpexp.numerics.formats import HALF
 from mpexp.parts.sources import is_users, telling_line, user_line
 
 STEPS = ("train_step", "test_step", "predict_step")

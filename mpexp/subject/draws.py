@@ -7,8 +7,8 @@ from typing import Any
 import keras
 from keras import ops
 
+from mpexp.formats.floats import HALF, format_of
 from mpexp.keras_support.internals import random_functions, replaced
-from mpexp.numerics.formats import HALF, format_of
 
 
 @contextmanager

@@ -11,11 +11,11 @@ import numpy as np
 from mpexp import backend
 from mpexp.errors import MpexpError, raise_if_out_of_memory, summarise
 from mpexp.evidence import State
+from mpexp.formats.closeness import SAME, relative_error
 from mpexp.keras_support import internals
 from mpexp.keras_support.logs import loss_names
 from mpexp.keras_support.paths import layer_paths
 from mpexp.keras_support.tensors import as_tensors, flat, floats_in, to_array
-from mpexp.numerics.closeness import SAME, relative_error
 from mpexp.subject.capture import LOSS, MODEL, Capture
 from mpexp.subject.eager import dry_train_step
 from mpexp.subject.runner import Habits, Runner

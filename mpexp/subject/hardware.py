@@ -14,9 +14,9 @@ from mpexp.engine.judge import FLOOR_FACTOR
 from mpexp.engine.subject import Batch
 from mpexp.errors import raise_if_out_of_memory, summarise
 from mpexp.evidence import Crash, Evidence, State
+from mpexp.formats.closeness import relative_error
+from mpexp.formats.floats import HALF
 from mpexp.keras_support import internals
-from mpexp.numerics.closeness import relative_error
-from mpexp.numerics.formats import HALF
 from mpexp.subject.capture import Capture
 from mpexp.subject.crashes import definition_of
 from mpexp.subject.paired import PairedTrainer

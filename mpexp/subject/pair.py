@@ -14,11 +14,11 @@ from mpexp import backend
 from mpexp.engine import measures
 from mpexp.engine.stages import Operation, QuantizedProduct, Result
 from mpexp.errors import raise_if_out_of_memory
+from mpexp.formats.closeness import SAME, norm
+from mpexp.formats.floats import HALF, format_of
 from mpexp.keras_support import internals
 from mpexp.keras_support.quantization import is_quantized, quantized_layers
 from mpexp.keras_support.tensors import dtype_of, flat, floats_in, is_float, tensors_in, to_array
-from mpexp.numerics.closeness import SAME, norm
-from mpexp.numerics.formats import HALF, format_of
 from mpexp.observations import Kind, Place
 from mpexp.subject.capture import LOSS, MODEL, Call, Capture
 from mpexp.subject.crashes import definition_of

@@ -9,9 +9,9 @@ import keras
 from mpexp import backend
 from mpexp.errors import ModelError
 from mpexp.evidence import State
+from mpexp.formats.precisions import QUANTIZATIONS
 from mpexp.keras_support import internals
 from mpexp.keras_support.tensors import as_tensors
-from mpexp.numerics.precisions import QUANTIZATIONS
 from mpexp.subject.habits import failure_of
 from mpexp.subject.runner import Runner
 

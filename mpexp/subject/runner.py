@@ -18,11 +18,11 @@ from mpexp.backend.protocol import Function
 from mpexp.engine.progress import Progress, Silent
 from mpexp.errors import ModelError
 from mpexp.evidence import Run, State
+from mpexp.formats.closeness import widen
 from mpexp.keras_support import internals
 from mpexp.keras_support.logs import logged_loss, loss_names
 from mpexp.keras_support.paths import layer_paths, recurrent_paths, trained_paths, variable_paths
 from mpexp.keras_support.quantization import scale_paths
-from mpexp.numerics.closeness import widen
 from mpexp.settings import Execution
 from mpexp.subject.eager import dry_train_step
 from mpexp.subject.recorders import AfterSteps, BeforeSteps, EvaluationRecorder, TrainingRecorder

@@ -10,10 +10,10 @@ from keras import ops
 
 from mpexp.engine.stages import QuantizedProduct
 from mpexp.evidence import State
+from mpexp.formats.floats import format_of
+from mpexp.formats.precisions import FLOAT8
 from mpexp.keras_support.quantization import quantized_layers
 from mpexp.keras_support.tensors import flat, floats_in, to_array
-from mpexp.numerics.formats import format_of
-from mpexp.numerics.precisions import FLOAT8
 from mpexp.subject.capture import Capture
 from mpexp.subject.runner import Runner
 from mpexp.subject.stage import Stage

@@ -11,10 +11,10 @@ from mpexp import backend
 from mpexp.backend.protocol import Function
 from mpexp.engine.stages import Operation, Result
 from mpexp.errors import raise_if_out_of_memory
+from mpexp.formats.closeness import difference
 from mpexp.keras_support import internals
 from mpexp.keras_support.paths import is_trained
 from mpexp.keras_support.tensors import dtype_of, flat, floats_in, is_float, keep_mask, tensors_in, to_array
-from mpexp.numerics.closeness import difference
 from mpexp.subject.capture import LOSS, MODEL, Call, Capture, Key, protected
 
 MOST_OPERATIONS = 3000

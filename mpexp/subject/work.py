@@ -10,10 +10,10 @@ import keras
 from mpexp import backend
 from mpexp.errors import raise_if_out_of_memory
 from mpexp.evidence import Misfit, Work
+from mpexp.formats.floats import HALF
 from mpexp.keras_support import internals
 from mpexp.keras_support.quantization import is_quantized
 from mpexp.keras_support.tensors import dtype_of, floats_in
-from mpexp.numerics.formats import HALF
 from mpexp.pins import covered_by
 from mpexp.settings import Policy
 from mpexp.subject.capture import LOSS, MODEL, Capture, Key

@@ -7,7 +7,7 @@ import numpy as np
 
 from mpexp.calibration.tolerance import Tolerance, find_mismatch
 from mpexp.errors import MpexpError
-from mpexp.numerics.closeness import widen
+from mpexp.formats.closeness import widen
 from mpexp.testing.gradients import to_numpy
 
 

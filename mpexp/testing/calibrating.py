@@ -9,7 +9,7 @@ from mpexp.calibration.result import Calibration
 from mpexp.calibration.trials import Plan
 from mpexp.engine.progress import Silent
 from mpexp.errors import MpexpError
-from mpexp.numerics.precisions import QUANTIZATIONS
+from mpexp.formats.precisions import QUANTIZATIONS
 from mpexp.settings import CALIBRATION_OF_QUANTIZED, Policy, chosen_execution, require_choice
 
 

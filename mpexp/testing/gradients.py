@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from mpexp.errors import MpexpError
-from mpexp.numerics.formats import FLOATS
+from mpexp.formats.floats import FLOATS
 from mpexp.settings import require_choice, require_integer
 
 FRAMEWORKS = ("numpy", "tensorflow", "jax", "torch")

@@ -12,12 +12,12 @@ from mpexp import backend
 from mpexp.backend.gradients import optimizers_of
 from mpexp.data.dataset import Dataset
 from mpexp.errors import MpexpError, raise_if_out_of_memory
+from mpexp.formats.finiteness import breaks_loss, spoilt_weights, with_infinities
 from mpexp.keras_support import internals
 from mpexp.keras_support.building import Builder, Construction, check_pins, execution_of, preserved_random_state
 from mpexp.keras_support.paths import variable_paths
 from mpexp.keras_support.quantization import require_quantized
 from mpexp.monitor import PrecisionMonitor
-from mpexp.numerics.finiteness import breaks_loss, spoilt_weights, with_infinities
 from mpexp.report import Finding
 from mpexp.settings import Execution, Policy, Training
 from mpexp.training.batches import is_stream

@@ -14,11 +14,11 @@ import numpy as np
 
 from mpexp.errors import OutOfMemoryError, raise_if_out_of_memory
 from mpexp.evidence import State
+from mpexp.formats.floats import format_of
 from mpexp.keras_support import internals
 from mpexp.keras_support.building import policy_map
 from mpexp.keras_support.paths import layer_paths, variable_paths
 from mpexp.keras_support.quantization import compute_name
-from mpexp.numerics.formats import format_of
 from mpexp.settings import Policy
 from mpexp.training.batches import Batch
 from mpexp.training.round_trip import Original, gist, precision_of

@@ -6,7 +6,7 @@ from keras import ops
 
 from mpexp import backend
 from mpexp.evidence import State
-from mpexp.numerics.formats import HALF
+from mpexp.formats.floats import HALF
 
 
 def value_of(variable: keras.Variable) -> np.ndarray:

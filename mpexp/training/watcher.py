@@ -6,8 +6,8 @@ import keras
 
 from mpexp.engine.progress import Progress
 from mpexp.errors import DataError
+from mpexp.formats.finiteness import breaks_loss
 from mpexp.keras_support.logs import logged_loss
-from mpexp.numerics.finiteness import breaks_loss
 from mpexp.report import Finding
 from mpexp.settings import MONITORED
 from mpexp.training.epochs import EpochLog, Logs

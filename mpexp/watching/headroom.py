@@ -9,7 +9,7 @@ import numpy as np
 
 from mpexp.backend.probes import OUTPUT, Probe
 from mpexp.backend.protocol import StepGradients
-from mpexp.numerics.formats import format_of
+from mpexp.formats.floats import format_of
 from mpexp.watching.trend import NEAR, Trend
 
 MOST_WAITING = 64

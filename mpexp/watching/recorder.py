@@ -15,11 +15,11 @@ from mpexp.backend.gradients import is_dynamic, optimizers_of, slots_of
 from mpexp.backend.probes import Probe
 from mpexp.backend.protocol import Stepper
 from mpexp.errors import MpexpError
+from mpexp.formats.finiteness import breaks_loss, breaks_update
+from mpexp.formats.floats import HALF
 from mpexp.keras_support import internals
 from mpexp.keras_support.building import execution_of, policy_of
 from mpexp.keras_support.paths import layer_paths, recurrent_paths, variable_paths
-from mpexp.numerics.finiteness import breaks_loss, breaks_update
-from mpexp.numerics.formats import HALF
 from mpexp.watching.headroom import Headroom, subject_of
 from mpexp.watching.incident import COLLAPSE, NON_FINITE_GRADIENT, NON_FINITE_LOSS, OVERFLOW, SUSPECT, Incident
 

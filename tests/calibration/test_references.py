@@ -9,8 +9,8 @@ from scipy import ndimage, signal
 from mpexp.calibration.differences import sampled_gradients
 from mpexp.calibration.operators import OPERATORS
 from mpexp.calibration.trials import TrialBatch
-from mpexp.numerics.closeness import relative_error
-from mpexp.numerics.formats import format_of
+from mpexp.formats.closeness import relative_error
+from mpexp.formats.floats import format_of
 
 VARIANTS = [
     *((name, {}) for name in OPERATORS if name != "custom"),

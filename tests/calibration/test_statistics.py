@@ -10,7 +10,7 @@ from mpexp.calibration.findings import recommend
 from mpexp.calibration.result import Validation
 from mpexp.calibration.tolerance import Tolerance, flake_rate_bound
 from mpexp.calibration.trials import Plan
-from mpexp.numerics.formats import format_of
+from mpexp.formats.floats import format_of
 
 
 @pytest.mark.parametrize(("failures", "trials"), [(0, 1), (0, 3000), (11, 3000), (5, 5)])

@@ -11,8 +11,8 @@ from keras import layers
 import mpexp
 from mpexp.engine.observers.quantized import within_range
 from mpexp.errors import ModelError
+from mpexp.formats.floats import format_of
 from mpexp.keras_support.quantization import quantized_layers, without_scales
-from mpexp.numerics.formats import format_of
 from mpexp.testing import calibrate
 from tests.small import blamed, compiled, data, stack, statuses
 

@@ -13,8 +13,8 @@ from mpexp.engine.accounting import unaccounted, why_no_pass
 from mpexp.engine.judge import GRADES, Limit, judge
 from mpexp.engine.subject import Outline
 from mpexp.evidence import Unexamined, Work
-from mpexp.numerics.finiteness import spoilt_weights
-from mpexp.numerics.formats import format_of
+from mpexp.formats.finiteness import spoilt_weights
+from mpexp.formats.floats import format_of
 from mpexp.observations import Doubt, Quantity
 from tests.checks.evidence import evidence, run, seen
 

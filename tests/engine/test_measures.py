@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from mpexp.backend.protocol import Operation
 from mpexp.engine import measures
 from mpexp.engine.mechanisms import find_mechanism
-from mpexp.numerics.closeness import relative_error
-from mpexp.numerics.formats import HALF, format_of
+from mpexp.formats.closeness import relative_error
+from mpexp.formats.floats import HALF, format_of
 
 FLOAT16 = format_of("float16")
 

@@ -10,9 +10,9 @@ import pytest
 from mpexp import MpexpError, backend
 from mpexp.backend.gradients import loss_scale, measure_gradients, was_skipped
 from mpexp.engine.measures import lost_share, worst_error
+from mpexp.formats.closeness import widen
+from mpexp.formats.floats import format_of
 from mpexp.monitor import step_metrics
-from mpexp.numerics.closeness import widen
-from mpexp.numerics.formats import format_of
 from mpexp.testing import assert_close, from_numpy, mock_gradients, to_numpy
 
 ACTIVE = keras.backend.backend()

@@ -11,7 +11,7 @@ from mpexp.app.config.schema.root import Config
 from mpexp.app.tasks.job import Job, Task, recording_at_once
 from mpexp.app.tasks.results import ResultFiles
 from mpexp.calibration.result import Calibration
-from mpexp.numerics.formats import HALF
+from mpexp.formats.floats import HALF
 from mpexp.report import Report
 from mpexp.reports.audit.brief import report_suite
 from mpexp.reports.summaries.calibrations import calibration_document, calibrations_document

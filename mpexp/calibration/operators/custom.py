@@ -11,7 +11,7 @@ import numpy as np
 from mpexp.calibration.differences import is_rough, sampled_gradients
 from mpexp.calibration.operators.operator import STANDARD, Arrays, Operator, Pullback, Shapes, require_shape, sample
 from mpexp.errors import ModelError, MpexpError
-from mpexp.numerics.closeness import relative_error, widen
+from mpexp.formats.closeness import relative_error, widen
 from mpexp.parts.sources import load_function
 from mpexp.settings import Execution
 

@@ -13,7 +13,7 @@ from mpexp.engine.limits import ROUNDING, StageLimits, loss_suffers
 from mpexp.engine.observers.scenes import observe_the_end, replay, scenes_between
 from mpexp.engine.observers.state import observe_drifts
 from mpexp.evidence import Evidence, Run
-from mpexp.numerics.formats import format_of
+from mpexp.formats.floats import format_of
 from mpexp.observations import LOSS, Doubt, Observation, Quantity, Snapshot, Weights
 from mpexp.settings import Execution
 

@@ -13,7 +13,7 @@ from mpexp.engine.limits import METRIC, deserves_a_look
 from mpexp.engine.mechanisms import mechanism_outside_layers
 from mpexp.engine.observers.shaking import Shaker, inference_state, why_no_inference
 from mpexp.evidence import State
-from mpexp.numerics.closeness import relative_error
+from mpexp.formats.closeness import relative_error
 from mpexp.observations import Kind, Mechanism, Observation, Place, Quantity, Snapshot, Unexamined
 from mpexp.settings import Execution
 

@@ -16,7 +16,7 @@ from mpexp.engine.observers.shaking import Shaker
 from mpexp.engine.rows import RowErrors, as_rows, distribution_gap, row_errors, row_sizes
 from mpexp.engine.subject import Batch, Side
 from mpexp.evidence import State
-from mpexp.numerics.closeness import SAME
+from mpexp.formats.closeness import SAME
 from mpexp.observations import PREDICT, Mechanism, Observation, Quantity, Snapshot, Unexamined
 from mpexp.settings import Execution
 

@@ -8,8 +8,8 @@ from mpexp.engine.bench import Scene
 from mpexp.engine.rows import row_sizes
 from mpexp.engine.stages import PairedPass, QuantizedProduct, Result, StagePair
 from mpexp.evidence import Evidence
-from mpexp.numerics.closeness import difference, norm, relative_error
-from mpexp.numerics.formats import Format, format_of
+from mpexp.formats.closeness import difference, norm, relative_error
+from mpexp.formats.floats import Format, format_of
 from mpexp.observations import Mechanism, Quantity
 
 FLUSHED, SATURATED = "flushed to zero", "saturation"

@@ -11,7 +11,7 @@ import numpy as np
 from mpexp.engine.bench import Bench, Record, in_first_that_runs
 from mpexp.engine.observers.state import change_error
 from mpexp.engine.subject import ScalerRuns
-from mpexp.numerics.closeness import relative_error
+from mpexp.formats.closeness import relative_error
 from mpexp.observations import TRAIN_STEP, Mechanism, Observation, Quantity, Snapshot
 
 LOSS_SCALING, SKIPPED_STEP = "loss scaling", "skipped step"

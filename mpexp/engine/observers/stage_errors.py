@@ -7,8 +7,8 @@ import numpy as np
 
 from mpexp.engine import measures
 from mpexp.engine.stages import PairedPass, Result, StagePair
-from mpexp.numerics.closeness import relative_error
-from mpexp.numerics.formats import Format
+from mpexp.formats.closeness import relative_error
+from mpexp.formats.floats import Format
 from mpexp.observations import Kind, Quantity, Snapshot
 
 

@@ -9,7 +9,7 @@ from mpexp.engine.bench import Bench, Record
 from mpexp.engine.judge import FLOOR_FACTOR
 from mpexp.engine.limits import MIN_ERROR_TO_INVESTIGATE, ROUNDING
 from mpexp.evidence import Run
-from mpexp.numerics.closeness import norm, relative_error
+from mpexp.formats.closeness import norm, relative_error
 from mpexp.observations import TRAIN_STEP, Kind, Mechanism, Observation, Place, Quantity, Snapshot, Unexamined, Weights
 
 SCALED = "It grows with the loss scale, as a sum of scaled gradients does, so float32 has nothing to compare it with."

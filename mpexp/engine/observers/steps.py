@@ -14,7 +14,7 @@ from mpexp.engine.limits import ROUNDING, StageLimits, deserves_a_look, step_lim
 from mpexp.engine.mechanisms import mechanism_outside_layers
 from mpexp.engine.observers import state
 from mpexp.evidence import Run, State
-from mpexp.numerics.closeness import norm, relative_error
+from mpexp.formats.closeness import norm, relative_error
 from mpexp.observations import (
     OPTIMIZER,
     TRAIN_STEP,

@@ -6,8 +6,8 @@ import numpy as np
 
 from mpexp.engine.bench import Bench, Record
 from mpexp.engine.floor import jittered_state
-from mpexp.numerics.closeness import norm
-from mpexp.numerics.formats import HALF, format_of
+from mpexp.formats.closeness import norm
+from mpexp.formats.floats import HALF, format_of
 from mpexp.observations import OPTIMIZER, Kind, Observation, Place, Quantity, Snapshot, Weights
 
 ROUNDING_FACTOR = 2

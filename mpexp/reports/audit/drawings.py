@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from mpexp.evidence import LayerDtypes
-from mpexp.numerics.formats import format_of
+from mpexp.formats.floats import format_of
 from mpexp.reports.charts import canvas, layers, training
 from mpexp.reports.document import Block, Column, Figure, Fold, Heading, Panels, Paragraph, Row, Table
 from mpexp.reports.traces import StageFigures, Traces

@@ -9,7 +9,7 @@ import numpy as np
 from markupsafe import Markup
 from matplotlib.axes import Axes
 
-from mpexp.numerics.formats import Format
+from mpexp.formats.floats import Format
 from mpexp.reports.charts import canvas
 from mpexp.reports.gradients import MOST_LAYERS, GradientFigures, distance
 from mpexp.reports.traces import StageFigures

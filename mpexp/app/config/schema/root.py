@@ -14,7 +14,7 @@ from mpexp.app.config.schema.sections import MODEL_TASKS
 from mpexp.calibration.operators import OPERATORS
 from mpexp.calibration.trials import MOST_TRIALS, Plan
 from mpexp.errors import MpexpError
-from mpexp.numerics.precisions import QUANTIZATIONS
+from mpexp.formats.precisions import QUANTIZATIONS
 from mpexp.settings import BACKENDS, CALIBRATION_OF_QUANTIZED, DEVICES, SCAN_OF_FLOAT32, TASKS, Training
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import mpexp
 from mpexp.app.config.effects import is_under
 from mpexp.app.config.fingerprint import file_digest
-from mpexp.numerics.precisions import PRECISIONS
+from mpexp.formats.precisions import PRECISIONS
 from mpexp.parts.digests import HIDDEN
 from mpexp.settings import Policy
 

@@ -1,6 +1,6 @@
 import pytest
 
-from mpexp.numerics.formats import format_of
+from mpexp.formats.floats import format_of
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""Floating-point formats and precisions as data, and what it means to be close or finite."""

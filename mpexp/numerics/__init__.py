@@ -1,1 +1,0 @@
-"""Floating-point formats, and how far a candidate is from its reference."""
