@@ -80,7 +80,8 @@ def _is_built(model: keras.Model) -> bool:
 
 def _build_in_step(model: keras.Model, feed: Feed) -> None:
     before = [(variable, keras.ops.copy(variable.value)) for variable in internals.changing_state(model)]
-    dry_train_step(model, as_tensors(feed.schedule[0]), feed.bare)
+    # A step that cannot build the model leaves that to `call`, and one that is broken fails again in training.
+    failure_of(lambda: dry_train_step(model, as_tensors(feed.schedule[0]), feed.bare))
     for variable, value in before:
         variable.assign(value)
 
