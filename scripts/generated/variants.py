@@ -34,6 +34,11 @@ class Trunk(keras.Layer):
         super().__init__(name="trunk", autocast=False)
         self.stages = make_layers(recipe.stages)
         self.connect = partial(connect, recipe)
+        self.make_input = partial(make_input, recipe)
+
+    def build(self, shape: tuple) -> None:
+        # Left to be built inside a traced call, `Normalization` would keep a tracer for its mean.
+        self.connect(self.stages, self.make_input())
 
     def call(self, x: Any) -> Any:
         return self.connect(self.stages, x)
@@ -46,8 +51,14 @@ class Subclassed(keras.Model):
         self.stages = make_layers(recipe.stages)
         self.heads = make_heads(recipe)
         self.connect = partial(connect, recipe)
+        self.make_input = partial(make_input, recipe)
 
-    def call(self, x: Any) -> Any:
+    def build(self, shape: tuple) -> None:
+        # Left to be built inside a traced call, `Normalization` would keep a tracer for its mean.
+        self.call(self.make_input())
+
+    def call(self, x: Any, training: bool = False) -> Any:
+        """`fit` passes `training` only to a model that takes it. Keras then hands it on to the layers."""
         features = self.connect(self.stages, x)
         return one_or_all([head(features) for head in self.heads])
 
@@ -63,7 +74,7 @@ def build_nested(recipe: Recipe) -> keras.Model:
 
 def build_subclassed(recipe: Recipe) -> keras.Model:
     model = Subclassed(recipe)
-    model(make_input(recipe))
+    model.build((None, *recipe.inputs.shape[1:]))
     return compiled(model, recipe)
 
 
