@@ -1,11 +1,11 @@
 """A pass must be earned: each part of the model needs an observation, or a stated reason for having none."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from mpexp.engine.subject import Outline
 from mpexp.evidence import Evidence
 from mpexp.formats.precisions import QUANTIZATIONS
-from mpexp.observations import LOSS, PREDICT, TRAIN_STEP, Kind, Quantity, Unexamined
+from mpexp.observations import LOSS, PREDICT, TRAIN_STEP, Kind, Observation, Quantity, Unexamined
 
 TRAINING = "training"
 """A scan lists this place as not examined."""
@@ -26,11 +26,16 @@ def unaccounted(evidence: Evidence, outline: Outline) -> list[str]:
     parts = [*(one.where for one in unaccounted_layers(evidence, outline)), PREDICT.path]
     if not evidence.is_scan:
         parts += [LOSS.path, TRAIN_STEP.path, *evidence.baseline.state_names]
-        parts += [f"metric/{name}" for name in outline.metrics]
+        parts += [f"metric/{name}" for name in outline.metrics if not is_reported(name, evidence.observations)]
     accounted = {one.place.path for one in evidence.observations} | {one.where for one in evidence.unexamined}
     if not evidence.own_step and evidence.observed(Quantity.FINAL_LOSS):
         accounted.add(TRAIN_STEP.path)  # Keras's own step is seen in the training that it gives.
     return [part for part in parts if part not in accounted]
+
+
+def is_reported(metric: str, observations: Iterable[Observation]) -> bool:
+    """With several outputs, Keras puts the output's name before the metric's."""
+    return any(one.quantity == Quantity.METRIC and one.place.path.endswith(metric) for one in observations)
 
 
 def count_in_precision(evidence: Evidence) -> tuple[int, int]:

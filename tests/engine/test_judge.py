@@ -15,7 +15,7 @@ from mpexp.engine.subject import Outline
 from mpexp.evidence import Unexamined, Work
 from mpexp.formats.finiteness import spoilt_weights
 from mpexp.formats.floats import format_of
-from mpexp.observations import Doubt, Quantity
+from mpexp.observations import Doubt, Kind, Place, Quantity
 from tests.checks.evidence import evidence, run, seen
 
 LIMIT = Limit(warn=0.01, fail=0.02, gross=0.5)
@@ -113,3 +113,8 @@ def test_evidence_that_cannot_support_a_pass(changes, words):
 def test_the_engine_imports_no_keras():
     code = "import sys, mpexp.auditing.procedure; sys.exit('keras' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_a_metric_of_one_of_several_outputs_is_accounted_for_under_its_longer_name():
+    metric = seen(Quantity.METRIC, 0.0, place=Place(Kind.METRIC, "metric/second_mae"))
+    assert unaccounted(evidence(metric), Outline("model", ("hidden",), ("hidden",), metrics=("mae",))) == []

@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from mpexp.engine.accounting import is_reported
 from mpexp.engine.bench import Bench, Record, in_first_that_runs
 from mpexp.engine.floor import SHAKE, unstable
 from mpexp.engine.limits import METRIC, deserves_a_look
@@ -32,9 +33,7 @@ def observe_metrics(bench: Bench) -> Iterator[Record]:
             observations = in_first_that_runs(modes, partial(_compare, bench))
             reason = None
     for name in outline.metrics:
-        # With several outputs, Keras puts the output's name before the metric's.
-        reported = [one for one in observations if one.place.path.endswith(name)]
-        if not reported:
+        if not is_reported(name, observations):
             yield Unexamined(f"metric/{name}", reason or "The model's evaluate does not report it.")
     yield from observations
 
