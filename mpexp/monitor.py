@@ -223,6 +223,7 @@ def step_metrics(step: StepGradients, weight_names: tuple[str, ...], skipped_ste
 
 
 def _release(model: keras.Model) -> None:
-    if hooks := vars(model).pop(HOOKS, None):
+    hooks = vars(model).pop(HOOKS, None)
+    if hooks:
         hooks.close()
         model.make_train_function(force=True)

@@ -32,11 +32,15 @@ def shortest(paths: Sequence[str], kinds: Kinds) -> list[str]:
         return pins
     layers = [path for path in paths if path in kinds]
     patterns = dict.fromkeys([*_globs(layers), *(kinds[path] for path in layers)])
-    covers = {pattern: found for pattern in patterns if (found := covered_by([pattern], kinds)) <= allowed}
-    while gains := {pattern: count for pattern, found in covers.items() if (count := len(found & set(pins))) > 1}:
+    covered = {pattern: covered_by([pattern], kinds) for pattern in patterns}
+    covers = {pattern: found for pattern, found in covered.items() if found <= allowed}
+    while True:
+        counts = {pattern: len(found & set(pins)) for pattern, found in covers.items()}
+        gains = {pattern: count for pattern, count in counts.items() if count > 1}
+        if not gains:
+            return pins
         best = max(gains, key=gains.__getitem__)
         pins = list(dict.fromkeys(best if pin in covers[best] else pin for pin in pins))
-    return pins
 
 
 def _globs(paths: list[str]) -> list[str]:

@@ -101,7 +101,8 @@ def select_device(choice: str = "auto") -> Device:
 
 
 def _nvidia_gpu() -> str | None:
-    if not (program := shutil.which("nvidia-smi")):
+    program = shutil.which("nvidia-smi")
+    if not program:
         return None
     try:
         query = [program, "--query-gpu=name", "--format=csv,noheader"]

@@ -335,7 +335,8 @@ def _narrow_operations(program: core.Jaxpr, callers: set[tuple[str, int]]) -> It
 def _multiply_adds(program: core.Jaxpr) -> Counter[str]:
     counts: Counter[str] = Counter()
     for equation in program.eqns:
-        if (kind := equation.primitive.name) in ("dot_general", "conv_general_dilated"):
+        kind = equation.primitive.name
+        if kind in ("dot_general", "conv_general_dilated"):
             left, right, result = (atom.aval for atom in (*equation.invars, *equation.outvars))
             axes = equation.params["dimension_numbers"]
             if kind == "dot_general":

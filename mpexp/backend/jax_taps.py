@@ -88,7 +88,8 @@ class LogsTap:
 
         def observed(optimizer_variables: Any, grads: Any, trainable_variables: Any) -> Any:
             result = apply(optimizer_variables, grads, trainable_variables)
-            if given := gradients.by_slot(grads, optimizer_weights(optimizer), self._slots):
+            given = gradients.by_slot(grads, optimizer_weights(optimizer), self._slots)
+            if given:
                 self.updates.add(tuple(given))
                 scale, places = scale_in(optimizer_variables), gradients.places_of(list(given), self._tiny)
                 rows = gradients.measure_gradients(list(given.values()), scale, self._tiny)
@@ -160,7 +161,10 @@ def _sightings(program: core.Jaxpr, layers: list[keras.Layer], weights: set[core
     """Of the forward pass, outside loops and branches."""
     for equation in program.eqns:
         scopes = str(equation.source_info.name_stack)
-        if "transpose(" in scopes or not (found := re.findall(rf"{SCOPE}(\d+)", scopes)) or not equation.outvars:
+        if "transpose(" in scopes:
+            continue
+        found = re.findall(rf"{SCOPE}(\d+)", scopes)
+        if not found or not equation.outvars:
             continue
         layer, result = layers[int(found[-1])], equation.outvars[0]
         name = str(equation.params.get("name") or equation.primitive.name)

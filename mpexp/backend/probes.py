@@ -60,8 +60,8 @@ class Probes:
         """Sends this thread's layer calls through `call`. The replicas of a strategy enter and leave in any order."""
 
         def intercept(layer: keras.Layer, run: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
-            own = getattr(self._thread, "call", None)
-            return own(layer, lambda: run(*args, **kwargs)) if own else run(*args, **kwargs)
+            follower = getattr(self._thread, "call", None)
+            return follower(layer, lambda: run(*args, **kwargs)) if follower else run(*args, **kwargs)
 
         if not self._users:
             self._hooks.enter_context(intercepting_calls(intercept))
@@ -94,7 +94,9 @@ def _telling(sightings: Sequence[Sighting]) -> Iterator[Sighting]:
     """Without those whose magnitude another one shows, since each costs a pass over its tensor."""
     kinds: dict[int, list[str]] = {}
     for seen in sightings:
-        kinds.setdefault(id(seen.layer), []).extend([seen.kind] * (seen.kind != CAST))
+        of_the_layer = kinds.setdefault(id(seen.layer), [])
+        if seen.kind != CAST:
+            of_the_layer.append(seen.kind)
     previous = None
     for seen in sightings:
         layer = seen.layer

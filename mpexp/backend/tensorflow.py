@@ -185,7 +185,8 @@ class TensorFlowBackend:
         def note(kind: str, inputs: tuple, attrs: Any, outputs: tuple, op_name: Any = None, graph: Any = None) -> None:
             if graph is None and len(seen) < most:
                 lines, backward = stack_lines(), _forward_line(forward)
-                if (source := backward or telling_line(lines, callers)) is not None:
+                source = backward or telling_line(lines, callers)
+                if source is not None:
                     forward.append((kind, (*inputs, *outputs), source))
                 name, in_layer = kind.removesuffix("V2").lower(), bool(backward) or passes_through_layer(lines, callers)
                 seen.append(Operation(name, numbers(inputs), numbers(outputs), source, in_layer))
@@ -198,7 +199,10 @@ class TensorFlowBackend:
         counts: Counter[str] = Counter()
 
         def note(kind: str, inputs: tuple, attrs: Any, outputs: tuple, op_name: Any = None, graph: Any = None) -> None:
-            if graph is None and (count := _multiply_adds(kind, inputs, attrs, outputs)):
+            if graph is not None:
+                return
+            count = _multiply_adds(kind, inputs, attrs, outputs)
+            if count:
                 counts[outputs[0].dtype.name] += count
 
         with op_callback(note):

@@ -54,9 +54,8 @@ class VariableTap:
 
     def _watch_new_weights(self) -> None:
         """On TensorFlow, `fit` leaves it to the first step to build the model."""
-        if new := {
-            name: weight for name, weight in trained_paths(self._model).items() if id(weight) not in self._slots
-        }:
+        new = {name: weight for name, weight in trained_paths(self._model).items() if id(weight) not in self._slots}
+        if new:
             self.weights |= new
             self._slots = {id(weight): slot for slot, weight in enumerate(self.weights.values())}
             with tf.init_scope():
@@ -70,7 +69,8 @@ class VariableTap:
             weights = optimizer_weights(optimizer) if trainable_variables is None else trainable_variables
             if any(id(weight) not in self._slots and is_trained(weight) for weight in weights):
                 self._watch_new_weights()
-            if not (given := gradients.by_slot(grads, weights, self._slots)):
+            given = gradients.by_slot(grads, weights, self._slots)
+            if not given:
                 return apply(grads, trainable_variables)
             self.updates.add(tuple(given))
             scale, whole = gradients.loss_scale(optimizer), _of_all_replicas(list(given.values()))
@@ -99,7 +99,8 @@ def _replicas() -> Any | None:
 
 def _of_all_replicas(parts: list[Any]) -> list[Any]:
     """Each replica has the gradient of its share of the loss. The optimizer adds them up in the same way."""
-    return replicas.all_reduce("SUM", parts) if (replicas := _replicas()) else parts
+    replicas = _replicas()
+    return replicas.all_reduce("SUM", parts) if replicas else parts
 
 
 def agreed(check_finite: Function) -> Function:
@@ -156,7 +157,8 @@ def probed(train_step: Function, probes: Probes) -> Function:
             logs = train_step(data)
         sizes = [0.0 if tensor is None else _largest(tensor) for tensor in probes.arrange(sightings)]
         magnitudes = tf.stack(sizes) if sizes else tf.zeros(0)
-        if sizes and (replicas := _replicas()):
+        replicas = _replicas() if sizes else None
+        if replicas:
             magnitudes = tf.reduce_max(replicas.all_gather(magnitudes[None], axis=0), axis=0)
         return {**logs, MAGNITUDES: magnitudes}
 

@@ -125,7 +125,8 @@ class TorchBackend:
         def protect(leaf: Any) -> Any:
             if not isinstance(leaf, torch.Tensor):
                 return leaf
-            if (key := (id(leaf), leaf._version, internals.get_mask(leaf) is None)) not in copies:
+            key = (id(leaf), leaf._version, internals.get_mask(leaf) is None)
+            if key not in copies:
                 copies[key] = leaf, keep_mask(leaf, leaf.clone())  # Holding the original keeps its id taken.
             return copies[key][1]
 
@@ -219,7 +220,8 @@ class TorchBackend:
 
         def note(primitive: Any, args: tuple, kwargs: dict) -> Any:
             outputs = primitive(*args, **kwargs)
-            if count := _multiply_adds(primitive, args, kwargs, outputs):
+            count = _multiply_adds(primitive, args, kwargs, outputs)
+            if count:
                 counts[dtype_of(args[0])] += count
             return outputs
 
@@ -335,7 +337,8 @@ def _ten_bits(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _multiply_adds(primitive: Any, args: tuple, kwargs: dict, outputs: Any) -> int:
-    if formula := flop_registry.get(primitive.overloadpacket):
+    formula = flop_registry.get(primitive.overloadpacket)
+    if formula:
         return formula(*args, **kwargs, out_val=outputs) // 2
     if name_of(primitive) == "scaleddotproductflashattentionforcpu":
         query, key, value = args[:3]

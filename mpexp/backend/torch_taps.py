@@ -109,7 +109,8 @@ class OptimizerTap:
             weights = optimizer_weights(optimizer) if trainable_variables is None else trainable_variables
             if any(id(weight) not in self._slots and is_trained(weight) for weight in weights):
                 self._watch_new_weights()
-            if not (given := gradients.by_slot(grads, weights, self._slots)):
+            given = gradients.by_slot(grads, weights, self._slots)
+            if not given:
                 return apply(grads, trainable_variables)
             self.updates.add(tuple(given))
             with torch.no_grad():

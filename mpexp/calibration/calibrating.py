@@ -47,8 +47,8 @@ def running_layer() -> Iterator[None]:
 class LayerTrials:
     """Sets tolerances on some trials, validates them on others, and runs a failed one again."""
 
-    def __init__(self, operator: Operator, policy: Policy, execution: Execution, observer: Progress) -> None:
-        self.operator, self._observer = operator, observer
+    def __init__(self, operator: Operator, policy: Policy, execution: Execution, progress: Progress) -> None:
+        self.operator, self._progress = operator, progress
         self.format = format_of(policy.compute_dtype)
         with running_layer():
             self.compiled = CompiledLayer(operator, policy.name, execution, operator.draw(np.random.default_rng(0)))
@@ -65,11 +65,11 @@ class LayerTrials:
         return trials, results
 
     def _stage(self, name: str, seeds: Sequence[int]) -> Iterator[tuple[TrialBatch, Arrays]]:
-        self._observer.begin(name, len(seeds))
+        self._progress.begin(name, len(seeds))
         for chunk in chunks(self.operator, range(len(seeds))):
             yield self._run([seeds[index] for index in chunk])
             for index in chunk:
-                self._observer.step(index, {})
+                self._progress.step(index, {})
 
     def measure(self, stage: str, seeds: Sequence[int]) -> dict[str, Quantity]:
         scales = self._scales(seeds[:PILOT_TRIALS])
@@ -94,20 +94,21 @@ class LayerTrials:
         in_output, in_gradient = self.operator.mutant_names()
         if all(list(tolerances) == [OUTPUT] for tolerances in candidates):
             in_gradient = ()
-        own: list[dict[str, list]] = [defaultdict(list) for _ in candidates]
+        correct: list[dict[str, list]] = [defaultdict(list) for _ in candidates]
         planted: list[dict[str, list]] = [defaultdict(list) for _ in candidates]
         for trials, results in self._stage("validating", seeds):
-            for tolerances, record in zip(candidates, own, strict=True):
+            for tolerances, record in zip(candidates, correct, strict=True):
                 for name, excess in _excess(tolerances, trials.reference, results).items():
                     record[name].append(excess)
             for mutant in (*in_output, *in_gradient):
                 wrong = trials.mutated(mutant, mutant in in_gradient)
                 for tolerances, record in zip(candidates, planted, strict=True):
-                    if found := _excess(tolerances, trials.reference, wrong):
+                    found = _excess(tolerances, trials.reference, wrong)
+                    if found:
                         record[mutant].append(np.max(list(found.values()), axis=0))
         return [
             Validation(np.array(seeds, np.uint64), *({key: np.hstack(one[key]) for key in one} for one in records))
-            for records in zip(own, planted, strict=True)
+            for records in zip(correct, planted, strict=True)
         ]
 
     def failure(self, seed: int, name: str, tolerance: Tolerance) -> Failure | None:
@@ -144,14 +145,14 @@ def _excess(tolerances: Tolerances, reference: Arrays, results: Arrays) -> Array
 
 
 def calibrate(
-    name: str, operator: Operator, policy: Policy, plan: Plan, device: backend.Device, observer: Progress
+    name: str, operator: Operator, policy: Policy, plan: Plan, device: backend.Device, progress: Progress
 ) -> Calibration:
     """Raises `MpexpError` if the layer does not run even in float32. Float32 is true float32."""
-    result = _in_true_float32(name, operator, policy, plan, device, observer)
+    result = _in_true_float32(name, operator, policy, plan, device, progress)
     if policy.name != "float32" or not device.tensor_float32 or not result.validation:
         return result
     with backend.active().running_on(device.kind), device.arithmetic(True)():
-        layer = LayerTrials(operator, FLOAT32, plan.execution, observer)
+        layer = LayerTrials(operator, FLOAT32, plan.execution, progress)
         (found,) = layer.validate(plan.setting_seeds(), [result.tolerances])
     if not found.flaky:
         return result
@@ -164,9 +165,10 @@ def calibrate(
 
 
 def _in_true_float32(
-    name: str, operator: Operator, policy: Policy, plan: Plan, device: backend.Device, observer: Progress
+    name: str, operator: Operator, policy: Policy, plan: Plan, device: backend.Device, progress: Progress
 ) -> Calibration:
-    if plan.execution not in (Execution.AUTO, *(modes := backend.active().executions)):
+    modes = backend.active().executions
+    if plan.execution not in (Execution.AUTO, *modes):
         raise MpexpError(
             f"{keras.backend.backend()} has no {plan.execution} mode. Choose from: auto, {', '.join(modes)}."
         )
@@ -176,7 +178,7 @@ def _in_true_float32(
         try:
             with running_layer():
                 cautions = tuple(Finding("reference", "warn", text) for text in operator.vet(policy.compute_dtype))
-            float32 = LayerTrials(operator, FLOAT32, plan.execution, observer)
+            float32 = LayerTrials(operator, FLOAT32, plan.execution, progress)
             if policy.name == "float32":
                 return _calibrate(replace(result, findings=cautions), plan, float32, float32, {})
             # A wrong formula can hide in the rounding of half precision, but not in that of float32.
@@ -185,7 +187,7 @@ def _in_true_float32(
             raise ModelError(f"The layer does not run even in float32. {crash}") from crash.__cause__
         wrong = {key: quantity for key, quantity in in_float32.items() if quantity.condition in WRONG}
         try:
-            candidate = LayerTrials(operator, policy, plan.execution, observer)
+            candidate = LayerTrials(operator, policy, plan.execution, progress)
             return _calibrate(replace(result, findings=cautions), plan, candidate, float32, wrong)
         except LayerCrashError as crash:
             message = f"The layer runs in float32 and crashes under {policy.name}. {crash}"
@@ -200,8 +202,11 @@ def _calibrate(
     result = replace(result, execution=candidate.compiled.execution, setting_trials=len(seeds), quantities=quantities)
     rounded = candidate.operator.round_inputs
     found = [one for pair in quantities.items() for one in findings.accuracy(*pair, dtype, rounded)]
-    if (own := candidate.compiled.layer.compute_dtype) != dtype:
-        found.append(Finding("dtypes", "warn", f"The layer sets its own dtype, so it computes in {own}, not {dtype}."))
+    compute_dtype = candidate.compiled.layer.compute_dtype
+    if compute_dtype != dtype:
+        found.append(
+            Finding("dtypes", "warn", f"The layer sets its own dtype, so it computes in {compute_dtype}, not {dtype}.")
+        )
     failures: list[Failure | None] = []
     output, given = quantities[OUTPUT], plan.given()
     if output.covering and output.condition not in WRONG and (output.tolerance or given):

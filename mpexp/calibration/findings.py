@@ -102,7 +102,8 @@ def accuracy(name: str, quantity: Quantity, dtype: str, rounded_inputs: bool) ->
     check = "conditioning" if quantity.condition == "ill-conditioned" else "accuracy"
     yield Finding(check, "pass" if quantity.tolerance else "fail", message, quantity.error, quantity.limit, name)
     limit = half_the_digits(format_of(quantity.dtype))
-    if quantity.tolerance and quantity.error > (usual := min(limit, SUSPECT * max(quantity.sensitivity, 1))):
+    usual = min(limit, SUSPECT * max(quantity.sensitivity, 1))
+    if quantity.tolerance and quantity.error > usual:
         message = (
             f"It is {error}, while {moves}. The tolerance covers that. Look for a long sum, a cancellation, or a "
             "constant such as epsilon that differs from the reference's."

@@ -56,7 +56,8 @@ class Tolerance:
         ratios = self.ratios(reference, candidate).reshape(len(reference), -1)
         worst = ratios.max(axis=1)
         # 0.29 * 100 is just under 29 in binary.
-        if forgiven := min(int(self.etol * ratios.shape[1] * (1 + 1e-12)), ratios.shape[1] - 1):
+        forgiven = min(int(self.etol * ratios.shape[1] * (1 + 1e-12)), ratios.shape[1] - 1)
+        if forgiven:
             ratios.partition(-1 - forgiven, axis=1)
         return np.where(np.isnan(worst), np.inf, ratios[:, -1 - forgiven] if forgiven else worst)
 
@@ -104,7 +105,8 @@ class Mismatch:
         lines = [f"{self.mismatches:,} of {self.elements:,} elements ({share}) are outside {self.tolerance}."]
         if self.not_finite:
             lines.append(f"NaN or an unmatched infinity, which no tolerance forgives: {self.not_finite:,} of them.")
-        if cluster := self.cluster:
+        cluster = self.cluster
+        if cluster:
             lines.append(f"{cluster.mismatches:,} of them are in channel {cluster.channel} of axis {cluster.axis}.")
         rows = [("index", "reference", "candidate", "difference / allowance")]
         for one in self.worst:

@@ -40,7 +40,8 @@ def crop_and_flip(images: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 
 def _read(path: Path) -> list[np.ndarray]:
-    if missing := [key for key in KEYS if key not in read_headers(path)]:
+    missing = [key for key in KEYS if key not in read_headers(path)]
+    if missing:
         raise DataError(f"{path} is not Keras's mnist.npz: it lacks {', '.join(missing)}. Use dataset=arrays for it.")
     loaded = read_arrays(path, KEYS)
     for start in (0, 2):

@@ -31,7 +31,9 @@ def listed(key: str, names: Names) -> list[str]:
     several = not key.endswith("weights")
     # Hydra reads the name 0 as a number.
     if not found or not all(type(name) in (str, int) for name in found) or (len(found) > 1 and not several):
-        rule = "the name of an array" + ", or a list of names such as [x,y,z]" * several
+        rule = "the name of an array"
+        if several:
+            rule += ", or a list of names such as [x,y,z]"
         raise MpexpError(f"dataset.{key}={names!r} is not valid. Give {rule}.")
     return [str(name) for name in found]
 
@@ -69,7 +71,8 @@ class _Arrays:
     def __init__(self, file: Path, headers: Mapping[str, Header], given: Mapping[str, list[str]]) -> None:
         self.file, self.headers, self.given = file, headers, given
         for key, names in given.items():
-            if missing := [name for name in names if name not in headers]:
+            missing = [name for name in names if name not in headers]
+            if missing:
                 raise self.refusal(f"but no {missing[0]!r}. Set dataset.{key} to one of them.")
         self.free = [name for name in headers if not any(name in names for names in given.values())]
 

@@ -229,7 +229,8 @@ def check_pins(policy: Policy, model: keras.Model) -> None:
         if not named_by(pin, kinds):
             near = [path for path in paths if path.endswith(f"/{pin}")]
             near = near or difflib.get_close_matches(pin, {*paths, *kinds.values()})
-            choices = ", ".join(near or [*paths[:20], *OUTSIDE_LAYERS * (key == "keep_float32")])
+            outside_layers = OUTSIDE_LAYERS if key == "keep_float32" else ()
+            choices = ", ".join(near or [*paths[:20], *outside_layers])
             raise MpexpError(f"{key} names {pin!r}, which matches no layer. Choose from: {choices}.")
 
 

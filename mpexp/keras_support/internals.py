@@ -273,7 +273,10 @@ class PackedBatches(PyDatasetAdapter):
         with ThreadPoolExecutor(1) as reader:
             batches = self._get_iterator()
             ahead = reader.submit(next, batches, None)
-            while (batch := ahead.result()) is not None:
+            while True:
+                batch = ahead.result()
+                if batch is None:
+                    break
                 ahead = reader.submit(next, batches, None)
                 yield keras.tree.map_structure(keras.ops.convert_to_tensor, batch, none_is_leaf=False)
 
@@ -420,7 +423,8 @@ def operations_at_their_lines() -> Iterator[None]:
 
     def wrap_call(call: Callable[..., Any]) -> Callable[..., Any]:
         def calling(operation: keras.Operation, *args: Any, **kwargs: Any) -> Any:
-            if (line := vars(operation).get(_LINE)) is None:
+            line = vars(operation).get(_LINE)
+            if line is None:
                 return call(operation, *args, **kwargs)
             forward = lambda: call(operation, *args, **kwargs)  # noqa: E731  A `def` would run on its second line.
             forward.__code__ = forward.__code__.replace(co_filename=line[0], co_firstlineno=line[1])

@@ -20,7 +20,8 @@ def loss_names(logs: Collection[str]) -> list[str]:
 
 
 def logged_loss(logs: dict[str, Any]) -> float:
-    if not (names := loss_names(logs)):
+    names = loss_names(logs)
+    if not names:
         raise ModelError(f"The model's step logs {sorted(logs)}, but no loss. Return it under the key 'loss'.")
     return sum(float(_values(logs[name]).mean()) for name in names)
 

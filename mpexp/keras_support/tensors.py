@@ -37,7 +37,8 @@ def as_tensors(arrays: Any) -> Any:
 
 
 def keep_mask(original: Any, derived: Any) -> Any:
-    if (mask := internals.get_mask(original)) is not None:
+    mask = internals.get_mask(original)
+    if mask is not None:
         internals.set_mask(derived, mask)
     return derived
 

@@ -51,14 +51,14 @@ def gradient_figures(baseline: Run, candidate: Run | None, starts: np.ndarray) -
             return (totals(np.where(np.isfinite(norms), norms, 0)) / totals(np.isfinite(norms))).tolist()
 
     reference = _global_norms(baseline)
-    own = _global_norms(candidate) if candidate else np.zeros(0)
+    candidate_norms = _global_norms(candidate) if candidate else np.zeros(0)
     skipped = candidate.skipped if candidate else np.zeros(0, bool)
-    shared = np.flatnonzero(np.isfinite(own[:count]) & np.isfinite(reference[: len(own)]))
+    shared = np.flatnonzero(np.isfinite(candidate_norms[:count]) & np.isfinite(reference[: len(candidate_norms)]))
     return GradientFigures(
         baseline=means(reference),
-        candidate=means(own),
+        candidate=means(candidate_norms),
         skipped=totals(skipped).tolist(),
-        broken=totals(~np.isfinite(own) & ~skipped).tolist(),
+        broken=totals(~np.isfinite(candidate_norms) & ~skipped).tolist(),
         ratios=_ratios(baseline, candidate, shared) if candidate and candidate is not baseline and len(shared) else {},
     )
 
@@ -69,11 +69,11 @@ def _global_norms(run: Run) -> np.ndarray:
 
 
 def _ratios(baseline: Run, candidate: Run, steps: np.ndarray) -> dict[str, float]:
-    reference, own = _layer_norms(baseline, steps), _layer_norms(candidate, steps)
+    reference, candidate_norms = _layer_norms(baseline, steps), _layer_norms(candidate, steps)
     ratios = {
-        where: own[where] / norm if norm else math.inf
+        where: candidate_norms[where] / norm if norm else math.inf
         for where, norm in reference.items()
-        if where in own and (norm or own[where])
+        if where in candidate_norms and (norm or candidate_norms[where])
     }
     return dict(sorted(ratios.items(), key=lambda item: -distance(item[1]))[:MOST_LAYERS])
 
@@ -84,4 +84,4 @@ def _layer_norms(run: Run, steps: np.ndarray) -> dict[str, float]:
     for index, name in enumerate(run.weight_names):
         weights[name.rpartition("/")[0]].append(index)
     norms = run.gradient_norms[steps]
-    return {where: float(np.linalg.norm(norms[:, own], axis=1).mean()) for where, own in weights.items()}
+    return {where: float(np.linalg.norm(norms[:, columns], axis=1).mean()) for where, columns in weights.items()}

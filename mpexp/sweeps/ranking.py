@@ -98,7 +98,8 @@ def rank(groups: Sequence[Group], metric: str | None = None, mode: str = "auto")
     mode = best
     places = [_place(group, metric, mode) for group in groups]
     ranked = sorted(filter(None, places), key=lambda place: place.mean, reverse=mode == "max")
-    if unranked := [group.name for group, place in zip(groups, places, strict=True) if place is None]:
+    unranked = [group.name for group, place in zip(groups, places, strict=True) if place is None]
+    if unranked:
         choices = ", ".join(sorted(set.union(*logged)))
         notes.append(f"Not ranked, for want of a finite {metric}: {'; '.join(unranked)}. The runs have: {choices}.")
     data = {

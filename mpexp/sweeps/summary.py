@@ -169,11 +169,14 @@ def _judge(samples: Group, result: Estimate | None, margin: float) -> tuple[str,
     reports = [outcome.report for outcome in samples.outcomes]
     count, allowed = len(reports), f"the {margin * 100:g}% margin"
     trained = samples.outcomes[0].task == "train"
-    if absent := [str(report.seed) for report in reports if report.error == NOT_FINISHED]:
+    absent = [str(report.seed) for report in reports if report.error == NOT_FINISHED]
+    if absent:
         return "error", f"{len(absent)} of {count} seeds have not finished: {', '.join(absent)}."
-    if errors := [report for report in reports if report.verdict == "error"]:
+    errors = [report for report in reports if report.verdict == "error"]
+    if errors:
         return "error", f"{len(errors)} of {count} seeds could not run. Seed {errors[0].seed}: {errors[0].error}"
-    if failures := [report for report in reports if report.verdict == "fail"]:
+    failures = [report for report in reports if report.verdict == "fail"]
+    if failures:
         how = "failed" if trained else "failed the audit"
         return "fail", f"{len(failures)} of {count} seeds {how}. {_first_cause(failures[0])}".strip()
     if trained:

@@ -27,8 +27,10 @@ def assert_close(
             problems.append(f"{place} has shape {ours.shape}, and the reference {theirs.shape}.")
         elif channel_axis is not None and theirs.ndim > 1 and not -theirs.ndim <= channel_axis < theirs.ndim:
             raise MpexpError(f"channel_axis={channel_axis} is not an axis of {place}, which has shape {ours.shape}.")
-        elif theirs.size and (mismatch := find_mismatch(theirs, ours, tolerance, channel_axis)):
-            problems.append(f"{place}: " + "\n".join(mismatch.lines()))
+        elif theirs.size:
+            mismatch = find_mismatch(theirs, ours, tolerance, channel_axis)
+            if mismatch:
+                problems.append(f"{place}: " + "\n".join(mismatch.lines()))
     if problems or not compared:
         raise AssertionError("\n".join(problems) or "Both sides are empty, so nothing was compared.")
 

@@ -65,7 +65,8 @@ class Checkpoint:
     def load(path: Path, *, arrays: bool = True) -> "Checkpoint":
         try:
             content = load_archive(path, arrays=arrays)
-            if (version := content.pop("schema_version")) > VERSION:
+            version = content.pop("schema_version")
+            if version > VERSION:
                 raise CannotResumeError(f"{path} has schema_version {version}.", "Upgrade mpexp to resume from it.")
             return Checkpoint(**content)
         except (ValueError, KeyError, TypeError, EOFError, BadZipFile) as error:

@@ -50,9 +50,9 @@ class Original:
     def _are_the_same(self, outputs: list[np.ndarray]) -> bool:
         if [one.shape for one in outputs] != [one.shape for one in self._outputs]:
             return False
-        for own, other, noise in zip(self._outputs, outputs, self._noise, strict=True):
-            limit = NOISE_FACTOR * noise + ROUNDOFFS * self._roundoff * _sizes(own)
-            if (_distances(own, other) > limit).any():
+        for original, other, noise in zip(self._outputs, outputs, self._noise, strict=True):
+            limit = NOISE_FACTOR * noise + ROUNDOFFS * self._roundoff * _sizes(original)
+            if (_distances(original, other) > limit).any():
                 return False
         return True
 

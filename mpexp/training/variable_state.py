@@ -33,30 +33,33 @@ def match_variables(
     model: keras.Model, unseeded: keras.random.SeedGenerator, saved: State, same_precision: bool
 ) -> Assignments:
     """Each variable with its saved value. Under another precision, a loss scaler starts anew."""
-    own = variables_of(model, unseeded)
+    variables = variables_of(model, unseeded)
     if not same_precision:
-        own, saved = _without_scaler(model, own, saved)
+        variables, saved = _without_scaler(model, variables, saved)
     # A metric's variables appear at its first use, and a quantized layer's scales with the policy.
-    needed = {name for side in (own, saved) for name in without_scales(side) if not name.startswith(METRIC)}
-    shared = own.keys() & saved.keys()
-    reshaped = {name for name in shared if tuple(own[name].shape) != np.shape(saved[name])}
-    if unfit := sorted((needed - shared) | reshaped, key=lambda name: (name.startswith("/"), name)):
+    needed = {name for side in (variables, saved) for name in without_scales(side) if not name.startswith(METRIC)}
+    shared = variables.keys() & saved.keys()
+    reshaped = {name for name in shared if tuple(variables[name].shape) != np.shape(saved[name])}
+    unfit = sorted((needed - shared) | reshaped, key=lambda name: (name.startswith("/"), name))
+    if unfit:
         raise CannotResumeError(
             f"The model differs from the checkpoint's, first at {unfit[0]}.",
             "Restore the builder, or leave out resume=true to start again.",
         )
-    return [(own[name], saved[name]) for name in shared]
+    return [(variables[name], saved[name]) for name in shared]
 
 
 def _without_scaler(
-    model: keras.Model, own: dict[str, keras.Variable], saved: State
+    model: keras.Model, variables: dict[str, keras.Variable], saved: State
 ) -> tuple[dict[str, keras.Variable], State]:
     """A policy may add or take away the scaler of `model.optimizer`, whose variables precede those that it wraps."""
     optimizer, optimizers = getattr(model, "optimizer", None), optimizers_of(model)
     if optimizer is None or optimizer not in optimizers:
-        return own, saved
+        return variables, saved
     start = sum(len(other.variables) for other in optimizers[: optimizers.index(optimizer)])
-    wrapped = sum(name.startswith(OPTIMIZER) for name in own) - len(optimizer.variables) + len(slots_of(optimizer))
+    wrapped = (
+        sum(name.startswith(OPTIMIZER) for name in variables) - len(optimizer.variables) + len(slots_of(optimizer))
+    )
 
     def renumbered(by_name: dict[str, Any]) -> dict[str, Any]:
         numbered = [value for name, value in by_name.items() if name.startswith(OPTIMIZER)]
@@ -66,7 +69,7 @@ def _without_scaler(
         others = {name: value for name, value in by_name.items() if not name.startswith(OPTIMIZER)}
         return others | {f"{OPTIMIZER}{index}": value for index, value in enumerate(numbered)}
 
-    return renumbered(own), renumbered(saved)
+    return renumbered(variables), renumbered(saved)
 
 
 def rates_of(model: keras.Model) -> list[float | None]:

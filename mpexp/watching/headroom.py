@@ -41,7 +41,8 @@ class Headroom:
             self._start(list(self._live))
         if not self._probes:
             return {}
-        if missing := len(self._probes) - len(magnitudes):
+        missing = len(self._probes) - len(magnitudes)
+        if missing:
             magnitudes = np.pad(magnitudes, (0, missing))
         self._waiting.append(magnitudes)
         # Far from every limit nothing can be foreseen, and the trend takes a row of steps faster than single ones.
@@ -102,7 +103,8 @@ class Headroom:
             self._layers.setdefault(probe.where, []).append(slot)
 
     def _warn(self, probe: Probe, step: int, expected: int, level: float) -> None:
-        if (where := probe.where) in self.warned:
+        where = probe.where
+        if where in self.warned:
             return
         self.warned.add(where)
         largest = format_of(probe.dtype).largest

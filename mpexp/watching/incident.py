@@ -69,10 +69,11 @@ class Incident:
         arrays = {name: content.pop(name) for name in IN_ARRAYS}
         parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=parent) as scratch:
-            (partial := Path(scratch, "incident")).mkdir()
+            partial = Path(scratch, "incident")
+            partial.mkdir()
             (partial / SUMMARY).write_text(json.dumps(plain({"schema_version": SCHEMA_VERSION, **content}), indent=1))
             save_archive(arrays, partial / ARRAYS)
-            names = (f"step-{self.step}" + f"-{count}" * (count > 1) for count in itertools.count(1))
+            names = (f"step-{self.step}-{count}" if count > 1 else f"step-{self.step}" for count in itertools.count(1))
             return partial.rename(next(parent / name for name in names if not (parent / name).exists()))
 
     @classmethod
@@ -83,7 +84,8 @@ class Incident:
             raise MpexpError(f"{folder} is no incident, since it has no {SUMMARY}. {way_out}")
         try:
             content = json.loads((folder / SUMMARY).read_bytes())
-            if (version := content["schema_version"]) > SCHEMA_VERSION:
+            version = content["schema_version"]
+            if version > SCHEMA_VERSION:
                 raise MpexpError(f"The incident {folder} has schema_version {version}. Upgrade mpexp to read it.")
             return cls.from_dict(content | load_archive(folder / ARRAYS))
         except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:

@@ -56,7 +56,8 @@ class Trend:
             scale.means.append(mean)
             scale.peaks.append(peak)
             scale.count += 1
-            if scale.count >= WINDOWS * BLOCKS and (steps := _steps_left(scale, 2**index)) is not None:
+            steps = _steps_left(scale, 2**index) if scale.count >= WINDOWS * BLOCKS else None
+            if steps is not None:
                 soonest = steps if soonest is None else np.minimum(soonest, steps)
             if scale.count % 2:
                 break
@@ -73,7 +74,8 @@ def _steps_left(scale: _Scale, block: int) -> np.ndarray | None:
     gains = np.diff(means.reshape(WINDOWS, BLOCKS, -1).mean(axis=1), axis=0)
     # Successive differences measure the scatter without the slope.
     error = np.diff(means, axis=0).std(axis=0) / np.sqrt(BLOCKS)
-    if not (steady := (gains > STANDARD_ERRORS * error).all(axis=0)).any():
+    steady = (gains > STANDARD_ERRORS * error).all(axis=0)
+    if not steady.any():
         return None
     columns, (first, second, last), error = np.flatnonzero(rising)[steady], gains[:, steady], error[steady]
     # Growth that may be slowing is taken to go on slowing at that rate, so that it may never arrive.

@@ -68,10 +68,10 @@ def _values_of_built_in_targets(group: str, settings: Values) -> Iterator[tuple[
 def _values_of_held_sets(group: str, settings: Values) -> Iterator[tuple[str, str]]:
     """A set such as `smoke` counts as a member of a list if the job has every value that the set's own file gives."""
     for option in catalogue.options(group):
-        own = dict(flatten(catalogue.own_values(group, option)))
-        is_set = not any(key.endswith("._target_") for key in own)
-        if is_set and all(_is_same(settings.get(key), value) for key, value in own.items()):
-            yield from own.items()
+        file_values = dict(flatten(catalogue.own_values(group, option)))
+        is_set = not any(key.endswith("._target_") for key in file_values)
+        if is_set and all(_is_same(settings.get(key), value) for key, value in file_values.items()):
+            yield from file_values.items()
 
 
 @cache

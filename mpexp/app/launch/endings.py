@@ -86,8 +86,8 @@ def stopping_for_the_launcher() -> Iterator[None]:
             yield
         except Interrupted:
             handlers = {number: before.get(number) for number in _received if number != signal.SIGINT}
-            own = {number: handler for number, handler in handlers.items() if handler is not _interrupt}
-            waiting = {number: handler for number, handler in own.items() if callable(handler)}
+            foreign = {number: handler for number, handler in handlers.items() if handler is not _interrupt}
+            waiting = {number: handler for number, handler in foreign.items() if callable(handler)}
             if not waiting:
                 raise
             cause = f"It was interrupted by {signal.Signals(_received[0]).name}."

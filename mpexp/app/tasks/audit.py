@@ -45,7 +45,8 @@ def _audit(job: Job) -> Report:
     trainer = KerasSubject(parts.model, dataset, config.training(), job.device, reuse, trains, callbacks)
     parts.steps = len(trainer.schedule)
     prints = data.fingerprints(dataset, trainer.schedule.batches, trainer.feed.validation)
-    if complaint := data.unlike_others(job, prints):
+    complaint = data.unlike_others(job, prints)
+    if complaint:
         raise DataError(complaint)
     baseline_id = None
 
@@ -74,7 +75,8 @@ def _baseline(job: Job, train: Callable[[], Run], prints: dict[str, str]) -> tup
     is_float32 = request.config.policy.name == "float32"
     if sweep_id:
         with tempfile.TemporaryDirectory() as folder:
-            if found := history.fetch_baseline(job.launch.store, key, Path(folder)):
+            found = history.fetch_baseline(job.launch.store, key, Path(folder))
+            if found:
                 baseline = load_run(found[1])
                 if is_float32:
                     _log_steps(job.run, baseline)

@@ -54,10 +54,12 @@ def _publish(job: Job, outcome: Outcome) -> Outcome:
     job.save("calibration.json", content)
     job.save(history.OUTCOME_FILE, outcome.to_json())
     job.save("junit.xml", junit(report_suite(report, name=outcome.name, seconds=outcome.seconds)))
-    if picture := calibration_png(result):
+    picture = calibration_png(result)
+    if picture:
         job.save("calibration.png", picture)
     if result.replayed:
-        np.savez(stream := io.BytesIO(), allow_pickle=False, **result.replayed)
+        stream = io.BytesIO()
+        np.savez(stream, allow_pickle=False, **result.replayed)
         job.save("replay.npz", stream.getvalue())
     return outcome
 

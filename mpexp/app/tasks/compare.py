@@ -48,7 +48,8 @@ def _compare(store: Store, composed: DictConfig, hydra: Any, folder: Path) -> in
     finished, unnamed = len(outcomes), []
     for sweep in (sweep for sweep in sweeps if sweep.task == task):
         outcomes += sweep.roster.missing(outcomes) if sweep.roster else []
-        unnamed += [f"{sweep.unnamed} of the sweep {sweep.id}"] * bool(sweep.unnamed)
+        if sweep.unnamed:
+            unnamed.append(f"{sweep.unnamed} of the sweep {sweep.id}")
     if not outcomes:
         nothing = f"The experiment {store.experiment_name!r} has no finished {NOUNS[task]} to compare."
         raise MpexpError("\n".join([f"{nothing} Run one first, or set tracking.experiment.", *notes]))
@@ -70,7 +71,8 @@ def _compare(store: Store, composed: DictConfig, hydra: Any, folder: Path) -> in
         exit_status = publish_summary(summary, config.strict, ResultFiles(folder, run))
         status = "FINISHED"
     finally:
-        if unlogged := tracker.close(status):
+        unlogged = tracker.close(status)
+        if unlogged:
             messages.warn(unlogged)
     messages.say_where(folder, "summary.html", store.how_to_view(None, [outcome.report.run_id for outcome in outcomes]))
     return exit_status

@@ -34,7 +34,8 @@ def load_dataset(job: Job) -> Dataset:
         keras.utils.set_random_seed(request.config.seed)
     random.setstate(python)
     np.random.set_state(numpy)
-    if not isinstance(dataset := make(), Dataset):
+    dataset = make()
+    if not isinstance(dataset, Dataset):
         raise DataError(f"dataset._target_ returned a {type(dataset).__name__}. Return Dataset(train=(x, y)).")
     return dataset
 
@@ -61,7 +62,7 @@ def log_data(job: Job, run: TrackedRun, prints: dict[str, str]) -> None:
     source = params.get("dataset.source") or params.get("dataset.path", "null")
     name = params.get("dataset", "custom") if source == "null" else source
     for context, value in prints.items():
-        suffix = f" ({context})" * (context != "training")
+        suffix = "" if context == "training" else f" ({context})"
         run.log_dataset(name + suffix, value, params["dataset._target_"] if source == "null" else source, context)
 
 
@@ -77,7 +78,8 @@ def unlike_others(job: Job, prints: dict[str, str]) -> str | None:
     # Written before it is searched for, so that of two jobs that run at once, one sees the other.
     job.run.set_tags({history.DATA_KEY: key})
     job.tracker.flush()
-    if other := history.other_data(job.launch.store, key, whole):
+    other = history.other_data(job.launch.store, key, whole)
+    if other:
         job.run.set_tags({history.DATA_KEY: ""})  # Its data must not stop a resumed sweep.
         return (
             f"This job's data differs from that of {other}, although their dataset settings and seed are the same, "

@@ -73,7 +73,8 @@ class Parts:
         callback = _make(key, bind(key, node))
         if not isinstance(callback, keras.callbacks.Callback):
             raise MpexpError(f"{key} is a {type(callback).__name__}. Its _target_ must give a Keras callback.")
-        if (name := monitored(callback) or "").startswith("val_") and self._dataset.validation is None:
+        name = monitored(callback) or ""
+        if name.startswith("val_") and self._dataset.validation is None:
             raise MpexpError(
                 f"{key} monitors {name}, and the data has no validation part. Add one, or set {key}.monitor=loss."
             )
@@ -82,7 +83,8 @@ class Parts:
     def _optimizer(self) -> keras.Optimizer:
         request, changes = self._request, {}
         if request.params.get("schedule._target_", CONSTANT) != CONSTANT:
-            if not isinstance(peak := request.resolved["optimizer"].get("learning_rate"), int | float):
+            peak = request.resolved["optimizer"].get("learning_rate")
+            if not isinstance(peak, int | float):
                 raise MpexpError("A schedule peaks at optimizer.learning_rate, so give that a number.")
             changes["learning_rate"] = _make("schedule", bind("schedule", request.composed.schedule), peak, self.steps)
         return _make("optimizer", bind("optimizer", request.composed.optimizer), **changes)
@@ -96,10 +98,10 @@ class Parts:
         def wrap(compile_model: Callable[..., None]) -> Callable[..., None]:
             def with_metrics(*args: Any, **kwargs: Any) -> None:
                 given = inspect.signature(compile_model).bind(*args, **kwargs).arguments
-                own = [given.get(name) or [] for name in ("metrics", "weighted_metrics")]
-                if any(isinstance(part, dict) for part in own):
+                given_metrics = [given.get(name) or [] for name in ("metrics", "weighted_metrics")]
+                if any(isinstance(part, dict) for part in given_metrics):
                     raise MpexpError("train.metrics cannot join metrics that are given by output. Add them in compile.")
-                added = [metric for metric in self._metrics() if metric not in (*own[0], *own[1])]
+                added = [metric for metric in self._metrics() if metric not in (*given_metrics[0], *given_metrics[1])]
                 compile_model(**given | {key: [*(given.get(key) or []), *added] or None})
 
             return with_metrics
@@ -136,15 +138,15 @@ class Parts:
         if options["_target_"] == CUSTOM and not options["source"].lower().endswith(".keras"):
             unused["model.module"] = "only a .keras file needs it"
         optimizers = [getattr(one, "inner_optimizer", one) for one in optimizers_of(model)]
-        own = {}
+        compiled_params = {}
         if (
             request.config.task != "scan"
             and model.compiled
             and not any(self._is(one, configured) for one in optimizers)
         ):
             unused |= dict.fromkeys(("optimizer", "schedule", "model.loss"), COMPILED)
-            own = _described(optimizers)
-        job.params = {key: value for key, value in job.params.items() if not is_under(key, unused)} | own
+            compiled_params = _described(optimizers)
+        job.params = {key: value for key, value in job.params.items() if not is_under(key, unused)} | compiled_params
         job.run.set_params(run_params(job.params))
         job.directions, job.loss = metric_directions(model), digest(loss_description(model))[:12]
         if job.launch.sweep_id and request.config.task != "scan":

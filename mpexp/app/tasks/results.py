@@ -37,7 +37,7 @@ class ResultFiles:
         """A sweep's summary is printed, tagged and saved. `content` is that of summary.json."""
         messages.say("")
         print_document(document)
-        verdicts = {f"verdict.{name}": own["verdict"] for name, own in content["policies"].items()}
+        verdicts = {f"verdict.{name}": policy["verdict"] for name, policy in content["policies"].items()}
         self.run.set_tags({"verdict": content["verdict"], **verdicts})
         self.save("summary.json", content)
         self.save("summary.md", markdown(document))
@@ -46,7 +46,8 @@ class ResultFiles:
 
     def exit_status(self, of_the_verdict: int) -> int:
         """Tells the user what was not written. A failure stays one, and a pass without its files is an error."""
-        if complaint := self.complaint():
+        complaint = self.complaint()
+        if complaint:
             messages.complain(complaint)
             return of_the_verdict or EXIT_STATUS["error"]
         return of_the_verdict

@@ -94,10 +94,13 @@ class Custom(Operator):
 
         layer = self._built[0]
         names = {id(weight): path.removeprefix(f"{layer.name}/") for path, weight in variable_paths(layer).items()}
-        return {
-            names[id(one)] + "_weight" * (names[id(one)] in self.arguments()): (one.numpy(), one.trainable)
-            for one in layer.weights
-        }
+        weights = {}
+        for weight in layer.weights:
+            name = names[id(weight)]
+            if name in self.arguments():
+                name += "_weight"
+            weights[name] = (weight.numpy(), weight.trainable)
+        return weights
 
     def shapes(self) -> Shapes:
         return {**{name: initial.shape for name, (initial, _) in self._weights.items()}, **self._input_shapes()}
@@ -164,7 +167,8 @@ class Custom(Operator):
         known: dict[bytes, Arrays] = {}
 
         def pullback(incoming: np.ndarray) -> Arrays:
-            if (key := incoming.tobytes()) not in known:
+            key = incoming.tobytes()
+            if key not in known:
                 each = [
                     self._differences(self._reference_function, *pair) for pair in zip(trials, incoming, strict=True)
                 ]
@@ -221,9 +225,10 @@ class Custom(Operator):
             return ()
         cautions = ["The reference is the layer itself in float64, which shows its rounding but not a wrong formula."]
         if self.gradients:
-            own = self._by_layer({name: value[None] for name, value in trial.items()})[1](incoming[None])
+            computed = self._by_layer({name: value[None] for name, value in trial.items()})[1](incoming[None])
             largest = max((np.abs(slope).max() for slope in slopes.values()), default=0)
-            if wrong := [name for name in slopes if np.abs(own[name][0] - slopes[name]).max() > 1e-6 * largest]:
+            wrong = [name for name in slopes if np.abs(computed[name][0] - slopes[name]).max() > 1e-6 * largest]
+            if wrong:
                 cautions.append(f"Even in float64, the gradient of {', '.join(wrong)} is not the slope of the output.")
         return tuple(cautions)
 

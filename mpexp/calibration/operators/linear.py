@@ -148,7 +148,7 @@ class Conv(Windowed):
         return {"kernel": kernel, "bias": (self.filters,), "x": self.shape}
 
     def mutant_names(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
-        flipped = ("kernel_flipped",) * (self.size > 1)
+        flipped = ("kernel_flipped",) if self.size > 1 else ()
         return (*flipped, "window_shifted", "no_bias", "last_term_dropped"), ("bias_gradient_averaged",)
 
     def evaluate(self, arrays: Arrays, mutant: str | None = None) -> tuple[np.ndarray, Pullback]:
@@ -200,7 +200,8 @@ class AveragePool(Windowed):
 
     def mutant_names(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
         padded = self._counts((1, *self.shape)).min() < self.size**2
-        return ("window_shifted", "count_off_by_one", *["padding_counted"] * int(padded)), ("gradient_not_divided",)
+        of_padding = ("padding_counted",) if padded else ()
+        return ("window_shifted", "count_off_by_one", *of_padding), ("gradient_not_divided",)
 
     def _counts(self, shape: Sequence[int]) -> np.ndarray:
         return self.windows(np.ones((1, 1, *shape[2:4], 1)), None)[1].sum(-2)

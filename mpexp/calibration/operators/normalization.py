@@ -165,7 +165,8 @@ class MaskedBatchNorm(Batched):
 
     def mutant_names(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
         forward, backward = super().mutant_names()
-        return (*forward, *["padding_in_statistics"] * self.training, "padding_not_zeroed"), backward
+        in_training = ("padding_in_statistics",) if self.training else ()
+        return (*forward, *in_training, "padding_not_zeroed"), backward
 
     def variances(self, arrays: Arrays) -> np.ndarray:
         return arrays["x"][1:][arrays["mask"]].var(0)

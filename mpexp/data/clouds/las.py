@@ -90,7 +90,8 @@ def _warn_of_markers(path: str | Path, tiles: list[Tile], clouds: list[Cloud], i
         for code in MARKERS
         if code not in ignore
     }
-    if found := [f"{count:,} points of code {code} ({MARKERS[code]})" for code, count in marked.items() if count]:
+    found = [f"{count:,} points of code {code} ({MARKERS[code]})" for code, count in marked.items() if count]
+    if found:
         warnings.warn(
             f"{path} has {' and '.join(found)}. In point formats 0 to 5 such a code is a mark and no class, so those "
             "points are only context. Name the code in dataset.classes to train on it, or in dataset.ignore to "

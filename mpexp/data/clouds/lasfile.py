@@ -141,11 +141,13 @@ def _require_body(path: Path, header: Any) -> None:
     with path.open("rb") as file:
         if not header.are_points_compressed:
             _require_size(path, header.offset_to_point_data + header.point_count * header.point_format.size)
-        # A writer that could not seek leaves no offset to the chunk table here.
-        elif header.point_count and (table := _read(file, header.offset_to_point_data, "<q")[0]) > 0:
-            version, chunks = _read(file, table, "<II")
-            if version != 0 or chunks > header.point_count + 1:
-                raise DataError(f"{path} is damaged: its table of compressed chunks is unreadable. Fetch it again.")
+        elif header.point_count:
+            table = _read(file, header.offset_to_point_data, "<q")[0]
+            # A writer that could not seek leaves no offset to the chunk table here.
+            if table > 0:
+                version, chunks = _read(file, table, "<II")
+                if version != 0 or chunks > header.point_count + 1:
+                    raise DataError(f"{path} is damaged: its table of compressed chunks is unreadable. Fetch it again.")
         end = header.start_of_first_evlr
         for _ in range(header.number_of_evlrs):
             end += EXTENDED_RECORD_HEADER_BYTES + _read(file, end + 20, "<Q")[0]
@@ -160,7 +162,8 @@ def _read(file: BinaryIO, offset: int, layout: str) -> tuple[int, ...]:
 
 
 def _require_size(path: Path, needed: int) -> None:
-    if (size := path.stat().st_size) < needed:
+    size = path.stat().st_size
+    if size < needed:
         raise DataError(f"{path} is truncated: it has {size:,} bytes of at least {needed:,}. Fetch it again.")
 
 

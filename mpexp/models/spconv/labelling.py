@@ -44,7 +44,8 @@ def label_tile(model: keras.Model, path: str | Path, *, unit: str | None = None)
     A class that merges codes gets the one that was most frequent in training. Withheld and noise points keep the code
     that they have. `unit` replaces the training's `dataset.unit`.
     """
-    if not isinstance(model, SparseNetwork) or (recipe := model.recipe) is None:
+    recipe = model.recipe if isinstance(model, SparseNetwork) else None
+    if recipe is None:
         raise ModelError(
             f"This {type(model).__name__} does not record how its tiles were read, so it cannot label one. Train "
             "model=spconv with task=train, and pass what keras.saving.load_model returns for its model.keras."
@@ -54,7 +55,8 @@ def label_tile(model: keras.Model, path: str | Path, *, unit: str | None = None)
     tile = read_header(Path(path).expanduser(), unit, "label_tile's unit")
     cloud, kept, dropped_codes = read_points(tile, recipe.label, recipe.noise)
     patches = preprocess(replace(cloud, labels=np.full(len(cloud.xyz), IGNORED, np.int16)), recipe.grid)
-    if (share := connected_share(patches)) < LEAST_CONNECTED:
+    share = connected_share(patches)
+    if share < LEAST_CONNECTED:
         warnings.warn(
             f"{path} is too sparse for the model's cells of {recipe.grid.cell_size:g} m: {share:.0%} of them have a "
             "neighbour, so its labels are unreliable. Check its unit, or train with a larger dataset.cell_size.",
@@ -64,7 +66,8 @@ def label_tile(model: keras.Model, path: str | Path, *, unit: str | None = None)
     classes = np.empty(len(cloud.xyz), np.int16)
     for patch, predicted in predict_points(model, Sequencer(deal(patches, BATCH_PATCHES))):
         classes[patch.points] = predicted
-    if failed := int((classes == IGNORED).sum()):
+    failed = int((classes == IGNORED).sum())
+    if failed:
         raise ModelError(
             f"The model's output is NaN or infinite at {failed:,} of the {len(classes):,} points of {path}. "
             "Audit it on this tile to find the layer, and train again with that layer in policy.keep_float32."

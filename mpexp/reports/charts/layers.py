@@ -78,7 +78,8 @@ def _panels(stages: Sequence[StageFigures], badness: Callable[[StageFigures], An
 
 def error_charts(stages: Sequence[StageFigures], limit: float | None, flagged: Collection[str]) -> list[Markup]:
     """An error over the limit is drawn hollow unless the audit `flagged` that stage."""
-    finite = [error for stage in stages for name in ERRORS if math.isfinite(error := getattr(stage, name) or 0)]
+    every_error = [getattr(stage, name) or 0 for stage in stages for name in ERRORS]
+    finite = [error for error in every_error if math.isfinite(error)]
     top = 3 * min(max(*finite, limit or 0, 10), MOST_ERROR)
     charts = []
     for panel in _panels(stages, lambda stage: (stage.where in flagged, stage.error)):

@@ -47,7 +47,8 @@ def loss_chart(curves: Sequence[Curves], policy: str) -> Markup:
     _band(axes, steps, baseline, canvas.REFERENCE, "float32", 2.4)
     if policy != "float32" and np.isfinite(candidate).any():
         _band(axes, steps, candidate, canvas.CANDIDATE, policy, 1.1)
-    if gaps := [step for curve in curves for step in np.array(curve.steps)[~np.isfinite(curve.candidate)]]:
+    gaps = [step for curve in curves for step in np.array(curve.steps)[~np.isfinite(curve.candidate)]]
+    if gaps:
         first = min(gaps)
         axes.axvline(first, color=canvas.ALARM, linestyle="--", label=f"no finite loss at step {first:.0f}")
     _logarithmic_if_wide(axes, baseline, candidate)
@@ -57,7 +58,8 @@ def loss_chart(curves: Sequence[Curves], policy: str) -> Markup:
 
 def logged_chart(logs: dict[int, dict[str, float]], name: str) -> Markup | None:
     """One training's `loss` or `headroom`. None if it was not logged."""
-    if not (steps := sorted(step for step in logs if name in logs[step])):
+    steps = sorted(step for step in logs if name in logs[step])
+    if not steps:
         return None
     values, axes = np.array([[logs[step][name] for step in steps]]), canvas.plot(2.0)
     _band(axes, np.array(steps), np.where(np.isfinite(values), values, np.nan), canvas.CANDIDATE, name)
@@ -90,7 +92,8 @@ def gradient_chart(curves: Sequence[Curves], gradients: Sequence[GradientFigures
         ("broken", "not finite, yet applied", "X", canvas.ALARM),
     ):
         seeds = zip(curves, gradients, strict=True)
-        if marked := sorted({curve.steps[at] for curve, own in seeds for at in np.flatnonzero(getattr(own, name))}):
+        marked = sorted({curve.steps[at] for curve, figures in seeds for at in np.flatnonzero(getattr(figures, name))})
+        if marked:
             style: dict[str, Any] = {
                 "color": colour,
                 "label": label,

@@ -33,7 +33,8 @@ def _series(result: Calibration) -> list[tuple[str, np.ndarray, str]]:
 
 def calibration_png(result: Calibration) -> bytes | None:
     """The layer should lie left of the line, and every planted bug right of it. None if the layer never ran."""
-    if not (series := _series(result)):
+    series = _series(result)
+    if not series:
         return None
     legend = {canvas.CANDIDATE: "the layer", canvas.SECOND: "planted bugs", canvas.ALARM: "no tolerance"}
     with canvas.styled():
@@ -62,7 +63,8 @@ def tolerance_chart(rows: Sequence[CalibrationRow]) -> Markup | None:
     axes = canvas.rows([row.name for row in rows])
     seeds = [(index, (one.calibration or {})["tolerance"]) for index, row in enumerate(rows) for one in row.outcomes]
     for name, marker, colour, shift in (("rtol", "o", canvas.CANDIDATE, -0.13), ("atol", "s", canvas.SECOND, 0.13)):
-        if points := [(tolerance[name], index + shift) for index, tolerance in seeds if tolerance[name] > 0]:
+        points = [(tolerance[name], index + shift) for index, tolerance in seeds if tolerance[name] > 0]
+        if points:
             axes.plot(*zip(*points, strict=True), marker, color=colour, markersize=4.5, label=name)
     values = [value for _, tolerance in seeds for value in tolerance.values() if value > 0]
     low, high = min(values) / 3, max(values) * 3

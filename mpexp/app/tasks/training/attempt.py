@@ -49,7 +49,8 @@ class Attempt:
             dataset = data.load_dataset(job)
             self._fitting, self._parts = Fitting(dataset, config.training(), config.train.shuffle), Parts(job, dataset)
             self._prints = self._checked_data(dataset)
-            if finished := self._finished():
+            finished = self._finished()
+            if finished:
                 return finished
             job.begin("building", None)
             self._parts.steps = self._fitting.steps
@@ -82,7 +83,8 @@ class Attempt:
             if is_certain:
                 raise CannotResumeError(reason, data.SEED_IT)
             messages.warn(f"{reason} {data.SEED_IT}")
-        if complaint := data.unlike_others(self._job, prints):
+        complaint = data.unlike_others(self._job, prints)
+        if complaint:
             if is_certain:
                 raise DataError(complaint)
             messages.warn(complaint)
@@ -153,7 +155,8 @@ class Attempt:
                 messages.say(f"The training goes on with {changes.described(one)}.")
         job.run.set_tags({"changes": "; ".join(map(changes.described, self._changes)) or None})
         # Such a training is no sample of the settings that it ends with.
-        if keys := sorted({one["key"] for one in self._changes} - {changes.FILES}):
+        keys = sorted({one["key"] for one in self._changes} - {changes.FILES})
+        if keys:
             job.conditions["changed"] = ",".join(keys)
 
     def _owner(self) -> dict[str, Any]:

@@ -55,8 +55,10 @@ def imported_code() -> dict[str, str]:
     installed = (sys.prefix, sys.base_prefix, str(Path(mpexp.__file__).parent))
     modules = [module for module in list(sys.modules.values()) if type(module) is ModuleType]
     paths = {Path(str(vars(module).get("__file__"))).absolute() for module in modules}
-    own = [path for path in paths if "site-packages" not in path.parts and not any(map(path.is_relative_to, installed))]
-    return {os.path.relpath(path): file_digest(path) for path in sorted(own) if _is_code(path)}
+    user_files = [
+        path for path in paths if "site-packages" not in path.parts and not any(map(path.is_relative_to, installed))
+    ]
+    return {os.path.relpath(path): file_digest(path) for path in sorted(user_files) if _is_code(path)}
 
 
 def is_edited(code: Mapping[str, str]) -> bool:

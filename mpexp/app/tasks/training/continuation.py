@@ -62,9 +62,9 @@ class Continuation:
 
     def outdated(self) -> list[str]:
         """The folder's files that are of steps after the checkpoint, or of an end that is no longer one."""
-        folder, own = self.file.parent, self.checkpoint.callbacks[0].get("_incident_name")
+        folder, incident = self.file.parent, self.checkpoint.callbacks[0].get("_incident_name")
         names = [name for name in RESULTS if (folder / name).exists()]
-        names += [f"{INCIDENTS}/{path.name}" for path in (folder / INCIDENTS).glob("step-*") if path.name != own]
+        names += [f"{INCIDENTS}/{path.name}" for path in (folder / INCIDENTS).glob("step-*") if path.name != incident]
         if self.file.name != CHECKPOINT_FILE:
             names.append(CHECKPOINT_FILE)
         return [*names, *SETUP_FILES] if names or self.changes_precision else []
@@ -75,10 +75,12 @@ class Continuation:
 
     def _from_version_1(self, checkpoint: Checkpoint) -> Checkpoint:
         """It lacks the step that may have done harm, which its folder has, and the rate, which its logs have."""
-        if self.record and self.record.incident and (folder := self.file.parent / self.record.incident).exists():
-            incident = Incident.load(folder)
-            if incident.reason == SUSPECT and incident.step < checkpoint.steps:
-                checkpoint.callbacks[0]["unsaved"] = incident.to_dict()
+        if self.record and self.record.incident:
+            folder = self.file.parent / self.record.incident
+            if folder.exists():
+                incident = Incident.load(folder)
+                if incident.reason == SUSPECT and incident.step < checkpoint.steps:
+                    checkpoint.callbacks[0]["unsaved"] = incident.to_dict()
         first_logs = next(iter(checkpoint.epochs), checkpoint.callbacks[-1]["_rate"])
         if self.is_edited and "learning_rate" in first_logs:
             return replace(checkpoint, first_rates=[float(np.float32(first_logs["learning_rate"]))])

@@ -57,7 +57,8 @@ class TrainingLog:
         for name, curve in state.get("curves", {}).items():
             for step, value in curve:
                 by_step[int(step)][name] = float(value)
-        self.drawn = {step: drawn for step, logs in sorted(by_step.items()) if (drawn := _drawn(logs))}
+        drawn = {step: _drawn(logs) for step, logs in sorted(by_step.items())}
+        self.drawn = {step: logs for step, logs in drawn.items() if logs}
         for logs in checkpoint.epochs:
             by_step[int(logs["step"])] |= of_the_epoch(logs)
             self.drawn.setdefault(int(logs["step"]), _drawn(logs))

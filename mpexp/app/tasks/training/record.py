@@ -51,8 +51,13 @@ class Record:
 
     def to_dict(self) -> dict[str, Any]:
         shared = {name: value for name, value in self.report.to_dict().items() if name in OF_THE_REPORT}
-        own = {name: value for name, value in vars(self).items() if name != "report"}
-        return {"schema_version": SCHEMA_VERSION, **shared, "metrics": self.report.metrics.get("candidate", {}), **own}
+        attributes = {name: value for name, value in vars(self).items() if name != "report"}
+        return {
+            "schema_version": SCHEMA_VERSION,
+            **shared,
+            "metrics": self.report.metrics.get("candidate", {}),
+            **attributes,
+        }
 
     @staticmethod
     def read(folder: Path) -> "Record | None":
