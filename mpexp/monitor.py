@@ -68,21 +68,26 @@ class PrecisionMonitor(keras.callbacks.Callback):
         self._looks_away = False
         self.keeps_unsaved = False
         self.unsaved: Incident | None = None
-        """With `keeps_unsaved`, a step for the caller to diagnose: an incident that the disk refused, or else the
-        latest step in which a value was first not finite."""
+        """A step that `keeps_unsaved` holds for the caller to diagnose.
+
+        It is an incident that the disk refused, or else the latest step in which a value was first not finite.
+        """
 
     @property
     def incident(self) -> Path | None:
-        """Of the latest `fit`."""
+        """Gives the folder of the incident that the latest `fit` saved, or None if it saved none."""
         return self.incident_dir / self._incident_name if self.incident_dir and self._incident_name else None
 
     @property
     def trouble(self) -> tuple[str, int | None]:
-        """It changes at each step that may have done harm."""
+        """Gives a value that changes at each step that may have done harm."""
         return self._incident_name, self.unsaved.step if self.unsaved else None
 
     def state(self) -> dict[str, Any]:
-        """What it has learnt in this `fit`, as plain values and arrays. Its options are not part of that."""
+        """Gives what the monitor has learnt in this `fit`, as plain values and arrays.
+
+        Its options are not part of that.
+        """
         return {
             **{name: vars(self)[name] for name in COUNTS},
             "_incident_name": self._incident_name,

@@ -10,23 +10,26 @@ Kinds = Mapping[str, str]
 
 OUTSIDE_LAYERS = ("input", "loss")
 FEW = 3
-"""So many paths read better than a pattern."""
+"""Up to this many pins are listed by path."""
 
 
 def named_by(pin: str, kinds: Kinds) -> list[str]:
-    """A pin is a path or a glob. One that matches no path is a class name."""
+    """Gives the paths of the layers that a pin names.
+
+    A pin is a path or a glob. One that matches no path is a class name.
+    """
     paths = [path for path in kinds if path == pin or fnmatchcase(path, pin)]
     return paths or [path for path, kind in kinds.items() if kind == pin]
 
 
 def covered_by(pins: Iterable[str], kinds: Kinds) -> set[str]:
-    """The layers that the pins name, and those inside them."""
+    """Gives the layers that the pins name, and those inside them."""
     named = tuple(f"{path}/" for pin in pins for path in named_by(pin, kinds))
     return {path for path in kinds if f"{path}/".startswith(named)}
 
 
 def shortest(paths: Sequence[str], kinds: Kinds) -> list[str]:
-    """Globs and class names in the place of paths, wherever they cover no further layer."""
+    """Puts globs and class names in the place of paths, wherever they cover no further layer."""
     pins, allowed = list(paths), covered_by(paths, kinds)
     if len(pins) <= FEW:
         return pins
@@ -44,7 +47,7 @@ def shortest(paths: Sequence[str], kinds: Kinds) -> list[str]:
 
 
 def _globs(paths: list[str]) -> list[str]:
-    """For paths that differ in their numbers: any number, or just these last digits."""
+    """Gives globs for paths that differ in their numbers: with any number, or with just these last digits."""
     wild, digits = [], dict[tuple[str, str], list[str]]()
     for path in map(glob.escape, paths):
         wild.append(re.sub(r"\d+", "*", path))

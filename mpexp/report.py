@@ -17,7 +17,7 @@ from mpexp.worth import Cost
 
 SCHEMA_VERSION = 1
 TRAINING = "training"
-"""Among the unexamined places of a scan."""
+"""A scan lists this among the places that it did not examine."""
 INCIDENT = "incident"
 """The finding that tells which step of a run was diagnosed."""
 FINAL_SCAN = "final_scan"
@@ -37,7 +37,7 @@ class Finding:
 
 
 def failed_checks(findings: Iterable[Finding]) -> list[str]:
-    """Each name once, in the order of the findings."""
+    """Names each failed check once, in the order of the findings."""
     return list(dict.fromkeys(finding.check for finding in findings if finding.status == "fail"))
 
 
@@ -95,10 +95,10 @@ class Report:
     backend: str | None = None
     execution: Execution | None = None
     metrics: dict[str, dict[str, float]] = field(default_factory=dict)
-    """`baseline` and `candidate`."""
+    """The metrics of each side, under `baseline` and `candidate`."""
     findings: tuple[Finding, ...] = ()
     culprits: tuple[Culprit, ...] = ()
-    """Most likely first."""
+    """The likely causes of a failure, the most likely first."""
     repair: Repair | None = None
     error: str | None = None
     """Why the audit could not run, when the verdict is `error`."""
@@ -106,7 +106,7 @@ class Report:
     baseline_run_id: str | None = None
     evidence: Evidence | None = field(default=None, compare=False)
     coverage: Coverage | None = None
-    """None where nothing was compared with float32."""
+    """What the verdict covers. It is None where nothing was compared with float32."""
     cost: Cost | None = None
     keep_float32: tuple[str, ...] = ()
     keep_bfloat16: tuple[str, ...] = ()
@@ -143,7 +143,7 @@ class Report:
         return f"confirmed by {how}{condition}"
 
     def to_dict(self) -> dict[str, Any]:
-        """The content of `report.json`: strict JSON, with None for a non-finite number."""
+        """Gives the content of `report.json`: strict JSON, with None for a non-finite number."""
         fields = {name: value for name, value in vars(self).items() if name != "evidence"}
         fields["findings"] = [asdict(finding) for finding in self.findings]
         fields["culprits"] = [asdict(culprit) for culprit in self.culprits]
@@ -166,7 +166,7 @@ class Report:
 
 
 def plain(value: Any) -> Any:
-    """`value` in JSON's own types, with None for NaN and infinity."""
+    """Gives `value` in JSON's own types, with None for NaN and infinity."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, Mapping):

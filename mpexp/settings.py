@@ -31,7 +31,7 @@ class Execution(StrEnum):
     GRAPH = "graph"
     EAGER = "eager"
     UNFUSED = "unfused"
-    """Compiled, but rounding after every operation. Only an audit chooses it."""
+    """The step is compiled, but rounds after every operation. Only an audit chooses it."""
 
     __repr__ = str.__repr__
 
@@ -84,12 +84,12 @@ class Policy:
 
     @property
     def keras_name(self) -> str:
-        """The global policy, over which single layers may be quantized."""
+        """Gives the global policy, over which single layers may be quantized."""
         return self.precision.keras_name
 
     @property
     def compute_dtype(self) -> str:
-        """The dtype of what passes between layers."""
+        """Gives the dtype of what passes between layers."""
         return self.precision.compute
 
     @property

@@ -28,23 +28,23 @@ FAST_FROM = {"float16": (7, 0), "bfloat16": (8, 0), "tensor_float32": (8, 0), FL
 class Device:
     name: str
     kind: str
-    """`gpu` or `cpu`."""
+    """The kind of device, which is `gpu` or `cpu`."""
     warnings: tuple[str, ...] = ()
     capability: tuple[int, int] | None = None
 
     @property
     def tensor_float32(self) -> bool:
-        """Whether the user's float32 products keep only 10 bits here."""
+        """Tells whether the user's float32 products keep only 10 bits here."""
         return (self.capability or (0, 0)) >= FAST_FROM["tensor_float32"] and active().uses_tensor_float32()
 
     def arithmetic(self, tensor_float32: bool) -> Arithmetic:
-        """A device without TensorFloat-32 imitates it."""
+        """Gives a context with TensorFloat-32 on or off. A device that lacks it imitates it."""
         if tensor_float32 == (self.kind == "gpu" and self.tensor_float32):
             return nullcontext
         return active().imitated_tensor_float32 if tensor_float32 else active().exact_float32
 
     def slow_path(self, dtype: str) -> str | None:
-        """Why `dtype` will bring no speed on this GPU."""
+        """Says why `dtype` will bring no speed on this GPU."""
         if self.capability and dtype in FAST_FROM and self.capability < FAST_FROM[dtype]:
             needed = ".".join(map(str, FAST_FROM[dtype]))
             return f"{self.name} has no fast path for {dtype}, which needs compute capability {needed}."
@@ -52,7 +52,7 @@ class Device:
 
 
 def active() -> Backend:
-    """The `BACKEND` of the module that is named like Keras's."""
+    """Gives the `BACKEND` of the module that is named like Keras's."""
     name = keras.backend.backend()
     if name not in BACKENDS:
         raise MpexpError(f"mpexp does not run on Keras's {name} backend. Set KERAS_BACKEND to {', '.join(BACKENDS)}.")
@@ -61,7 +61,10 @@ def active() -> Backend:
 
 @contextmanager
 def preserved_seeds() -> Iterator[None]:
-    """The backend's, and TensorFlow's if it is loaded, since Keras seeds that under every backend, for `tf.data`."""
+    """Preserves the backend's seed, and TensorFlow's if it is loaded.
+
+    Keras seeds TensorFlow under every backend, for `tf.data`.
+    """
     loaded = [name for name in {keras.backend.backend(), "tensorflow"} if sys.modules.get(name)]
     with ExitStack() as scopes:
         for name in loaded:
@@ -70,7 +73,7 @@ def preserved_seeds() -> Iterator[None]:
 
 
 def require_execution(asked: Execution, model: keras.Model) -> Execution:
-    """The mode that it stands for here. A backend without a graph mode takes its usual one."""
+    """Gives the mode that `asked` stands for here. A backend without a graph mode takes its usual one."""
     available = active().executions
     if asked == Execution.XLA and asked not in available:
         raise MpexpError(f"{keras.backend.backend()} has no xla mode. Use train.execution=auto.")

@@ -13,7 +13,7 @@ SAMPLE = 256
 
 
 def optimizers_of(model: keras.Model) -> list[keras.Optimizer]:
-    """A custom `train_step` may use several."""
+    """Gives the model's optimizers. A custom `train_step` may use several."""
     found = {id(value): value for value in vars(model).values() if isinstance(value, keras.Optimizer)}
     wrapped = {id(getattr(optimizer, "inner_optimizer", None)) for optimizer in found.values()}
     return [optimizer for key, optimizer in found.items() if key not in wrapped]
@@ -24,12 +24,12 @@ def is_dynamic(optimizer: keras.Optimizer) -> bool:
 
 
 def slots_of(optimizer: keras.Optimizer) -> list[keras.Variable]:
-    """Its variables, without those of a loss scaler around it."""
+    """Gives the optimizer's variables, without those of a loss scaler around it."""
     return list(getattr(optimizer, "inner_optimizer", optimizer).variables)
 
 
 def by_slot(gradients: list[Any], weights: list[keras.Variable], slots: dict[int, int]) -> dict[int, Any]:
-    """The gradients of the watched weights, under the slot that `slots` gives each weight's `id`."""
+    """Gives the gradients of the watched weights, under the slot that `slots` gives each weight's `id`."""
     pairs = zip(gradients, weights, strict=True)
     return {slots[id(weight)]: gradient for gradient, weight in pairs if gradient is not None and id(weight) in slots}
 
@@ -40,7 +40,7 @@ def loss_scale(optimizer: keras.Optimizer) -> Any:
 
 
 def measure_gradients(gradients: list[Any], scale: Any, tiny: float | None = None) -> Any:
-    """A row for each: its unscaled norm and, with `tiny`, the two counts of `StepGradients.underflows`."""
+    """Gives each gradient a row: its unscaled norm and, with `tiny`, the counts of `StepGradients.underflows`."""
     # The square of a scaled gradient overflows float16.
     wide = [ops.cast(gradient, "float32") for gradient in gradients]
     columns = [ops.sqrt(ops.stack([ops.sum(ops.square(gradient)) for gradient in wide])) / scale]
@@ -52,12 +52,18 @@ def measure_gradients(gradients: list[Any], scale: Any, tiny: float | None = Non
 
 
 def was_skipped(rows: Any, before: Any, after: Any) -> Any:
-    """1 or 0, from the loss scale around the update. Under `tf.distribute` a scaler may apply an infinite gradient."""
+    """Gives 1 if the update was skipped and else 0, judging by the loss scale before and after it.
+
+    Under `tf.distribute` a scaler may apply an infinite gradient.
+    """
     return ops.cast(ops.logical_and(after <= before / 2, ops.logical_not(ops.all(ops.isfinite(rows)))), "float32")
 
 
 def blank_record(weights: int, tiny: float | None) -> np.ndarray:
-    """The loss scale, the count of skips, and the rows of `measure_gradients`. One array is one transfer."""
+    """Gives a new record of the loss scale, the count of skips, and the rows of `measure_gradients`.
+
+    One array is one transfer.
+    """
     return np.array([1.0, 0.0] + [0.0] * weights * row_width(tiny), np.float32)
 
 
@@ -66,7 +72,7 @@ def row_width(tiny: float | None) -> int:
 
 
 def places_of(slots: list[int], tiny: float | None) -> np.ndarray:
-    """In the record: the scale, the skips, and then the rows of these weights."""
+    """Gives the places in the record of the loss scale, the count of skips, and then the rows of these weights."""
     width = row_width(tiny)
     return np.array([0, 1, *(2 + slot * width + column for slot in slots for column in range(width))], np.int32)
 
@@ -77,7 +83,7 @@ def read_record(record: np.ndarray, skipped: int, tiny: float | None) -> StepGra
 
 
 def _sample(gradient: Any) -> Any:
-    """Filled up with zeros, which count for nothing."""
+    """Gives `SAMPLE` evenly spaced values of a gradient. A small one is padded with zeros, which count for nothing."""
     flat = ops.reshape(gradient, (-1,))
     # An odd stride does not stay in one column of a kernel.
     sample = flat[:: (flat.shape[0] or 0) // SAMPLE | 1][:SAMPLE]

@@ -82,21 +82,21 @@ class JaxBackend:
         return nullcontext()
 
     def reseed(self, seed: int) -> None:
-        """Likewise."""
+        """Does nothing, since JAX has no global seed."""
 
     def stream_state(self) -> None:
         return None
 
     def restore_stream(self, state: np.ndarray) -> None:
-        """It has none."""
+        """Does nothing, since JAX has no global random stream."""
 
     def take_memory(self) -> Memory | None:
-        """None, because JAX cannot reset its peak, so it would belong to whichever run needed most."""
+        """Gives None, because JAX cannot reset its peak, which would then belong to whichever run needed most."""
         return None
 
     @contextmanager
     def allow_float64(self) -> Iterator[None]:
-        """Otherwise Keras and JAX both compute in float32 when asked for float64."""
+        """Allows float64. Otherwise Keras and JAX both compute in float32 when asked for float64."""
         flag = jax.config.jax_explicit_x64_dtypes
         with internals.explicit_float64():
             try:
@@ -210,7 +210,7 @@ class JaxBackend:
         return held + sizes.temp_size_in_bytes
 
     def lacks_kernel(self, error: BaseException) -> bool:
-        """Never: every mode runs through XLA."""
+        """Gives False, because every mode runs through XLA."""
         return False
 
     def compiled(self, function: Function) -> Function:

@@ -139,7 +139,7 @@ def probed(train_step: Function, probes: Probes) -> Function:
 
 
 def probed_eagerly(train_step: Function, probes: Probes) -> Function:
-    """Without a program to look into, it sees only what the layers return."""
+    """Probes a step that runs eagerly. It has no program to look into, so it sees only what the layers return."""
 
     def step(state: Any, data: Any) -> Any:
         sightings: list[Sighting] = []
@@ -158,7 +158,7 @@ def probed_eagerly(train_step: Function, probes: Probes) -> Function:
 
 
 def _sightings(program: core.Jaxpr, layers: list[keras.Layer], weights: set[core.Var]) -> Iterator[Sighting]:
-    """Of the forward pass, outside loops and branches."""
+    """Yields the tensors of the forward pass that could be probed, outside loops and branches."""
     for equation in program.eqns:
         scopes = str(equation.source_info.name_stack)
         if "transpose(" in scopes:

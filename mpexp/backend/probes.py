@@ -74,7 +74,7 @@ class Probes:
                 self._hooks.close()
 
     def arrange(self, sightings: Sequence[Sighting], dtype: Callable[[Any], str] = dtype_of) -> list[Any | None]:
-        """The tensor for each slot, if this step has one. A tensor belongs to the first layer that returns it."""
+        """Gives the tensor for each slot, if this step has one. A tensor belongs to the first layer that returns it."""
         paths = {id(layer): path for path, layer in {self._model.name: self._model, **layer_paths(self._model)}.items()}
         chosen: dict[int, Sighting] = {}
         for seen in _telling(sightings):
@@ -91,7 +91,7 @@ class Probes:
 
 
 def _telling(sightings: Sequence[Sighting]) -> Iterator[Sighting]:
-    """Without those whose magnitude another one shows, since each costs a pass over its tensor."""
+    """Leaves out the sightings whose magnitude another one shows, since each costs a pass over its tensor."""
     kinds: dict[int, list[str]] = {}
     for seen in sightings:
         of_the_layer = kinds.setdefault(id(seen.layer), [])
@@ -113,7 +113,7 @@ def half_tensors(outputs: Any) -> list[Any]:
 
 
 def growing_kind(layer: keras.Layer, primitive: str, shapes: Sequence[Sequence[int | None]]) -> str | None:
-    """What to call a primitive of the layer whose result needs a probe of its own. `shapes` are its operands'."""
+    """Says what to call a primitive of the layer whose result needs a probe of its own. `shapes` are its operands'."""
     kind = GROWING.get(primitive)
     constant = [all(size == 1 for size in shape) for shape in shapes]
     # A constant factor is a rescaling, or the huge number of a mask.

@@ -29,11 +29,11 @@ MOVES = (
 )
 """An operation with one of these in its name only moves values, so it rounds nothing."""
 Gpu = tuple[str, tuple[int, int] | None]
-"""Its name and compute capability."""
+"""A GPU's name and compute capability."""
 
 
 class Memory(NamedTuple):
-    """A GPU's, in bytes."""
+    """These figures describe a GPU's memory, in bytes."""
 
     used: int
     peak: int
@@ -74,10 +74,13 @@ class Stepper(Protocol):
     """Reads a model in the middle of its `train_function`."""
 
     def copier(self, variables: list[keras.Variable]) -> Callable[[], list[Any]]:
-        """A function that gives their values as tensors which no later step alters."""
+        """Gives a function that gives their values as tensors which no later step alters."""
 
     def to_array(self, tensor: Any) -> np.ndarray | None:
-        """A part of a batch, dense, with the rows of every device. None for a part that the batch leaves out."""
+        """Gives a part of a batch, dense, with the rows of every device.
+
+        Gives None for a part that the batch leaves out.
+        """
 
 
 class Backend(Protocol):
@@ -107,7 +110,7 @@ class Backend(Protocol):
         """
 
     def uses_tensor_float32(self) -> bool:
-        """Whether, with the user's settings, a GPU that can would round the operands of float32 products to 10 bits."""
+        """Tells whether the user's settings let a GPU round the operands of float32 products to 10 bits, if it can."""
 
     def exact_float32(self) -> AbstractContextManager[Any]:
         """Turns TensorFloat-32 off."""
@@ -122,29 +125,35 @@ class Backend(Protocol):
         """Restarts the random stream that a running model draws from outside Keras's variables, if there is one."""
 
     def stream_state(self) -> Any:
-        """Of that stream, as an array. None if there is none."""
+        """Gives the state of the stream that `reseed` restarts, as an array, or None if there is no such stream."""
 
     def restore_stream(self, state: np.ndarray) -> None: ...
 
     def take_memory(self) -> Memory | None:
-        """With the peak since the last call. None if the framework cannot tell."""
+        """Gives the GPU's memory, with its peak since the last call, or None if the framework cannot tell."""
 
     def allow_float64(self) -> AbstractContextManager[None]: ...
 
     def is_concrete(self, tensor: Any) -> bool:
-        """False while a function is being traced."""
+        """Tells whether the tensor has a value, which it does not while a function is being traced."""
 
     def as_tensor(self, value: Any) -> Any:
-        """A variable's value or a sparse gradient, as a plain tensor."""
+        """Gives a variable's value or a sparse gradient, as a plain tensor."""
 
     def as_array(self, tensor: Any) -> np.ndarray:
-        """In the tensor's own memory where it can. No later step alters the array."""
+        """Gives the tensor as an array, in the tensor's own memory where it can. No later step alters the array."""
 
     def shared(self, array: np.ndarray) -> Any:
-        """A tensor that uses the array's own memory where it can. No step that it is assigned to alters the array."""
+        """Gives a tensor that uses the array's own memory where it can.
+
+        No step that it is assigned to alters the array.
+        """
 
     def protector(self) -> Function:
-        """A function that copies a tensor, if tensors can change in place. Until it changes, it gets the same copy."""
+        """Gives a function that copies a tensor, if tensors can change in place.
+
+        Until it changes, it gets the same copy.
+        """
 
     def keeper(self) -> Function:
         """Gives a function like `protector`'s, which also reads a tensor while it is being differentiated."""
@@ -162,52 +171,58 @@ class Backend(Protocol):
         """Makes each cast to such a float a cast to float32."""
 
     def differentiate(self, function: Callable[[list], tuple], primals: list) -> tuple[Any, list]:
-        """For a `function` that returns a scalar and a by-product: the by-product, and the scalar's gradients."""
+        """Runs `function`, which returns a scalar and a by-product. Gives the by-product and the scalar's gradients."""
 
     def operations(self, function: Callable[[], Any], most: int) -> list[Operation]:
-        """The first primitives that `function` runs. Those of a backward pass have the line of the forward one."""
+        """Gives the first primitives that `function` runs.
+
+        Those of a backward pass have the line of the forward one.
+        """
 
     def multiply_adds(self, function: Callable[[], Any]) -> Counter[str]:
-        """In the products and convolutions that `function` runs, by the dtype of their operands."""
+        """Counts the multiply-adds of the products and convolutions that `function` runs, by their operands' dtype."""
 
     def compiled_memory(self, model: keras.Model, train_step: Function, batch: tuple) -> int | None:
-        """The bytes of the step's weights, arguments and intermediate values, as XLA lays them out for this device."""
+        """Gives the bytes of the step's weights, arguments and intermediate values, as XLA lays them out here."""
 
     def lacks_kernel(self, error: BaseException) -> bool:
-        """Whether the eager device merely has no kernel for a dtype that XLA takes."""
+        """Tells whether the eager device merely has no kernel for a dtype that XLA takes."""
 
     def compiled(self, function: Function) -> Function:
-        """`function` under XLA, if the backend has that."""
+        """Gives `function` compiled by XLA, if the backend has that."""
 
     def unfused(self, function: Function, sums_as_xla: bool = True) -> Function:
-        """`function`, rounding after every operation, as XLA does not, yet adding up in float32, as XLA does.
+        """Gives a `function` that rounds after every operation, unlike XLA, yet adds up in float32, like XLA.
 
         Without `sums_as_xla`, it adds up in float32 only where a GPU's own kernels do.
         """
 
     def mapped(self, function: Callable[..., list], execution: Execution) -> Callable[..., list]:
-        """`function` on each row of some NumPy arrays in turn. The results are stacked."""
+        """Gives a function that runs `function` on each row of some NumPy arrays in turn, and stacks the results."""
 
     def feed(self, model: keras.Model, batches: keras.utils.PyDataset) -> Any:
-        """What to give `fit` and `evaluate` as their data."""
+        """Gives what to give `fit` and `evaluate` as their data."""
 
     def fresh_logs(self, model: keras.Model, train_step: Function) -> Function:
-        """A training step that logs its own loss instead of the running mean."""
+        """Gives a training step that logs its own loss instead of the running mean."""
 
     def eager_train_step(self, model: keras.Model, batch: tuple) -> dict[str, Any]:
-        """The logs of one step. It may change the model's variables."""
+        """Gives the logs of one step. It may change the model's variables."""
 
     def eager_test_step(self, model: keras.Model, batch: tuple) -> dict[str, Any]:
-        """The logs of one step."""
+        """Gives the logs of one step."""
 
     def eager_predict_step(self, model: keras.Model, data: Any) -> Any:
-        """The outputs of one step."""
+        """Gives the outputs of one step."""
 
     def tap_gradients(self, model: keras.Model, tiny: float | None = None) -> GradientTap:
-        """With `tiny`, the smallest normal number, it also counts what underflows."""
+        """Gives a tap on the model's gradients.
+
+        With `tiny`, the smallest normal number, it also counts what underflows.
+        """
 
     def probed(self, model: keras.Model, train_step: Function, probes: Probes) -> Function:
-        """A training step that also logs the largest magnitude at each of the `probes`, under `MAGNITUDES`."""
+        """Gives a training step that also logs the largest magnitude at each of the `probes`, under `MAGNITUDES`."""
 
     def step_by_step(self, model: keras.Model, make: Callable[[], None], around: Around) -> Stepper:
         """Has `make` make the `train_function`, and sends each step through `around`, also those of a group."""

@@ -88,13 +88,13 @@ class TensorFlowBackend:
             state["_rng"] = stream
 
     def reseed(self, seed: int) -> None:
-        """Its global seed acts only while a step is traced."""
+        """Does nothing, since TensorFlow's global seed acts only while a step is traced."""
 
     def stream_state(self) -> None:
         return None
 
     def restore_stream(self, state: np.ndarray) -> None:
-        """It has none."""
+        """Does nothing, since a running model draws from no global stream of TensorFlow's."""
 
     def take_memory(self) -> Memory | None:
         memory = tf.config.experimental.get_memory_info("GPU:0")
@@ -302,7 +302,7 @@ def _mirrored(devices: tuple[Any, ...]) -> Any:
 
 
 def _forward_line(forward: list[tuple[str, tuple, str]]) -> str | None:
-    """Inside a backward pass, the line of the latest operation that fits what the tape kept of it."""
+    """Gives the line of the latest forward operation that fits what the tape kept, or None outside a backward pass."""
     frames = (frame for frame, _ in traceback.walk_stack(None))
     taped = next((frame.f_locals for frame in frames if frame.f_code.co_name == "_gradient_function"), None)
     if taped is None:

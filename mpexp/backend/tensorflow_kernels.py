@@ -16,7 +16,8 @@ ACCUMULATING = {"Sum", "Mean", "Cumsum", "BiasAddGrad", "AvgPool", "AvgPoolGrad"
 }
 """Outside XLA, a CPU adds these up in half precision."""
 ON_A_GPU_TOO = {("Sum", tf.float16), ("Cumsum", tf.float16), ("Cumsum", tf.bfloat16)}
-"""By reduction_gpu_kernels.cu.h and scan_ops_gpu.h, among TensorFlow's headers."""
+"""A GPU adds these up in half precision too, according to TensorFlow's reduction_gpu_kernels.cu.h and scan_ops_gpu.h.
+"""
 PRODUCTS = {
     gen_math_ops: ("mat_mul", "batch_mat_mul", "batch_mat_mul_v2", "batch_mat_mul_v3"),
     gen_linalg_ops: ("einsum",),
@@ -30,7 +31,7 @@ PRODUCTS = {
 def widen(
     as_xla: bool, kind: str, inputs: tuple, attrs: tuple, outputs: tuple, op_name: Any = None, graph: Any = None
 ) -> Any:
-    """An operation callback, which has a graph's operation add up in float32."""
+    """Has a graph's operation add up in float32. It serves as an operation callback."""
     if graph is None or kind not in ACCUMULATING or outputs[0].dtype not in (tf.float16, tf.bfloat16):
         return None
     half, op = outputs[0].dtype, outputs[0].op

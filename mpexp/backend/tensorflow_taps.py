@@ -17,7 +17,7 @@ from mpexp.keras_support.internals import optimizer_weights, replaced
 from mpexp.keras_support.paths import is_trained, trained_paths
 
 FEW_READS = 32
-"""So many take about as long as one call of a `tf.function`."""
+"""This many reads of a variable take about as long as one call of a `tf.function`."""
 
 
 class VariableTap:
@@ -98,13 +98,19 @@ def _replicas() -> Any | None:
 
 
 def _of_all_replicas(parts: list[Any]) -> list[Any]:
-    """Each replica has the gradient of its share of the loss. The optimizer adds them up in the same way."""
+    """Adds up each part over all replicas.
+
+    Each replica has the gradient of its share of the loss. The optimizer adds them up in the same way.
+    """
     replicas = _replicas()
     return replicas.all_reduce("SUM", parts) if replicas else parts
 
 
 def agreed(check_finite: Function) -> Function:
-    """Keras's loss scaler asks one replica alone, and so applies another's routine overflow to the weights."""
+    """Has all replicas agree on whether the gradients are finite.
+
+    Keras's loss scaler asks one replica alone, and so applies another's routine overflow to the weights.
+    """
 
     def on_all(optimizer: keras.Optimizer, grads: Any) -> Any:
         (overflows,) = _of_all_replicas([1 - tf.cast(check_finite(optimizer, grads), tf.float32)])
@@ -123,7 +129,10 @@ def _dense(gradient: Any) -> Any:
 
 
 def probed(train_step: Function, probes: Probes) -> Function:
-    """It only reads the step's tensors, so the step computes what it did."""
+    """Gives a training step that also logs the largest magnitude at each probe.
+
+    It only reads the step's tensors, so the step computes what it did before.
+    """
 
     @tf.autograph.experimental.do_not_convert
     def step(data: Any) -> Any:
@@ -170,7 +179,7 @@ def _is_wide(tensor: Any) -> bool:
 
 
 def _largest(tensor: Any) -> Any:
-    """A CPU reduces half precision in half the time of its float32 copy."""
+    """Gives the largest magnitude, in float32. A CPU reduces half precision in half the time of its float32 copy."""
     return tf.cast(tf.reduce_max(tf.abs(tf.reshape(tensor, [-1]))), tf.float32)
 
 

@@ -90,7 +90,7 @@ class TorchBackend:
             torch.cuda.manual_seed(seed)
 
     def stream_state(self) -> np.ndarray:
-        """The CPU's, and then the GPU's."""
+        """Gives the state of the CPU's random stream, and then the GPU's."""
         return torch.cat([torch.get_rng_state(), *[torch.cuda.get_rng_state() for _ in _gpus()]]).numpy()
 
     def restore_stream(self, state: np.ndarray) -> None:
@@ -231,11 +231,11 @@ class TorchBackend:
         return counts
 
     def compiled_memory(self, model: keras.Model, train_step: Function, batch: tuple) -> int | None:
-        """None, because nothing is compiled."""
+        """Gives None, because nothing is compiled."""
         return None
 
     def lacks_kernel(self, error: BaseException) -> bool:
-        """Never: there is no other way to run."""
+        """Gives False, because there is no other way to run."""
         return False
 
     def compiled(self, function: Function) -> Function:
@@ -322,7 +322,10 @@ def _following_scopes(call: Function) -> Function:
 
 
 def _passing_nan(loss: Function) -> Function:
-    """It raises on a NaN, and on a GPU ends the process, which would hide the layer that made the NaN."""
+    """Wraps a loss of PyTorch's so that it passes a NaN on.
+
+    The loss itself raises on a NaN, and on a GPU ends the process, which would hide the layer that made the NaN.
+    """
 
     def tolerant(shares: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         return loss(shares.nan_to_num(0.5), *args, **kwargs) + (shares * 0).sum()
@@ -347,7 +350,7 @@ def _multiply_adds(primitive: Any, args: tuple, kwargs: dict, outputs: Any) -> i
 
 
 def _numbers(values: list[Any]) -> list[np.ndarray]:
-    """Copies, in their own dtype."""
+    """Copies the real-valued tensors and the plain numbers among `values` into arrays, each in its own dtype."""
     arrays = []
     for leaf in keras.tree.flatten(values):
         if isinstance(leaf, torch.Tensor) and not leaf.is_meta and not leaf.is_complex() and leaf.dtype != torch.bool:

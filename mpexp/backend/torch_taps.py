@@ -37,7 +37,7 @@ class Primitives(TorchDispatchMode):
 
 
 def array_of(tensor: torch.Tensor) -> np.ndarray:
-    """A copy in its own dtype, from any device."""
+    """Copies a tensor from any device into an array of its own dtype."""
     values = tensor.detach().to_dense().cpu()
     is_foreign = values.is_floating_point() and values.dtype not in (torch.float16, torch.float32, torch.float64)
     return (values.float() if is_foreign else values).numpy().astype(dtype_of(tensor))
@@ -55,7 +55,7 @@ def _plain_name(primitive: Any) -> str:
 
 
 def operands_of(primitive: Any, args: tuple) -> list[Any]:
-    """Without axes, sizes and flags."""
+    """Gives the tensors and numbers that a primitive computes with, and leaves out axes, sizes and flags."""
     pairs = zip(primitive._schema.arguments, args, strict=False)
     return [value for argument, value in pairs if "Tensor" in str(argument.type) or str(argument.type) == "number"]
 
@@ -134,7 +134,10 @@ def _measured(dense: list[torch.Tensor], scale: Any, tiny: float | None) -> torc
 
 
 def probed(train_step: Function, probes: Probes) -> Function:
-    """It only reads the step's tensors, so the step computes what it did."""
+    """Gives a training step that also logs the largest magnitude at each probe.
+
+    It only reads the step's tensors, so the step computes what it did before.
+    """
 
     def step(data: Any) -> Any:
         running: list[keras.Layer] = []

@@ -1,4 +1,4 @@
-"""Where this device adds up in half precision: the error of long sums, in each execution mode."""
+"""Finds where this device adds up in half precision, from the error of long sums in each execution mode."""
 
 from collections.abc import Callable
 from functools import cache
@@ -40,7 +40,10 @@ SUMS: dict[str, Callable[[Any, Any], Any]] = {
 
 @cache
 def accumulation_errors(dtype: str, device: backend.Device) -> dict[str, dict[str, float | None]]:
-    """In roundoffs, by operation and mode, over `TERMS` positive terms. None where the device cannot run it."""
+    """Gives the error of a sum of `TERMS` positive terms in roundoffs, by operation and mode.
+
+    An entry is None where the device cannot run it.
+    """
     format_, framework = format_of(dtype), backend.active()
     x = np.random.default_rng(0).uniform(0.5, 1.5, (TERMS, CHANNELS)).astype(dtype)
 

@@ -90,7 +90,7 @@ class LayerTrials:
         return scales_of({name: np.ma.concatenate([part[name] for part in parts]) for name in parts[0]})
 
     def validate(self, seeds: Sequence[int], candidates: Sequence[Tolerances]) -> list[Validation]:
-        """How each set of tolerances fares on the same trials. A bug is judged where it is planted."""
+        """Measures how each set of tolerances fares on the same trials. A bug is judged where it is planted."""
         in_output, in_gradient = self.operator.mutant_names()
         if all(list(tolerances) == [OUTPUT] for tolerances in candidates):
             in_gradient = ()
@@ -126,7 +126,10 @@ class LayerTrials:
         return Failure(seed, name, self.format.name, mismatch, cause)
 
     def arrays(self, seed: int) -> Arrays:
-        """Everything about one trial. NaN marks the gradients that the reference did not measure."""
+        """Gives the inputs of one trial and the results of both sides.
+
+        NaN marks the gradients that the reference did not measure.
+        """
         trials, results = self._run([seed])
         sides = {"input": {**trials.arrays, "incoming": trials.incoming}, "reference": trials.reference}
         return {

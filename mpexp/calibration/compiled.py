@@ -23,7 +23,7 @@ LARGEST_BATCH = 64
 
 
 def build_layer(operator: Operator, policy: str, arguments: list[np.ndarray]) -> tuple[keras.Layer, tuple[int, ...]]:
-    """The built layer and the shape of its output. Its initial weights are the same every time."""
+    """Gives the built layer and the shape of its output. Its initial weights are the same every time."""
     with _constructing(policy):
         layer = operator.layer()
         dtype = keras.DTypePolicy(policy).compute_dtype
@@ -78,11 +78,11 @@ class CompiledLayer:
 
     @property
     def execution(self) -> Execution:
-        """Settled by the first call: `auto` is XLA if the layer compiles."""
+        """Gives the execution mode. The first call settles it: `auto` becomes XLA if the layer compiles."""
         return self._modes[0]
 
     def __call__(self, arrays: Arrays, incoming: np.ndarray) -> Arrays:
-        """For arrays whose first axis is the trials. The results are widened to float64."""
+        """Runs the layer on arrays whose first axis is the trials. The results are widened to float64."""
         columns = [incoming.astype(self._wide), *(arrays[name].astype(dtype) for name, dtype in self._dtypes.items())]
         parts = []
         for start in range(0, len(incoming), self._batch):

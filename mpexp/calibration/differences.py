@@ -8,14 +8,20 @@ Arrays = dict[str, np.ndarray]
 
 SAMPLED = 8
 STEP = 1e-5
-"""Relative. Truncation leaves about STEP**2 and rounding 1e-16 / STEP, both far below float32's roundoff."""
+"""The size of a step, relative to the value that it changes.
+
+Truncation leaves about STEP**2 and rounding 1e-16 / STEP, both far below float32's roundoff.
+"""
 FAR = 1.618
 """The second step over the first. With a whole ratio, the stairs of a rounded function can line up."""
 ROUGHNESS = 1e-8
 
 
 def is_rough(gradient: np.ndarray) -> bool:
-    """Whether more slopes were lost than found. A flat stretch is smooth in any precision, so it does not count."""
+    """Tells whether more slopes were lost than found.
+
+    A flat stretch is smooth in any precision, so it does not count.
+    """
     found = np.ma.compressed(gradient)
     return min(SAMPLED, gradient.size) - len(found) > int(np.count_nonzero(found))
 
@@ -27,7 +33,7 @@ def sampled_gradients(
     incoming: np.ndarray,
     rng: np.random.Generator,
 ) -> Arrays:
-    """The gradients of `sum(function(arrays) * incoming)`, masked where not sampled and where a kink is near."""
+    """Gives the gradients of `sum(function(arrays) * incoming)`, masked where not sampled and where a kink is near."""
     centre = function(arrays)
     gradients: Arrays = {}
 

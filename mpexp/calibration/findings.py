@@ -13,7 +13,10 @@ from mpexp.formats.floats import Format, format_of
 from mpexp.report import Finding, Status
 
 MARGINS = (2, 4)
-"""Over the largest error seen. Without one, a fresh trial would fail once in as many trials as set the tolerance."""
+"""A tolerance is the largest error seen times a margin between these two.
+
+Without a margin, a fresh trial would fail once in as many trials as set the tolerance.
+"""
 UNEXPLAINED = 256
 """How many times its sensitivity an error may be: a third of float32's digits, or a plain sum of 65,536 terms."""
 SUSPECT = 32
@@ -25,7 +28,7 @@ LOOSER_BY = 0.01
 
 
 def scales_of(reference: Arrays) -> dict[str, float]:
-    """Each quantity's root mean square in a typical trial."""
+    """Gives each quantity's root mean square in a typical trial."""
     scales = {}
     for name, values in reference.items():
         sizes = np.ma.compressed(np.ma.sqrt(np.ma.mean(values.reshape(len(values), -1) ** 2, axis=1)))
@@ -38,21 +41,24 @@ def scales_of(reference: Arrays) -> dict[str, float]:
 
 
 def within(roundoffs: float, scale: float, format_: Format) -> Tolerance:
-    """The tolerance of that many roundoffs: relative for large elements, and absolute below the typical size."""
+    """Gives the tolerance of that many roundoffs: relative for large elements, and absolute below the typical size."""
     share = roundoffs * format_.roundoff
     # Below the smallest normal number the spacing of a format no longer shrinks.
     return Tolerance(share, share * max(scale, format_.smallest_normal))
 
 
 def half_the_digits(format_: Format) -> float:
-    """In roundoffs: 16 for bfloat16, 45 for float16 and 4,096 for float32."""
+    """Gives the roundoffs that cost half the digits: 16 for bfloat16, 45 for float16 and 4,096 for float32."""
     return format_.roundoff**-0.5
 
 
 def recommend(
     seeds: Sequence[int], errors: np.ndarray, sensitivities: np.ndarray, scale: float, format_: Format
 ) -> Quantity:
-    """`errors` and `sensitivities` have one value a trial, in roundoffs."""
+    """Judges one quantity, and finds the tolerance that covers it.
+
+    `errors` and `sensitivities` have one value a trial, in roundoffs.
+    """
     error, sensitivity = float(errors.max()), float(sensitivities.max())
     median, half = float(np.median(errors)), half_the_digits(format_)
     # A typical trial must keep half the digits. The worst of a thousand lies about twice as far, so it gets a bit more.
@@ -79,7 +85,7 @@ def _count(roundoffs: float) -> str:
 
 
 def percent(share: float) -> str:
-    """Never rounded to all or to none."""
+    """Writes a share as a percentage, which is never rounded to all or to none."""
     return f"{min(100 * share, 99.9 if share < 1 else 100):.3g}%"
 
 
@@ -155,7 +161,10 @@ def mutants(validation: Validation) -> Finding:
 
 
 def judge(tolerance: Tolerance, validation: Validation, measured: Validation) -> Given:
-    """Flaky if it fails the correct layer, and too loose if it misses bugs that the `measured` tolerance catches."""
+    """Judges a given tolerance.
+
+    It is flaky if it fails the correct layer, and too loose if it misses bugs that the `measured` tolerance catches.
+    """
     missed = tuple(name for name, share in validation.mutants.items() if share < measured.mutants[name] - LOOSER_BY)
     if not any(validation.mutants.values()):
         missed = tuple(validation.mutants)

@@ -50,7 +50,7 @@ class Validation:
 
     seeds: np.ndarray
     excess: dict[str, np.ndarray]
-    """Of the layer, by quantity."""
+    """The layer's excess in each trial, by quantity."""
     mutant_excess: dict[str, np.ndarray]
 
     @property
@@ -71,7 +71,7 @@ class Validation:
 
     @property
     def mutants(self) -> dict[str, float]:
-        """The share of trials on which each planted bug was caught."""
+        """Gives the share of trials on which each planted bug was caught."""
         return {name: float(np.mean(excess > 1)) for name, excess in self.mutant_excess.items()}
 
     def to_dict(self) -> dict[str, Any]:
@@ -116,14 +116,14 @@ class Calibration:
     policy: str
     seed: int
     trials: int
-    """Those that validate. `setting_trials` others set the tolerance."""
+    """The number of trials that validate the tolerance. `setting_trials` others set it."""
     device: str
     backend: str
     execution: Execution | None = None
     setting_trials: int = 0
     quantities: dict[str, Quantity] = field(default_factory=dict)
     validation: Validation | None = None
-    """Of the recommended tolerances. None if the output has none."""
+    """How the recommended tolerances fared on fresh trials. It is None if the output has no tolerance."""
     given: Given | None = None
     findings: tuple[Finding, ...] = ()
     failures: tuple[Failure, ...] = ()
@@ -146,7 +146,7 @@ class Calibration:
 
     @property
     def tolerances(self) -> dict[str, Tolerance]:
-        """Of `output` and each `gradient/<array>` that can be given one."""
+        """Gives the tolerance of `output` and of each `gradient/<array>` that can be given one."""
         return {name: one.tolerance for name, one in self.quantities.items() if one.tolerance}
 
     @property
@@ -162,7 +162,7 @@ class Calibration:
         return self.validation.mutants if self.validation else {}
 
     def to_dict(self) -> dict[str, Any]:
-        """The content of `calibration.json`."""
+        """Gives the content of `calibration.json`."""
 
         def pair(tolerance: Tolerance | None) -> dict[str, float] | None:
             return {"rtol": tolerance.rtol, "atol": tolerance.atol} if tolerance else None
@@ -190,7 +190,7 @@ class Calibration:
         )
 
     def __repr__(self) -> str:
-        """Prose, because pytest shows an assertion's message through `repr`."""
+        """Gives prose, because pytest shows an assertion's message through `repr`."""
         lines = [f"{self.verdict.upper()}: {self.operator} under {self.policy} on {self.device}, seed {self.seed}"]
         lines += filter(None, [self.error])
         lines += (f"{name}: {tolerance}" for name, tolerance in self.tolerances.items())

@@ -11,7 +11,7 @@ from mpexp.errors import MpexpError
 CONFIDENCE = 0.95
 ACCEPTED_FLAKE_RATE = 1e-3
 TRIALS_NEEDED = math.ceil(math.log(1 - CONFIDENCE) / math.log(1 - ACCEPTED_FLAKE_RATE))
-"""Without a failure, to bound the rate by the accepted one."""
+"""This many trials must pass without a failure to show that the flake rate is below the accepted one."""
 LISTED = 10
 CHANCE = 1e-3
 """A cluster is named only if mismatches scattered at random would form one less often than this."""
@@ -36,7 +36,10 @@ class Tolerance:
         return f"rtol={self.rtol:.4g} atol={self.atol:.4g}" + (f" etol={self.etol:g}" if self.etol else "")
 
     def ratios(self, reference: np.ndarray, candidate: np.ndarray) -> np.ndarray:
-        """Each difference over its allowance. NaN where either side is NaN, or only one is that infinity."""
+        """Gives each difference over its allowance.
+
+        That is NaN where either side is NaN, or only one is that infinity.
+        """
         with np.errstate(all="ignore"):
             ratios, allowance = candidate - reference, np.abs(reference)
             np.abs(ratios, out=ratios)
@@ -49,7 +52,7 @@ class Tolerance:
         return ratios
 
     def excess(self, reference: np.ndarray, candidate: np.ndarray) -> np.ndarray:
-        """For each trial on the first axis, the largest ratio that `etol` does not forgive. It passes if at most 1.
+        """Gives the largest ratio that `etol` does not forgive, for each trial on the first axis. At most 1 passes.
 
         A NaN or an unmatched infinity is never forgiven, and gives infinity.
         """
@@ -63,14 +66,14 @@ class Tolerance:
 
 
 def flake_rate_bound(failures: int, trials: int) -> float:
-    """The one-sided Clopper-Pearson limit: about 3 / trials when nothing failed."""
+    """Gives the one-sided Clopper-Pearson limit, which is about 3 / trials when nothing failed."""
     from scipy.special import betaincinv
 
     return 1.0 if failures >= trials else float(betaincinv(failures + 1, trials - failures, CONFIDENCE))
 
 
 def round_up(value: float) -> float:
-    """To two significant digits."""
+    """Rounds up to two significant digits."""
     exponent = math.floor(math.log10(value)) - 1
     return float(f"{math.ceil(value / 10**exponent)}e{exponent}")
 
@@ -118,7 +121,10 @@ class Mismatch:
 def find_mismatch(
     reference: np.ndarray, candidate: np.ndarray, tolerance: Tolerance, channel_axis: int | None = None
 ) -> Mismatch | None:
-    """None if the float64 arrays are close. Without `channel_axis`, the last axis is tried and then the second."""
+    """Describes where two float64 arrays differ, or gives None if they are close.
+
+    Without `channel_axis`, the last axis is tried and then the second.
+    """
     if tolerance.excess(reference[None], candidate[None])[0] <= 1:
         return None
     ratios = tolerance.ratios(reference.ravel(), candidate.ravel())
@@ -141,7 +147,7 @@ def find_mismatch(
 
 
 def _cluster(wrong: np.ndarray, shape: tuple[int, ...], axis: int) -> Cluster | None:
-    """The channel that holds most of the mismatches, if that is no accident."""
+    """Finds the channel that holds most of the mismatches, if that is no accident."""
     from scipy.special import bdtrc
 
     counts = np.bincount(np.unravel_index(wrong, shape)[axis])

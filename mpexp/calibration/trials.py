@@ -56,7 +56,7 @@ class Plan:
 
 
 def chunk_size(operator: Operator) -> int:
-    """A power of two."""
+    """Gives the number of trials that are computed together, which is a power of two."""
     largest = max(int(np.prod(shape)) for shape in operator.shapes().values())
     return 2 ** max(0, (CHUNK_ELEMENTS // largest).bit_length() - 1)
 
@@ -98,7 +98,7 @@ class TrialBatch:
 
     @cached_property
     def reference(self) -> Arrays:
-        """The output, then the gradients. A gradient is masked where the reference did not measure it."""
+        """Gives the output, then the gradients. A gradient is masked where the reference did not measure it."""
         with np.errstate(all="ignore"):
             results = {OUTPUT: self._output, **self._gradients(self._pullback)}
         for name, values in results.items():
@@ -116,7 +116,7 @@ class TrialBatch:
         return {gradient_name(name): values for name, values in pullback(self.incoming).items()}
 
     def disturbed(self) -> Arrays:
-        """The reference once every input has moved by up to one roundoff: what no implementation could avoid."""
+        """Gives the reference once every input has moved by up to one roundoff, which no implementation could avoid."""
         moved = dict(self.arrays)
         for name, values in self.arrays.items():
             if values.dtype.kind == "f":
@@ -127,7 +127,7 @@ class TrialBatch:
             return {OUTPUT: output, **self._gradients(pullback)}
 
     def mutated(self, mutant: str, in_gradient: bool) -> Arrays:
-        """What a wrong implementation would return if it rounded only its result."""
+        """Gives what a wrong implementation would return if it rounded only its result."""
         with np.errstate(all="ignore"):
             output, pullback = self._operator.evaluate(self.arrays, mutant)
             results = self._gradients(pullback) if in_gradient else {OUTPUT: output}
@@ -135,7 +135,7 @@ class TrialBatch:
 
 
 def comparable(reference: np.ndarray, candidate: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Plain arrays, equal where either is masked. A candidate that is not finite there still counts."""
+    """Gives plain arrays, equal where either is masked. A candidate that is not finite there still counts."""
     if not (np.ma.isMaskedArray(reference) or np.ma.isMaskedArray(candidate)):
         return reference, candidate
     unknown = np.ma.getmaskarray(reference) | np.ma.getmaskarray(candidate)

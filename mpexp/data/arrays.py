@@ -70,7 +70,7 @@ def arrays(
 
 
 def _split(file: Path, roles: Roles, loaded: Mapping[str, np.ndarray], label_type: str) -> tuple[np.ndarray, ...]:
-    """`(x, y)` or `(x, y, sample_weight)`."""
+    """Checks the arrays of one split, and gives them as `(x, y)` or `(x, y, sample_weight)`."""
     own = {f"{file}: {name}": loaded[name] for names in roles.values() for name in names}
     for name, array in own.items():
         if array.dtype.kind not in "biuf":

@@ -36,7 +36,7 @@ class Dataset:
 
 
 def check_arrays(arrays: dict[str, np.ndarray]) -> None:
-    """Arrays by name, which must have the same number of rows, at least one, and finite values."""
+    """Requires the arrays to have the same number of rows, at least one, and finite values."""
     for name, array in arrays.items():
         if array.ndim == 0 or len(array) == 0:
             raise DataError(f"{name} has no rows (its shape is {array.shape}). Give at least one example.")
@@ -61,7 +61,7 @@ def check_finite(name: str, array: np.ndarray) -> None:
 
 
 def check_labels(labels: np.ndarray, classes: int, ignored: int | None = None) -> None:
-    """Integer class labels against the width of the model's output."""
+    """Checks integer class labels against the width of the model's output."""
     wrong = ((labels < 0) | (labels >= classes)) & (labels != ignored)
     if wrong.any():
         raise DataError(

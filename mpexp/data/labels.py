@@ -1,4 +1,4 @@
-"""Whether labels are classes or a regression target."""
+"""Decides whether labels are classes or a regression target."""
 
 import warnings
 
@@ -12,12 +12,15 @@ FEW_CLASSES = 10
 
 
 def are_signs(labels: np.ndarray) -> bool:
-    """Whether they are the two classes -1 and +1."""
+    """Tells whether the labels are the two classes -1 and +1."""
     return labels.size == len(labels) and bool((labels == -1).any() and (np.abs(labels) == 1).all())
 
 
 def count_classes(name: str, labels: np.ndarray, label_type: str) -> int | None:
-    """From whole numbers, one-hot rows, or -1 and +1. None for a regression target. `name` is for messages."""
+    """Counts the classes in whole numbers, one-hot rows, or -1 and +1.
+
+    Gives None for a regression target. `name` is what messages call the labels.
+    """
     if label_type == "regression":
         return None
     stated = label_type == "classes"

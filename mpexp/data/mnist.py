@@ -14,7 +14,10 @@ PADDING = 4
 
 
 def mnist(*, path: str | None = None, rows: int | None = None, augment: bool = False) -> Dataset:
-    """From Keras's `mnist.npz` at `path`, else by Keras's download. `rows` keeps the first rows of each split."""
+    """Reads MNIST from Keras's `mnist.npz` at `path`, or else has Keras download it.
+
+    `rows` keeps the first rows of each split.
+    """
     if rows is not None:
         require_integer("dataset.rows", rows, 1)
     x_train, y_train, x_test, y_test = _download() if path is None else _read(Path(path).expanduser())
@@ -31,7 +34,7 @@ def mnist(*, path: str | None = None, rows: int | None = None, augment: bool = F
 
 
 def crop_and_flip(images: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """A random crop of each image after mirroring its border outwards, flipped left to right half the time."""
+    """Crops each image at random after mirroring its border outwards, and flips it left to right half the time."""
     count, height, width, _ = images.shape
     padded = np.pad(images, ((0, 0), (PADDING, PADDING), (PADDING, PADDING), (0, 0)), mode="symmetric")
     top, left = rng.integers(0, 2 * PADDING + 1, (2, count, 1))

@@ -25,7 +25,7 @@ class Header(NamedTuple):
 
 
 def read_headers(path: Path) -> dict[str, Header]:
-    """Of every array, by its name."""
+    """Reads the header of every array, by its name."""
     with _archive(path) as archive:
         return {
             name.removesuffix(".npy"): _header(archive, name) for name in archive.namelist() if name.endswith(".npy")

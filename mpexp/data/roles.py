@@ -24,7 +24,7 @@ Roles = dict[str, list[str]]
 
 
 def listed(key: str, names: Names) -> list[str]:
-    """The value of the option `key` as a list, which is empty for None."""
+    """Gives the value of the option `key` as a list, which is empty for None."""
     if names is None:
         return []
     found = list(names) if isinstance(names, Sequence) and not isinstance(names, str) else [names]
@@ -39,7 +39,7 @@ def listed(key: str, names: Names) -> list[str]:
 
 
 def assign_roles(file: Path, headers: Mapping[str, Header], options: Mapping[str, Names]) -> list[Roles]:
-    """The training arrays, then the held-out ones if there are any. A guess with a rival is refused."""
+    """Gives the training arrays, then the held-out ones if there are any. A guess with a rival is refused."""
     given = {key: listed(key, names) for key, names in options.items()}
     arrays = _Arrays(file, headers, given)
     named = [name for role in WORDS for name in given[role]]
@@ -77,7 +77,7 @@ class _Arrays:
         self.free = [name for name in headers if not any(name in names for names in given.values())]
 
     def find(self, prefix: str, splits: Sequence[str], words: Mapping[str, list[tuple[str, ...]]]) -> Roles:
-        """The roles in the first of `splits` with features and labels. `words` spell each array of each role."""
+        """Finds the roles in the first of `splits` with features and labels. `words` spell each array of each role."""
         for split in splits:
             readings = {
                 role: [tuple(self.given[prefix + role])]
@@ -146,7 +146,7 @@ def _plain(name: str) -> str:
 
 
 def _is_unnamed(name: str) -> bool:
-    """Whether it is what `numpy.savez` calls an array that it was given without a name."""
+    """Tells whether this is what `numpy.savez` calls an array that it was given without a name."""
     return re.fullmatch(r"arr\d+", _plain(name)) is not None
 
 
@@ -156,6 +156,6 @@ def _split_of(name: str, splits: Sequence[str]) -> str:
 
 
 def _stems(name: str) -> tuple[str, ...]:
-    """The name with and without its training split, since `strain` only seems to have one."""
+    """Gives the name with and without its training split, since `strain` only seems to have one."""
     plain, split = _plain(name), _split_of(name, TRAIN)
     return plain, plain.removeprefix(split), plain.removesuffix(split)

@@ -11,7 +11,7 @@ def toy() -> Dataset:
 
 
 def toy_draws() -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
-    """Points, labels and the two first kernels. The published losses need this generator and this order."""
+    """Draws points, labels and the two first kernels. The published losses need this generator and this order."""
     rng = np.random.RandomState(0)
     x = rng.uniform(-1, 1, 400)
     y = 5 * x + 1 + 2 * rng.standard_normal(400)

@@ -8,7 +8,7 @@ from mpexp.settings import require_integer
 
 
 def vectors(*, seed: int, rows: int = 1024, features: int = 20, classes: int = 4) -> Dataset:
-    """Overlapping Gaussian clusters, (rows, features)."""
+    """Draws overlapping Gaussian clusters, as (rows, features)."""
     require_integer("dataset.features", features, 1)
     rng, labels = _labels(seed, rows, classes)
     centres = rng.normal(0, 2.2 / np.sqrt(features), (classes, features))
@@ -16,7 +16,7 @@ def vectors(*, seed: int, rows: int = 1024, features: int = 20, classes: int = 4
 
 
 def images(*, seed: int, rows: int = 1024, size: int = 16, classes: int = 4) -> Dataset:
-    """A smooth pattern for each class, shifted and buried in noise, (rows, size, size, 1)."""
+    """Draws a smooth pattern for each class, shifted and buried in noise, as (rows, size, size, 1)."""
     require_integer("dataset.size", size, 4)
     rng, labels = _labels(seed, rows, classes)
     patterns = gaussian_filter(rng.normal(size=(classes, size, size)), (0, 1.5, 1.5), mode="wrap")
@@ -27,7 +27,7 @@ def images(*, seed: int, rows: int = 1024, size: int = 16, classes: int = 4) -> 
 
 
 def sequences(*, seed: int, rows: int = 1024, length: int = 16, features: int = 4, classes: int = 4) -> Dataset:
-    """Noisy waves whose frequencies give the class, (rows, length, features)."""
+    """Draws noisy waves whose frequencies give the class, as (rows, length, features)."""
     require_integer("dataset.length", length, 2)
     require_integer("dataset.features", features, 1)
     rng, labels = _labels(seed, rows, classes)
@@ -38,7 +38,7 @@ def sequences(*, seed: int, rows: int = 1024, length: int = 16, features: int = 
 
 
 def _labels(seed: int, rows: int, classes: int) -> tuple[np.random.Generator, np.ndarray]:
-    """Labels for `rows` training rows and a quarter as many held-out ones."""
+    """Draws labels for `rows` training rows and a quarter as many held-out ones."""
     require_integer("dataset.rows", rows, 4, 10**7)
     require_integer("dataset.classes", classes, 2)
     rng = np.random.default_rng(seed)

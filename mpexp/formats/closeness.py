@@ -14,13 +14,13 @@ def widen(values: object) -> np.ndarray:
 
 
 def norm(values: np.ndarray) -> float:
-    """Not through BLAS, whose threads go on spinning after every call."""
+    """Gives the Euclidean norm. It avoids BLAS, whose threads go on spinning after every call."""
     values = values.ravel()
     return math.sqrt(np.einsum("i,i", values, values, dtype=np.float64))
 
 
 def difference(reference: np.ndarray, candidate: np.ndarray) -> np.ndarray:
-    """Zero wherever the reference itself is not finite, since the precision is not to blame there."""
+    """Gives `candidate - reference`, but zero where the reference is not finite, since no precision is to blame."""
     with np.errstate(invalid="ignore"):
         delta = candidate - reference
     finite = np.isfinite(reference)
@@ -28,7 +28,7 @@ def difference(reference: np.ndarray, candidate: np.ndarray) -> np.ndarray:
 
 
 def relative_error(reference: np.ndarray, candidate: np.ndarray, least_norm: float = 0.0) -> float:
-    """The L2 error over the reference's norm, or over `least_norm` if that is larger."""
+    """Gives the L2 error over the reference's norm, or over `least_norm` if that is larger."""
     error = norm(difference(reference, candidate))
     if not math.isfinite(error):
         return math.inf

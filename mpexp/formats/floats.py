@@ -22,16 +22,16 @@ class Format:
 
     @property
     def bits(self) -> int:
-        """How many bits of the mantissa it stores."""
+        """Tells how many bits of the mantissa the format stores."""
         return round(-math.log2(self.roundoff)) - 1
 
     @property
     def short_name(self) -> str:
-        """Its name for messages, such as `e4m3`."""
+        """Gives the format's name for messages, such as `e4m3`."""
         return self.name.rpartition("_")[2].removesuffix("fn")
 
     def round(self, values: np.ndarray) -> np.ndarray:
-        """The nearest values in this format, widened to float64. Too large a value becomes infinite."""
+        """Gives the nearest values in this format, widened to float64. Too large a value becomes infinite."""
         with np.errstate(over="ignore", invalid="ignore"):
             return np.asarray(values).astype(self.name).astype(np.float64)
 

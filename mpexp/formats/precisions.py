@@ -29,7 +29,7 @@ class Precision:
 
     @property
     def lowest(self) -> str:
-        """The name of the narrowest arithmetic."""
+        """Gives the name of the narrowest arithmetic."""
         return self.quantization.name if self.quantization else self.compute
 
 

@@ -31,7 +31,7 @@ _POLICIES: WeakKeyDictionary[keras.Model, Policy] = WeakKeyDictionary()
 
 
 class Origin(NamedTuple):
-    """Where in the user's code a layer is created."""
+    """An origin tells where in the user's code a layer is created."""
 
     line: str | None
     direct: bool
@@ -62,9 +62,9 @@ class Construction:
         self.policy, self._rehearsal = policy, rehearsal
         self.model: keras.Model | None = None
         self.identities: dict[int, Identity] = {}
-        """Of everything made by this build, by `id`."""
+        """The identity of everything made by this build, by `id`."""
         self.origins: dict[int, Origin] = {}
-        """Of the layers of a float32 build, by `id`."""
+        """The origin of each layer of a float32 build, by `id`."""
         self._made: list[Any] = []
         self._made_by_builder: dict[int, Identity] = {}
         self._counts: Counter[tuple[str, str]] = Counter()
@@ -187,7 +187,7 @@ class Construction:
 
 
 def policy_of(model: keras.Model) -> Policy:
-    """What it was built under: by mpexp, or else the half-precision policy of most of its layers."""
+    """Gives the policy that mpexp built the model under, or else the half-precision policy of most of its layers."""
     names = Counter(layer.dtype_policy.name for layer in (model, *layer_paths(model).values()))
     halves = [name for name, _ in names.most_common() if name.removeprefix("mixed_") in HALF]
     if model not in _POLICIES and quantization.quantized_layers(model) and "mixed_float16" not in halves:
@@ -258,7 +258,7 @@ def _kinds(layers: dict[str, keras.Layer]) -> dict[str, str]:
 
 
 def _origin_of(layer: keras.Layer) -> Origin:
-    """From inside its constructor."""
+    """Finds where the user's code creates the layer. Call it from inside the layer's constructor."""
     lines: list[tuple[str, int]] = []
     for frame, line in traceback.walk_stack(inspect.currentframe()):
         if frame.f_code is Construction.run.__code__:
@@ -289,7 +289,7 @@ def pin_layer(layer: keras.Layer, dtype: str = "float32") -> None:
 
 
 def policy_map(default: str, names: dict[str, str]) -> keras.dtype_policies.DTypePolicyMap:
-    """`names` are those of the policies, by the pattern of the Keras paths that get each."""
+    """Makes a map of policies. `names` holds their names, by the pattern of the Keras paths that get each."""
     policies = {pattern: keras.dtype_policies.get(name) for pattern, name in names.items()}
     return keras.dtype_policies.DTypePolicyMap(default, policies)
 

@@ -1,4 +1,4 @@
-"""Everything that reaches past Keras's public interface. Its tests fail loudly when Keras changes."""
+"""This module holds everything that reaches past Keras's public interface. Its tests fail loudly when Keras changes."""
 
 import collections
 import copy
@@ -53,19 +53,19 @@ _LINE, _BUFFERS = "_mpexp_line", "_mpexp_buffers"
 
 
 def sublayers(layer: keras.Layer) -> list[keras.Layer]:
-    """The direct children, without input placeholders."""
+    """Gives the direct children, without input placeholders."""
     children = layer._flatten_layers(include_self=False, recursive=False)
     return [child for child in children if not isinstance(child, keras.layers.InputLayer)]
 
 
 def own_variables(layer: keras.Layer) -> list[keras.Variable]:
-    """Weights, seed states and a wrapped module's buffers, without those of sublayers."""
+    """Gives the layer's weights, seed states and a wrapped module's buffers, without those of sublayers."""
     seeds = [generator.state for generator in layer._seed_generators]
     return [*layer._trainable_variables, *layer._non_trainable_variables, *seeds, *_buffers(layer)]
 
 
 def _buffers(layer: keras.Layer) -> list[keras.Variable]:
-    """Keras does not track them. Each of these variables shares its memory with one."""
+    """Gives a wrapped PyTorch module's buffers, which Keras does not track, as variables that share their memory."""
     if not isinstance(layer, keras.layers.TorchModuleWrapper):
         return []
     if _BUFFERS not in vars(layer):
@@ -86,32 +86,32 @@ def in_stateless_scope() -> bool:
 
 
 def scoped_values(layer: keras.Layer) -> dict[int, Any]:
-    """What the stateless scope gives each weight, uncast, by the `id` of the weight's own tensor."""
+    """Gives what the stateless scope gives each weight, uncast, by the `id` of the weight's own tensor."""
     values = ((one._value, stateless_scope.get_stateless_scope().get_current_value(one)) for one in layer.weights)
     return {id(own): own if scoped is None else scoped for own, scoped in values}
 
 
 def recurrent_states(model: keras.Layer) -> list[keras.Variable]:
-    """Of its stateful recurrent layers. Keras does not count them among its variables."""
+    """Gives the states of the model's stateful recurrent layers. Keras does not count them among its variables."""
     layers = (layer for layer in model._flatten_layers() if isinstance(layer, keras.layers.RNN) and layer.stateful)
     return [state for layer in layers for state in keras.tree.flatten(layer.states) if state is not None]
 
 
 def changing_state(model: keras.Layer) -> list[keras.Variable]:
-    """What a call may change. No weight that was made trainable is, even if it is frozen now."""
+    """Gives the variables that a call may change. A weight that was made trainable is not one, even if frozen now."""
     weights = {id(weight) for layer in model._flatten_layers() for weight in layer._trainable_variables}
     untracked = [*recurrent_states(model), *(one for layer in model._flatten_layers() for one in _buffers(layer))]
     return [*(variable for variable in model.variables if id(variable) not in weights), *untracked]
 
 
 def graph_of(model: keras.Layer) -> keras.Function | None:
-    """The graph of a Functional or Sequential model. None for a layer with a `call` of its own."""
+    """Gives the graph of a Functional or Sequential model. Gives None for a layer with a `call` of its own."""
     graph = model._functional if isinstance(model, keras.Sequential) else model
     return graph if isinstance(graph, keras.Function) else None
 
 
 def input_readers(model: keras.Model) -> list[keras.Layer]:
-    """The layers that a Functional or Sequential model hands a floating-point input to."""
+    """Gives the layers that a Functional or Sequential model hands a floating-point input to."""
     graph = graph_of(model)
     if graph is None:
         return sublayers(model)[:1] if isinstance(model, keras.Sequential) else []
@@ -130,7 +130,7 @@ def has_call(model: keras.Model) -> bool:
 
 
 def has_loss(model: keras.Model) -> bool:
-    """False for a model whose outputs and loss exist only inside its `train_step`."""
+    """Tells whether the model has a loss to compute, which it lacks if outputs and loss exist only in `train_step`."""
     declared = model._compile_loss is not None or overrides(model, "compute_loss")
     return has_call(model) and (declared or not overrides(model, "train_step"))
 
@@ -152,43 +152,46 @@ def compute_loss(model: keras.Model, x: Any, y: Any, outputs: Any, sample_weight
 
 
 def added_losses(layer: keras.Layer) -> list[Any]:
-    """What the layer itself passed to `add_loss` in the last call, its activity penalty included."""
+    """Gives what the layer itself passed to `add_loss` in the last call, its activity penalty included."""
     return layer._get_own_losses()
 
 
 def count_collected_losses() -> int:
-    """How often `add_loss` has been called in the current stateless scope."""
+    """Counts how often `add_loss` has been called in the current stateless scope."""
     scope = stateless_scope.get_stateless_scope()
     return len(scope.losses) if scope else 0
 
 
 def compiled_losses(model: keras.Model) -> list[tuple[tuple, keras.Loss]]:
-    """Each loss with the path to the output it scores, once the loss has been computed."""
+    """Gives each loss with the path to the output it scores, once the loss has been computed."""
     entries = model._compile_loss and model._compile_loss._flat_losses
     return [(entry.path, entry.loss) for entry in entries or []]
 
 
 def metrics_of(model: keras.Model) -> list[keras.Metric]:
-    """The compiled metrics, once they are built, and those that the model or a layer holds. No tracker of a loss."""
+    """Gives the compiled metrics, once they are built, and those that the model or a layer holds.
+
+    Trackers of a loss are left out.
+    """
     metrics = [inner for metric in model.metrics for inner in getattr(metric, "metrics", [metric])]
     losses = {id(model._loss_tracker), *map(id, getattr(model._compile_loss, "metrics", ()))}
     return [metric for metric in metrics if id(metric) not in losses]
 
 
 def compiled_metrics(model: keras.Model) -> list[Any]:
-    """As `compile` was given them: names, functions and objects."""
+    """Gives the metrics as `compile` was given them: names, functions and objects."""
     compiled = getattr(model, "_compile_metrics", None)
     given = (compiled._user_metrics, compiled._user_weighted_metrics) if compiled else ()
     return [metric for metric in keras.tree.flatten(given) if metric is not None]
 
 
 def best_of(metric: keras.Metric) -> str | None:
-    """`min` or `max`, as Keras's callbacks take it. None if the metric does not say."""
+    """Tells whether `min` or `max` is best, as Keras's callbacks take it. Gives None if the metric does not say."""
     return {"up": "max", "down": "min"}.get(getattr(metric, "_direction", ""))
 
 
 def given_losses(model: keras.Model) -> tuple[Any, Any]:
-    """The losses and their weights, as `compile` was given them."""
+    """Gives the losses and their weights, as `compile` was given them."""
     compiled = getattr(model, "_compile_loss", None)
     return (compiled._user_loss, compiled._user_loss_weights) if compiled else (None, None)
 
@@ -225,7 +228,10 @@ def optimizer_weights(optimizer: keras.Optimizer) -> list[keras.Variable]:
 
 
 def rate_variable(optimizer: keras.Optimizer) -> Any:
-    """The variable that holds its learning rate. None for a schedule, and for an optimizer that is made of several."""
+    """Gives the variable that holds the learning rate.
+
+    Gives None for a schedule, and for an optimizer that is made of several.
+    """
     rate = getattr(getattr(optimizer, "inner_optimizer", optimizer), "_learning_rate", None)
     return rate if isinstance(rate, keras.Variable) else None
 
@@ -319,7 +325,7 @@ def resolve_policy_map(layer: keras.Layer) -> None:
 
 
 def has_strategy(model: keras.Model) -> bool:
-    """Whether it was made in the scope of a `tf.distribute` strategy."""
+    """Tells whether the model was made in the scope of a `tf.distribute` strategy."""
     return getattr(model, "_distribute_strategy", None) is not None
 
 
@@ -437,13 +443,13 @@ def operations_at_their_lines() -> Iterator[None]:
 
 
 def passes_through_layer(lines: Iterable[Line], callers: Container[Line]) -> bool:
-    """Whether a layer's call is among the `lines` of a stack, beyond the `callers` that started it."""
+    """Tells whether a layer's call is among the `lines` of a stack, beyond the `callers` that started it."""
     file = inspect.getfile(keras.Layer)
     return any(line[0] == file and line not in callers for line in lines)
 
 
 def call_context() -> dict[str, Any]:
-    """What enclosing calls pass down outside the arguments, such as `training`."""
+    """Gives what enclosing calls pass down outside the arguments, such as `training`."""
     context = global_state.get_global_attribute("current_call_ctx")
     return {name: value for name, value in vars(context).items() if name != "entry_layer"} if context else {}
 
@@ -477,7 +483,7 @@ def audit_scope() -> Iterator[None]:
 
 
 class _IfLoaded:
-    """In the place of Keras's handle on TensorFlow."""
+    """Stands in for Keras's handle on TensorFlow, and finds TensorFlow available only if it is loaded already."""
 
     def __getattr__(self, name: str) -> Any:
         module = sys.modules.get("tensorflow")
@@ -505,7 +511,10 @@ def without_cudnn() -> AbstractContextManager[None]:
 
 @contextmanager
 def explicit_float64() -> Iterator[None]:
-    """From Keras 3.16, what asks for 64 bits gets them only in this mode. Before, JAX and PyTorch never do."""
+    """Turns on the mode of Keras 3.16 in which whatever asks for 64 bits gets them.
+
+    Before that release, JAX and PyTorch never give them.
+    """
     if not hasattr(keras.config, "x64_mode"):
         raise MpexpError(f"Keras {keras.__version__} computes in float64 only on TensorFlow. Keras 3.16 does here too.")
     mode = keras.config.x64_mode()

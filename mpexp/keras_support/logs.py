@@ -14,7 +14,10 @@ NOT_A_LOSS = re.compile(r"loss.?(scal|weight|factor)|(?<![a-z])scaled")
 
 
 def loss_names(logs: Collection[str]) -> list[str]:
-    """A custom step may name its loss otherwise, or log several that make up the whole."""
+    """Names the logs that make up the loss.
+
+    A custom step may name its loss otherwise, or log several that make up the whole.
+    """
     whole: list[str] = [name for name in ("loss", "total_loss") if name in logs]
     return whole[:1] or [name for name in logs if "loss" in name and not NOT_A_LOSS.search(name)]
 

@@ -16,7 +16,7 @@ SAME_VALUE = ("name", "dtype", "from_logits")
 
 
 def metric_directions(model: keras.Model) -> dict[str, str | None]:
-    """By each metric's own name: whether its `min` or its `max` is best, or None where Keras does not know."""
+    """Tells by each metric's own name whether its `min` or `max` is best, or None if Keras does not know."""
     directions: dict[str, str | None] = {}
     for given in (*internals.compiled_metrics(model), *model.metrics):
         if isinstance(given, str) and given.lower() in SHORTHANDS:
@@ -31,7 +31,7 @@ def metric_directions(model: keras.Model) -> dict[str, str | None]:
 
 
 def loss_description(model: keras.Model) -> Any:
-    """Plain values that are equal for two models whose `loss` means the same. A penalty is part of it."""
+    """Gives plain values that are equal for two models whose `loss` means the same. A penalty is part of it."""
     losses, weights = internals.given_losses(model)
     regularizers = [weight.regularizer for weight in model.weights]
     regularizers += [layer.activity_regularizer for layer in layer_paths(model).values()]
@@ -53,7 +53,7 @@ def _described(part: Any) -> Any:
 
 
 def _changed_options(part: Any) -> dict[str, str]:
-    """The options of an object that differ from its class's defaults."""
+    """Gives the options of an object that differ from its class's defaults."""
     if not hasattr(part, "get_config"):
         return {}
     options, defaults = {}, {}

@@ -9,7 +9,7 @@ from mpexp.keras_support.internals import own_variables, recurrent_states, subla
 
 
 def layer_paths(model: keras.Layer) -> dict[str, keras.Layer]:
-    """Every sublayer by its path of names, parents first. A shared layer takes its first path."""
+    """Gives every sublayer by its path of names, parents first. A shared layer takes its first path."""
     found: dict[str, keras.Layer] = {}
     seen = {id(model)}
 
@@ -26,7 +26,7 @@ def layer_paths(model: keras.Layer) -> dict[str, keras.Layer]:
 
 
 def variable_paths(model: keras.Layer) -> dict[str, keras.Variable]:
-    """Every weight and seed state as `<where>/<name>`. The model's own go under the model's name."""
+    """Gives every weight and seed state as `<where>/<name>`. The model's own go under the model's name."""
     found: dict[str, keras.Variable] = {}
     seen = set()
     for where, layer in [(model.name, model), *layer_paths(model).items()]:
@@ -42,12 +42,15 @@ def trained_paths(model: keras.Layer) -> dict[str, keras.Variable]:
 
 
 def is_trained(variable: keras.Variable) -> bool:
-    """A quantized layer's scales count as trainable too, but their "gradient" is their next value."""
+    """Tells whether an optimizer trains the variable.
+
+    A quantized layer's scales count as trainable too, but their "gradient" is their next value.
+    """
     return variable.trainable and not variable.overwrite_with_gradient
 
 
 def recurrent_paths(model: keras.Layer) -> dict[str, keras.Variable]:
-    """What its stateful recurrent layers carry from one batch to the next."""
+    """Gives what the model's stateful recurrent layers carry from one batch to the next."""
     return {f"{RECURRENT}{index}": state for index, state in enumerate(recurrent_states(model))}
 
 

@@ -25,7 +25,7 @@ def is_quantized(layer: keras.Layer) -> bool:
 
 
 def takes_quantization(layer: keras.Layer) -> bool:
-    """A subclass does not: Keras would go round its `call`."""
+    """Tells whether the layer can be quantized. A subclass cannot, since Keras would go round its `call`."""
     return type(layer) in _KINDS and not layer.lora_enabled and layer.dtype_policy.name == "mixed_bfloat16"
 
 
@@ -39,7 +39,10 @@ def scale_paths(model: keras.Layer) -> dict[str, keras.Variable]:
 
 
 def without_scales(by_path: Mapping[str, Value]) -> dict[str, Value]:
-    """Only a layer with all of `SCALE_NAMES` is quantized. Another's `kernel_scale` is an ordinary weight."""
+    """Leaves out the scales of quantized layers.
+
+    Only a layer with all of `SCALE_NAMES` is quantized. Another's `kernel_scale` is an ordinary weight.
+    """
     layers = {path.rpartition("/")[0] for path in by_path}
     groups = ({f"{layer}/{name}" for name in SCALE_NAMES} for layer in layers)
     scales = {path for group in groups if group <= by_path.keys() for path in group}

@@ -32,7 +32,10 @@ def floats_in(structure: Any) -> list[Any]:
 
 
 def as_tensors(arrays: Any) -> Any:
-    """In the same structure. None stays None. They share no memory with the arrays, which PyTorch could change."""
+    """Converts nested arrays to tensors in the same structure, where None stays None.
+
+    The tensors share no memory with the arrays, which PyTorch could change.
+    """
     return tree.map_structure(lambda array: ops.convert_to_tensor(copy(array)), arrays, none_is_leaf=False)
 
 
@@ -49,7 +52,7 @@ def to_array(tensor: Any) -> np.ndarray:
 
 
 def flat(tensors: list[Any], least: type = np.float64) -> np.ndarray:
-    """One array, of `least` unless a tensor is wider."""
+    """Joins the tensors into one flat array, of the dtype `least` unless a tensor is wider."""
     arrays = [_read(tensor).ravel() for tensor in tensors]
     with np.errstate(invalid="ignore"):
         dtype = np.float64 if any(array.dtype == np.float64 for array in arrays) else least

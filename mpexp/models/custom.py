@@ -51,7 +51,7 @@ def _named_loss(name: str) -> object:
 
 
 def load_retyped(path: Path, module: ModuleType | None) -> keras.Model:
-    """The model with its trained weights, its loss and a fresh optimizer, loaded in safe mode."""
+    """Gives the model with its trained weights, its loss and a fresh optimizer, loaded in safe mode."""
     try:
         with zipfile.ZipFile(path) as archive:
             config = json.loads(archive.read("config.json"))
@@ -102,7 +102,7 @@ def _retype(config: dict[str, Any], target: str) -> None:
 
 
 def _objects(node: Any) -> Iterator[dict[str, Any]]:
-    """Every serialised object in a config."""
+    """Yields every serialised object in a config."""
     if isinstance(node, dict) and "class_name" in node and isinstance(node.get("config"), dict):
         yield node
     if isinstance(node, dict | list):
@@ -111,7 +111,7 @@ def _objects(node: Any) -> Iterator[dict[str, Any]]:
 
 
 def _unscaled(compile_config: dict[str, Any]) -> dict[str, Any]:
-    """`compile` adds loss scaling again where the policy needs it."""
+    """Takes the loss scaler out of a compile config. `compile` adds loss scaling again where the policy needs it."""
     optimizer = compile_config.get("optimizer")
     if isinstance(optimizer, dict) and optimizer["class_name"] == "LossScaleOptimizer":
         optimizer = optimizer["config"]["inner_optimizer"]

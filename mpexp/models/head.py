@@ -14,7 +14,7 @@ MAX_CLASSES = 100_000
 
 
 def row_shape(dataset: Dataset, model: str, ranks: tuple[int, ...], expected: str) -> tuple[int, ...]:
-    """The shape of one example, which must have one of `ranks` axes."""
+    """Gives the shape of one example, which must have one of `ranks` axes."""
     train = dataset.train
     if not (isinstance(train, tuple | list) and len(train) > 1 and all(isinstance(a, np.ndarray) for a in train)):
         raise DataError(

@@ -8,7 +8,7 @@ from mpexp.data.singa import toy_draws
 
 
 def toy(dataset: Dataset, optimizer: keras.Optimizer) -> keras.Model:
-    """2-3-2, from the published first weights."""
+    """Builds SINGA's network of 2, 3 and 2 units, from the published first weights."""
     kernels = iter(toy_draws()[2])
     hidden, head = (
         layers.Dense(units, activation, kernel_initializer=keras.initializers.Constant(next(kernels)), name=name)

@@ -9,14 +9,14 @@ import yaml
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
-"""Inside the package in a wheel, beside it in a checkout."""
+"""The folder of built-in options, which lies inside the package in a wheel and beside it in a checkout."""
 FURTHER_CHECKS = "further_checks"
 """standard.yaml includes, under this name, every check that it does not list."""
 
 
 @cache
 def options(group: str) -> dict[str, dict[str, Any]]:
-    """The content of each of the group's files."""
+    """Gives the content of each of the group's files."""
     return {file.stem: yaml.safe_load(file.read_bytes()) for file in sorted((CONF / group).glob("*.yaml"))}
 
 
@@ -40,7 +40,7 @@ def further_checks() -> list[str]:
 
 
 def check_options(names: Iterable[str]) -> dict[str, dict[str, Any]]:
-    """The `_target_` and limits of each check in these files. A later file overrides an earlier one."""
+    """Gives the `_target_` and limits of each check in these files. A later file overrides an earlier one."""
     merged: dict[str, dict[str, Any]] = {}
     for name in names:
         content = dict(options("checks")[name])

@@ -9,7 +9,10 @@ HIDDEN = "hidden:"
 
 @cache
 def hidden(key: str, value: str) -> str:
-    """The same on every machine, and slow to compute, so that a weak password cannot be found by trying."""
+    """Gives a digest of a secret that is the same on every machine.
+
+    It is slow to compute, so that a weak password cannot be found by trying.
+    """
     secret = value.encode(errors="backslashreplace")
     return HIDDEN + hashlib.scrypt(secret, salt=f"mpexp {key}".encode(), n=2**14, r=8, p=1, dklen=8).hex()
 

@@ -14,7 +14,10 @@ MOST_LAYERS = 12
 
 @dataclass(frozen=True)
 class GradientFigures:
-    """Unscaled norms. The lists hold one value for each stretch of steps of the outcome's `Curves`."""
+    """These figures describe the unscaled gradient norms.
+
+    The lists hold one value for each stretch of steps of the outcome's `Curves`.
+    """
 
     baseline: list[float]
     candidate: list[float]
@@ -35,7 +38,7 @@ class GradientFigures:
 
 
 def distance(ratio: float) -> float:
-    """From 1, in either direction."""
+    """Gives how far a ratio lies from 1 on a logarithmic scale, in either direction."""
     return abs(math.log(ratio)) if ratio else math.inf
 
 
@@ -79,7 +82,11 @@ def _ratios(baseline: Run, candidate: Run, steps: np.ndarray) -> dict[str, float
 
 
 def _layer_norms(run: Run, steps: np.ndarray) -> dict[str, float]:
-    """By layer, because one weight's gradient may be nothing but rounding, as that of a bias before a norm is."""
+    """Gives each layer's mean gradient norm over `steps`.
+
+    Weights are pooled by layer, because one weight's gradient may be nothing but rounding, as that of a bias before a
+    norm is.
+    """
     weights = defaultdict(list)
     for index, name in enumerate(run.weight_names):
         weights[name.rpartition("/")[0]].append(index)

@@ -19,7 +19,7 @@ WIDTH = 120
 
 
 def literal(text: object, style: str = "") -> Text:
-    """Never read as markup."""
+    """Gives text that is never read as markup."""
     return Text(printable(text), style)
 
 
@@ -30,7 +30,7 @@ def open_console(stderr: bool = False) -> Console:
 
 
 def say(text: str) -> None:
-    """Unwrapped, so that paths and commands can be copied."""
+    """Prints text without wrapping it, so that paths and commands can be copied."""
     open_console().print(literal(text), soft_wrap=True)
 
 
@@ -72,7 +72,7 @@ def say_where(folder: Path, page: str, how_to_view: str) -> None:
 
 
 class ProgressBar:
-    """An `Observer` that vanishes when done. Where output goes to a log, one line a stage instead, if `log_stages`."""
+    """Shows a bar that vanishes when done. Where output goes to a log, `log_stages` prints one line a stage instead."""
 
     def __init__(self, title: str, *, animate: bool, log_stages: bool) -> None:
         console = Console(stderr=True)

@@ -14,12 +14,15 @@ CURVE_POINTS = 100
 
 @dataclass(frozen=True)
 class Curves:
-    """Both trainings, cut into at most `CURVE_POINTS` stretches of steps. NaN where the candidate has no value."""
+    """The curves of both trainings are cut into at most `CURVE_POINTS` stretches of steps.
+
+    They hold NaN where the candidate has no value.
+    """
 
     steps: list[float]
     baseline: list[float]
     candidate: list[float]
-    """Mean losses."""
+    """This and `baseline` hold the mean loss of each stretch."""
     loss_scale: list[float]
     """The lowest in each stretch."""
     skipped: list[float]
@@ -40,7 +43,7 @@ class StageFigures:
 
     @property
     def error(self) -> float:
-        """The worst of the three errors. NaN counts as infinite."""
+        """Gives the worst of the three errors. NaN counts as infinite."""
         errors = (self.output_error, self.gradient_error, self.state_error)
         return max((math.inf if math.isnan(error) else error for error in errors if error is not None), default=0.0)
 

@@ -1,1 +1,1 @@
-"""From the outcomes of many audits to one verdict a policy. Imports no framework."""
+"""Turns the outcomes of many audits into one verdict for each policy. It imports no framework."""

@@ -9,7 +9,7 @@ from mpexp.sweeps.groups import Group, group
 from mpexp.sweeps.outcome import Outcome, worst
 
 JUDGEMENTS = ("sound", "too loose", "flaky")
-"""Best first."""
+"""The judgements of a given tolerance, the best first."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class CalibrationRow:
     mutants: dict[str, float]
     """Each bug's lowest caught share, under its own seed's tolerance."""
     judgement: str | None
-    """The worst, of a given tolerance."""
+    """The worst judgement of a tolerance that the user gave."""
     outcomes: tuple[Outcome, ...] = field(repr=False)
 
     @property
@@ -74,7 +74,7 @@ def _merged(results: list[dict[str, Any]], key: str, pick: Any) -> dict[str, flo
 
 
 def summary_dict(rows: list[CalibrationRow], run_id: str | None) -> dict[str, Any]:
-    """The content of `summary.json`."""
+    """Gives the content of `summary.json`."""
     policies = {row.policy: worst(one.verdict for one in rows if one.policy == row.policy) for row in rows}
     return plain(
         {

@@ -21,7 +21,7 @@ class Group:
     policy: str
     overrides: tuple[str, ...]
     outcomes: tuple[Outcome, ...]
-    """One a seed, in order of seed."""
+    """One outcome for each seed, in the order of the seeds."""
 
     @property
     def name(self) -> str:

@@ -29,7 +29,7 @@ class Outcome:
     task: str
     name: str
     report: Report
-    """Without its evidence."""
+    """The job's report, without its evidence."""
     settings: dict[str, str]
     """The flat configuration, less the seed. Outcomes with equal settings are samples of one comparison."""
     conditions: dict[str, str] = field(default_factory=dict)
@@ -52,7 +52,7 @@ class Outcome:
     model: str | None = None
     """The file that a training wrote."""
     directions: dict[str, str | None] = field(default_factory=dict)
-    """For each of the model's metrics by its own name: whether Keras takes its `min` or its `max` for the best."""
+    """Whether Keras takes the `min` or the `max` for the best, for each of the model's metrics by its own name."""
     loss: str | None = None
     """A digest of what the model minimises. Losses with different ones cannot be compared."""
     overridden: list[str] | None = None
@@ -95,7 +95,7 @@ class Outcome:
 
 
 def _spelt(value: Any) -> Any:
-    """Non-finite numbers as the text that `float` reads back, since strict JSON has no word for them."""
+    """Spells non-finite numbers as the text that `float` reads back, since strict JSON has no word for them."""
     if isinstance(value, dict):
         return {key: _spelt(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -137,7 +137,7 @@ def _with_change(repair: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_report(content: dict[str, Any]) -> Report:
-    """The inverse of `Report.to_dict`."""
+    """Reads a report back from what `Report.to_dict` gave."""
 
     def tuples(record: dict[str, Any]) -> dict[str, Any]:
         return {name: tuple(value) if isinstance(value, list) else value for name, value in record.items()}

@@ -12,7 +12,7 @@ from mpexp.sweeps.groups import Group
 from mpexp.sweeps.outcome import Outcome
 
 Directions = Mapping[str, str | None]
-"""As in `Outcome.directions`."""
+"""Whether each metric's `min` or `max` is best, as in `Outcome.directions`."""
 
 USUAL_METRICS = ("val_accuracy", "val_loss", "final_loss", "loss")
 TELLING_WORDS = {
@@ -23,7 +23,10 @@ REVERSING_WORDS = {"neg", "negative", "minus", "inverse"}
 
 
 def direction(metric: str, known: Sequence[Directions] = ()) -> str | None:
-    """Whether the best value is the `min` or the `max`: as Keras has it, else by the name. None if nothing tells."""
+    """Tells whether a metric's best value is the `min` or the `max`, as Keras has it or else by its name.
+
+    Gives None if nothing tells.
+    """
     # Keras logs a metric after `val_` and the name of its output, which says nothing about the metric.
     names = [name for directions in known for name in directions if f"_{metric}".endswith(f"_{name}")]
     name = max(names, key=len, default=metric)
@@ -57,7 +60,7 @@ class Place:
     seeds: int
     run_id: str | None
     model: str | None
-    """Both of the best seed."""
+    """This and `run_id` are those of the best seed."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,7 @@ class Ranking:
     metric: str
     mode: str
     places: tuple[Place, ...]
-    """Best first."""
+    """The place of each ranked configuration, the best first."""
 
 
 def metrics_of(outcome: Outcome) -> dict[str, float]:
@@ -73,7 +76,7 @@ def metrics_of(outcome: Outcome) -> dict[str, float]:
 
 
 def rank(groups: Sequence[Group], metric: str | None = None, mode: str = "auto") -> tuple[Ranking | None, list[str]]:
-    """The groups whose seeds all have a finite value of the metric, and what a reader must be told."""
+    """Ranks the groups whose seeds all have a finite value of the metric, and notes what a reader must be told."""
     is_chosen = metric is not None
     outcomes = [outcome for group in groups for outcome in group.outcomes]
     logged = [set(metrics_of(outcome)) for outcome in outcomes]
@@ -113,7 +116,10 @@ def rank(groups: Sequence[Group], metric: str | None = None, mode: str = "auto")
 
 
 def _have_different_losses(outcomes: Sequence[Outcome]) -> bool:
-    """Where a stored outcome has no digest of its loss, the key `model.loss` is all that tells."""
+    """Tells whether the outcomes minimised different losses.
+
+    Where a stored outcome has no digest of its loss, the key `model.loss` is all that tells.
+    """
     if all(outcome.loss for outcome in outcomes):
         return len({outcome.loss for outcome in outcomes}) > 1
     return len({outcome.settings.get("model.loss") for outcome in outcomes} - {None, "null"}) > 1

@@ -17,7 +17,7 @@ class Entry:
     """Version 1 lacks the fields that have a default."""
 
     job: str
-    """As in its outcome."""
+    """The job's id, as in its outcome."""
     name: str
     policy: str
     seed: int
@@ -31,10 +31,10 @@ class Roster:
     sweep_id: str
     task: str
     jobs: tuple[Entry, ...]
-    """In the order of their numbers."""
+    """The sweep's jobs, in the order of their numbers."""
 
     def missing(self, outcomes: list[Outcome]) -> list[Outcome]:
-        """An error in the place of each job that left no outcome."""
+        """Gives an error in the place of each job that left no outcome."""
         done = {outcome.job for outcome in outcomes}
         return [self._unfinished(entry) for entry in self.jobs if entry.job not in done]
 

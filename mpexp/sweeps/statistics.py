@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 CONFIDENCE = 0.95
-"""Of each limit alone, which makes the two together a 90% interval."""
+"""The confidence of each limit alone, which makes the two together a 90% interval."""
 POWER = 0.8
 MOST_SEEDS = 1000
 FLOOR_SHARE = 1e-4
@@ -17,17 +17,17 @@ FLOOR_SHARE = 1e-4
 @dataclass(frozen=True)
 class Estimate:
     verdict: str
-    """`pass`, `fail` or `inconclusive`."""
+    """The verdict is `pass`, `fail` or `inconclusive`."""
     ratio: float
-    """The geometric mean over seeds."""
+    """The candidate's loss over float32's, as the geometric mean over seeds."""
     interval: tuple[float, float] | None = None
-    """None for a single seed, or when a loss is not finite."""
+    """The confidence interval. It is None for a single seed, or when a loss is not finite."""
     seeds_needed: int | None = None
-    """In all, when inconclusive. None there means more than `MOST_SEEDS`."""
+    """How many seeds in all would settle an inconclusive verdict. None then means more than `MOST_SEEDS`."""
 
 
 def log_ratios(reference: ArrayLike, candidate: ArrayLike, initial: ArrayLike) -> np.ndarray:
-    """One number a seed: the log of the candidate's loss over float32's. `initial` is float32's first loss.
+    """Gives one number a seed: the log of the candidate's loss over float32's. `initial` is float32's first loss.
 
     A ratio means nothing for losses that have all but reached zero, nor for a loss that can be negative. The first
     are raised to a floor. For the second the difference is taken instead, as a share of float32's loss or of how
@@ -67,7 +67,7 @@ def estimate(samples: ArrayLike, margin: float) -> Estimate:
 
 
 def seeds_needed(distance: float, spread: float, least: int = 2) -> int | None:
-    """The fewest seeds that reach a verdict with 80% power, if the true mean lies `distance` from the margin."""
+    """Gives the fewest seeds that reach a verdict with 80% power, if the true mean lies `distance` from the margin."""
     counts, reach = _reach_by_count()
     enough = counts[(counts >= least) & (reach * spread < distance)]
     return int(enough[0]) if len(enough) else None
@@ -75,7 +75,7 @@ def seeds_needed(distance: float, spread: float, least: int = 2) -> int | None:
 
 @cache
 def _reach_by_count() -> tuple[np.ndarray, np.ndarray]:
-    """Numbers of seeds, and the distance in spreads that each can resolve."""
+    """Gives numbers of seeds, and the distance in spreads that each can resolve."""
     counts = np.arange(2, MOST_SEEDS + 1)
     return counts, (_student(counts, CONFIDENCE) + _student(counts, POWER)) / np.sqrt(counts)
 

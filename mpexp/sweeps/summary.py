@@ -35,7 +35,7 @@ class Comparison:
     """The seeds on which each check failed."""
     step_time_ratio: float | None
     peak_memory_bytes: dict[str, float] | None
-    """Of `baseline` and `candidate`, where the device reports it."""
+    """The peak memory of `baseline` and `candidate`, where the device reports it."""
     outcomes: tuple[Outcome, ...] = field(repr=False)
     keep_float32: tuple[str, ...] = ()
     keep_bfloat16: tuple[str, ...] = ()
@@ -57,7 +57,7 @@ class Summary:
     notes: tuple[str, ...] = ()
     run_id: str | None = None
     ranking: Ranking | None = None
-    """Of the comparisons that neither failed nor lack a job."""
+    """The ranking of the comparisons that neither failed nor lack a job."""
     missing: tuple[str, ...] = ()
     """The jobs of a sweep that was cut short."""
 
@@ -71,7 +71,7 @@ class Summary:
 
     @property
     def policies(self) -> dict[str, str]:
-        """Each policy's worst verdict."""
+        """Gives each policy's worst verdict."""
         names = dict.fromkeys(comparison.policy for comparison in self.comparisons)
         return {name: worst(one.verdict for one in self.comparisons if one.policy == name) for name in names}
 
@@ -79,7 +79,7 @@ class Summary:
         return EXIT_STATUS["fail" if strict and self.verdict == "inconclusive" else self.verdict]
 
     def to_dict(self) -> dict[str, Any]:
-        """The content of `summary.json`."""
+        """Gives the content of `summary.json`."""
         return plain(
             {
                 "schema_version": SCHEMA_VERSION,
@@ -103,7 +103,10 @@ def summarise(
     rank_by: tuple[str | None, str] = (None, "auto"),
     unnamed: Iterable[str] = (),
 ) -> Summary:
-    """`rank_by` is a metric and its mode. `unnamed` describes missing jobs of which there is not even a roster."""
+    """Summarises a sweep's outcomes.
+
+    `rank_by` is a metric and its mode. `unnamed` describes missing jobs of which there is not even a roster.
+    """
     groups = group(outcomes)
     comparisons = tuple(_compare(one, margin) for one in groups)
     sound = [one for one, result in zip(groups, comparisons, strict=True) if result.verdict not in ("fail", "error")]
@@ -117,7 +120,7 @@ def summarise(
 
 
 def _pairs(reports: Sequence[Report], metric: str) -> np.ndarray:
-    """(2, reports that have the metric on both sides): float32, then the candidate."""
+    """Gives a row of float32's values and one of the candidate's, from the reports that have the metric for both."""
     sides = [[report.metrics.get(side, {}).get(metric) for side in ("baseline", "candidate")] for report in reports]
     return np.array([pair for pair in sides if None not in pair], np.float64).reshape(-1, 2).T
 

@@ -1,4 +1,4 @@
-"""For your own test suites: closeness with a useful report, measured tolerances, and mock gradients.
+"""These tools serve your own test suites: closeness with a useful report, measured tolerances, and mock gradients.
 
 Importing this loads no deep-learning framework.
 """

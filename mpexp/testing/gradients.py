@@ -20,7 +20,7 @@ CONSTANT_SHAPES = ((5, 5), (4,), (1,))
 def mock_gradients(
     framework: str = "numpy", kind: str = "random", *, seed: int = 0, dtype: str = "float32"
 ) -> list[Any]:
-    """Normal draws in the shapes of a small network's weights, or `ones` or `zeros` in three small shapes.
+    """Gives normal draws in the shapes of a small network's weights, or `ones` or `zeros` in three small shapes.
 
     In TensorFlow the first is an `IndexedSlices`, like the gradient of an embedding.
     """
@@ -40,7 +40,7 @@ def mock_gradients(
 
 
 def from_numpy(array: np.ndarray, framework: str) -> Any:
-    """A copy in the framework, with the same dtype and values."""
+    """Copies an array into the framework, with the same dtype and values."""
     module, array = _framework(framework), np.array(array)
     if framework == "torch":
         if array.dtype == ml_dtypes.bfloat16:
@@ -58,7 +58,7 @@ def from_numpy(array: np.ndarray, framework: str) -> Any:
 
 
 def to_numpy(tensor: Any) -> np.ndarray:
-    """Any framework's tensor as a dense array of the same dtype. Repeated sparse indices add up."""
+    """Gives any framework's tensor as a dense array of the same dtype. Repeated sparse indices add up."""
     tf, torch = sys.modules.get("tensorflow"), sys.modules.get("torch")
     if tf and isinstance(tensor, tf.IndexedSlices):
         if tensor.dense_shape is None:

@@ -1,4 +1,4 @@
-"""Where the tracking store is, and whether anything answers there."""
+"""Finds where the tracking store is, and whether anything answers there."""
 
 import os
 import socket
@@ -11,13 +11,16 @@ from mpexp.tracking.redaction import is_database_server, redacted
 
 PROBE_SECONDS = 4
 SHORT_WAITS = {"MAX_RETRIES": "+2", "BACKOFF_FACTOR": "+1", "TIMEOUT": "+30"}
-"""Of `MLFLOW_HTTP_REQUEST_*`. The plus sign tells them from a user's values, also in a worker that inherits them."""
+"""These values shorten the waits that the variables `MLFLOW_HTTP_REQUEST_*` set.
+
+The plus sign tells them from a user's values, also in a worker that inherits them.
+"""
 REDIRECTING_OPTIONS = {"host", "hostaddr", "port", "service", "unix_socket", "odbc_connect"}
 """With one of these, a database's driver connects elsewhere than to the URI's host and port."""
 
 
 def resolve(configured: str | None) -> str:
-    """The store's URI, with an absolute path for SQLite so that every worker opens the same file."""
+    """Gives the store's URI, with an absolute path for SQLite so that every worker opens the same file."""
     uri = configured or os.environ.get("MLFLOW_TRACKING_URI") or "sqlite:///mlflow.db"
     if uri.startswith("file:") or not ("://" in uri or is_databricks(uri) or is_sagemaker(uri)):
         raise MpexpError(
@@ -89,7 +92,10 @@ def sqlite_uri(file: Path) -> str:
 
 
 def shorten_waits() -> None:
-    """By default MLflow waits four minutes, in silence, for a server that has gone. The user's own values win."""
+    """Shortens MLflow's waits.
+
+    By default it waits four minutes, in silence, for a server that has gone. The user's own values win.
+    """
     for name, value in SHORT_WAITS.items():
         os.environ.setdefault(f"MLFLOW_HTTP_REQUEST_{name}", value)
 
@@ -109,7 +115,10 @@ def probe(uri: str) -> None:
 
 
 def _probe_http(uri: str) -> None:
-    """Through MLflow's own request, and so with its certificates, credentials and proxies. Any status is an answer."""
+    """Asks the server through MLflow's own request, and so with its certificates, credentials and proxies.
+
+    Any status is an answer.
+    """
     from mlflow.exceptions import MlflowException
     from mlflow.utils.credentials import get_default_host_creds
     from mlflow.utils.rest_utils import http_request
@@ -131,7 +140,10 @@ def _probe_http(uri: str) -> None:
 
 
 def _database_socket(uri: str) -> tuple[str, int] | None:
-    """None where only the driver knows: a Unix socket, an ODBC source, a named instance, a list of hosts."""
+    """Gives a database's host and port, or None where only the driver knows them.
+
+    That is so for a Unix socket, an ODBC source, a named instance and a list of hosts.
+    """
     from sqlalchemy.engine import make_url
 
     url = make_url(uri)

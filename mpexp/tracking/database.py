@@ -56,7 +56,7 @@ def require_writable(database: Path) -> None:
 
 
 def relocate(database: Path, experiment_id: str, old: str) -> None:
-    """MLflow stores absolute artifact locations. Points an experiment's at the `mlruns` beside the database."""
+    """Points an experiment's artifact locations, which MLflow stores as absolute, at `mlruns` beside the database."""
     new = artifact_location(database)
     with closing(sqlite3.connect(database, timeout=60)) as connection, connection:
         connection.execute("UPDATE experiments SET artifact_location = ? WHERE experiment_id = ?", (new, experiment_id))
@@ -68,7 +68,7 @@ def relocate(database: Path, experiment_id: str, old: str) -> None:
 
 
 def last_steps(database: Path, run_id: str) -> dict[str, int]:
-    """Each key's last step. MLflow's own account lags if a job was killed just after `insert_history`."""
+    """Gives each key's last step. MLflow's own account lags if a job was killed just after `insert_history`."""
     with suppress(sqlite3.Error), closing(sqlite3.connect(database, timeout=60)) as connection:
         return dict(connection.execute("SELECT key, max(step) FROM metrics WHERE run_uuid = ? GROUP BY key", (run_id,)))
     return {}

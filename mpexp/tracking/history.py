@@ -54,7 +54,10 @@ class Sweep:
 
 
 def read_sweeps(store: Store, ids: Sequence[str] = ()) -> list[Sweep]:
-    """Those whose ids begin so, or all. Only one that did not end well comes with its roster."""
+    """Reads the sweeps whose ids begin with one of `ids`, or all if there are none.
+
+    Only a sweep that did not end well comes with its roster.
+    """
     runs = _runs(store, f"tags.`{ROLE}` = 'sweep'")
     for start in ids:
         known = any(run.info.run_id.startswith(start) for run in runs)
@@ -78,7 +81,10 @@ def _sweep(run: Any, store: Store) -> Sweep:
 
 
 def read_outcomes(store: Store, task: str, sweeps: Sequence[str] = ()) -> tuple[list[Outcome], list[str]]:
-    """The outcomes of a task's jobs, and a note on each run that has none. `sweeps` are ids or their beginnings."""
+    """Reads the outcomes of a task's jobs, and a note on each run that has none.
+
+    `sweeps` are ids or their beginnings.
+    """
     condition = f"tags.`{ROLE}` = '{task}'"
     if len(sweeps) == 1 and sweeps[0].isalnum():
         condition += f" AND tags.`{PARENT}` LIKE '{sweeps[0]}%'"
@@ -117,7 +123,7 @@ def _outcome(run: Any, store: Store) -> Outcome:
 
 
 def has_finished(store: Store, run_id: str) -> bool:
-    """Whether the experiment holds that run, complete."""
+    """Tells whether the experiment holds that run, complete."""
     with suppress(Exception):
         address.probe(store.uri)
         info = store.client.get_run(run_id).info
@@ -126,7 +132,7 @@ def has_finished(store: Store, run_id: str) -> bool:
 
 
 def artifact_address(store: Store, run_id: str, name: str) -> str | None:
-    """Where the run keeps that file. None if it has none."""
+    """Gives the address at which the run keeps that file, or None if it has no such file."""
     with suppress(Exception):
         if any(file.path == name for file in store.client.list_artifacts(run_id)):
             return f"{store.client.get_run(run_id).info.artifact_uri}/{name}".removeprefix("file://")
@@ -134,7 +140,7 @@ def artifact_address(store: Store, run_id: str, name: str) -> str | None:
 
 
 def fetch_baseline(store: Store, key: str, folder: Path) -> tuple[str, Path] | None:
-    """The id of a finished baseline with this key, and its file. None if the job has to train its own."""
+    """Gives the id of a finished baseline with this key, and its file. Gives None if the job has to train its own."""
     with suppress(Exception):
         for run in _search(store, f"tags.`{BASELINE_KEY}` = '{key}'"):
             return run.info.run_id, _download(run, BASELINE_FILE, folder, store)
@@ -142,7 +148,7 @@ def fetch_baseline(store: Store, key: str, folder: Path) -> tuple[str, Path] | N
 
 
 def other_data(store: Store, key: str, fingerprint: str) -> str | None:
-    """The name of a run that should have had the same data, and did not."""
+    """Gives the name of a run that should have had the same data, and did not."""
     with suppress(Exception):
         for run in _search(store, f"tags.`{DATA_KEY}` = '{key}' AND tags.`{FINGERPRINT}` != '{fingerprint}'"):
             return str(run.info.run_name)

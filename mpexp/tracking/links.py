@@ -1,4 +1,4 @@
-"""Where a person finds runs in MLflow's UI."""
+"""Makes the links by which a person finds runs in MLflow's UI."""
 
 import hashlib
 import json
@@ -31,19 +31,19 @@ class View:
         return hashlib.sha256(self.condition.encode()).hexdigest()[:12]
 
     def tag(self) -> tuple[str, str]:
-        """The experiment tag in which the UI's Share button would keep it."""
+        """Gives the experiment tag in which the UI's Share button would keep the view."""
         # Otherwise only ten runs are drawn, and the loss comes after a chart for every weight's gradient.
         layout = {"runsHiddenMode": "SHOW_ALL", "chartsSearchFilter": "^[^/]+$"}
         return f"mlflow.sharedViewState.{self._key}", json.dumps(self._selection | layout)
 
     def query(self, *, tagged: bool) -> dict[str, str]:
-        """Without the tag, a link can say which runs to draw, but not how."""
+        """Gives the query of a link to the view. Without the tag, a link can say which runs to draw, but not how."""
         state = {"viewStateShareKey": self._key} if tagged else {**self._selection, "orderByAsc": "true"}
         return {**state, "compareRunsMode": "CHART"}
 
 
 def how_to_view(uri: str, experiment_id: str, query: dict[str, str]) -> str:
-    """The link to an experiment's runs, after whatever must be done before it opens."""
+    """Gives the link to an experiment's runs, after whatever must be done before it opens."""
     # Without this the UI opens on its GenAI page, which lists no runs.
     query = {**query, "workflowType": "machine_learning"}
     page, uri = f"/#/experiments/{experiment_id}/runs?{urlencode(query, quote_via=quote)}", redacted(uri)
@@ -60,7 +60,10 @@ def how_to_view(uri: str, experiment_id: str, query: dict[str, str]) -> str:
 
 
 def comparison(sweep_id: str | None, run_ids: list[str]) -> View | None:
-    """Of a sweep's runs with their baselines, or else of the given runs. None if there are none, or too many."""
+    """Gives a view of a sweep's runs with their baselines, or else of the given runs.
+
+    Gives None if there are no runs, or too many.
+    """
     if sweep_id:
         return View(f"tags.`mlflow.parentRunId` = '{sweep_id}'")
     return View(f"run_id IN ({', '.join(map(repr, run_ids))})") if 0 < len(run_ids) <= MOST_RUNS else None

@@ -16,7 +16,7 @@ def is_database_server(uri: str) -> bool:
 
 
 def redacted(text: str) -> str:
-    """`text` without the user names and passwords of any URI in it, be they before the host or among its options."""
+    """Gives `text` without the user names and passwords of any URI in it, before the host or among its options."""
     return URI.sub(_without_credentials, text) if "://" in text else text
 
 
@@ -33,7 +33,10 @@ def _without_credentials(match: re.Match[str]) -> str:
 
 
 def _database_without_user(uri: str) -> str:
-    """Only SQLAlchemy's parser knows where its password ends: `/`, `?` and `#` may all be part of it."""
+    """Gives a database's URI without its user and password.
+
+    Only SQLAlchemy's parser knows where the password ends: `/`, `?` and `#` may all be part of it.
+    """
     from sqlalchemy.engine import URL, make_url
 
     try:

@@ -22,7 +22,7 @@ DEFAULT_EXPERIMENT = "mpexp"
 
 @dataclass(frozen=True)
 class Store:
-    """Small and picklable, so that a launcher can hand it to its workers."""
+    """A store names an MLflow experiment. It is small and picklable, so that a launcher can hand it to its workers."""
 
     uri: str
     experiment_id: str
@@ -41,12 +41,15 @@ class Store:
         return _name(self.uri)
 
     def how_to_view(self, sweep_id: str | None = None, run_ids: Sequence[str | None] = ()) -> str:
-        """A link to the experiment's runs, or to the charts that compare a sweep's runs, or else the given ones."""
+        """Gives a link to the experiment's runs, or to charts that compare a sweep's runs or the given ones."""
         view = links.comparison(sweep_id, [run_id for run_id in run_ids if run_id])
         return links.how_to_view(self.uri, self.experiment_id, view.query(tagged=self._share(view)) if view else {})
 
     def _share(self, view: links.View) -> bool:
-        """False if the store has gone, or does not let this user tag the experiment."""
+        """Saves the view as a tag of the experiment, and tells whether that worked.
+
+        It fails if the store has gone, or does not let this user tag the experiment.
+        """
         with suppress(Exception):
             if not address.is_databricks(self.uri):
                 address.probe(self.uri)
@@ -56,7 +59,7 @@ class Store:
 
 
 def open_store(configured_uri: str | None, experiment_name: str | None, *, create: bool = True) -> Store:
-    """Without a name, the experiment is the one that MLflow's variables name, else `mpexp`.
+    """Opens an experiment. Without a name, the experiment is the one that MLflow's variables name, else `mpexp`.
 
     `create=False` is for reading: a store or an experiment that does not exist is then an error.
     """
@@ -93,7 +96,7 @@ def _ways_to_reach(uri: str, cause: str) -> str:
 
 
 def reason(error: BaseException) -> str:
-    """The first line of the innermost cause, without the SQL and retry histories that get wrapped around it."""
+    """Gives the first line of the innermost cause, without the SQL and retry histories that get wrapped around it."""
     seen = {id(error)}
     cause = error.__cause__ or error.__context__
     while cause and id(cause) not in seen:
@@ -107,7 +110,7 @@ def reason(error: BaseException) -> str:
 
 
 def find_run(client: Any, run_id: str) -> Any:
-    """The run, deleted or not, or None if the store says that it has none. Any other failure is raised."""
+    """Gives the run, deleted or not, or None if the store says that it has none. Any other failure is raised."""
     return _find(client.get_run, run_id)
 
 
@@ -211,7 +214,7 @@ def _given_run(uri: str) -> Any:
 
 
 def _conventional_name(uri: str, given_run: Any) -> str:
-    """The experiment that `mlflow.start_run` would choose, with mpexp's default in place of MLflow's."""
+    """Gives the experiment that `mlflow.start_run` would choose, with mpexp's default in place of MLflow's."""
     name, experiment_id = os.environ.get("MLFLOW_EXPERIMENT_NAME"), os.environ.get("MLFLOW_EXPERIMENT_ID")
     if not experiment_id:
         if given_run and not name:

@@ -42,7 +42,7 @@ class Artifact:
     name: str
     source: Path | bytes
     folder: str | None = None
-    """Among the run's artifacts."""
+    """The folder among the run's artifacts that the file goes to."""
 
 
 class TrackedRun:
@@ -58,7 +58,7 @@ class TrackedRun:
     ) -> None:
         self.name = name[:250]
         self.id: str | None = None
-        """None until the store has answered."""
+        """The run's id in MLflow, which is None until the store has answered."""
         self.status: str | None = None
         self._store = store
         self._wanted_id = run_id
@@ -82,7 +82,10 @@ class TrackedRun:
         self._wanted_id, self._resumed, self._outdated_tags = run_id, True, tuple(without_tags)
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        """Without a step they are results: they supersede a resumed run's, and end a curve of the same name."""
+        """Logs the metrics at `step`.
+
+        Without a step they are results: they supersede a resumed run's, and end a curve of the same name.
+        """
         if step is None:
             self._results.update({safe_key(name): float(value) for name, value in metrics.items()})
             return
@@ -114,7 +117,7 @@ class TrackedRun:
         return list(self._metrics)
 
     def end(self, status: str) -> None:
-        """`FINISHED`, `FAILED` or `KILLED`. The first call decides."""
+        """Ends the run as `FINISHED`, `FAILED` or `KILLED`. The first call decides."""
         self.status = self.status or status
 
     def unsent(self) -> list[str]:
@@ -129,7 +132,10 @@ class TrackedRun:
         return [name for name, pending in parts.items() if pending]
 
     def sends(self) -> list[Callable[[], None]]:
-        """The writes, in order. Each fails alone. The status is last, so that a finished run is a complete one."""
+        """Gives the writes, in order.
+
+        Each fails alone. The status is last, so that a finished run is a complete one.
+        """
         return [
             self._open,
             self._send_metrics,
@@ -253,8 +259,10 @@ class Tracker:
         tags: Mapping[str, str],
         run_id: str | None = None,
     ) -> TrackedRun:
-        """With `run_id`, goes on in that run, which keeps its name and origin. If the experiment has no such run, or
-        it was deleted, a new one is made.
+        """Starts a run.
+
+        With `run_id` it goes on in that run, which keeps its name and origin. If the experiment has no such run, or it
+        was deleted, a new one is made.
         """
         run = TrackedRun(self.store, name, params, {**self._tags, **tags}, run_id)
         self._runs.append(run)
@@ -331,7 +339,7 @@ def _dataset_input(name: str, digest: str, source: str, context: str) -> Any:
 
 @lru_cache(maxsize=16384)
 def safe_key(name: str) -> str:
-    """`name` if MLflow takes it, else a readable likeness that ends in its hash, so that no two names collide."""
+    """Gives `name` if MLflow takes it, else a readable likeness that ends in its hash, so that no two names collide."""
     parts = UNSAFE.sub("_", name).split("/")
     # A key must also be a normalised relative path.
     key = "/".join(part if part.strip(".") else "_" for part in parts)
@@ -346,7 +354,7 @@ def safe_key(name: str) -> str:
 
 
 def provenance(command: str) -> dict[str, str]:
-    """The tags that say who ran what. `MlflowClient` adds none by itself."""
+    """Gives the tags that say who ran what. `MlflowClient` adds none by itself."""
     tags = {
         "mlflow.source.name": "mpexp",
         "mlflow.source.type": "LOCAL",

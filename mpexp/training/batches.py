@@ -24,10 +24,10 @@ MAX_STREAM_BYTES = 8 * 2**30
 PARTS = ("x", "y", "sample_weight")
 FORMS = "Give x, (x, y) or (x, y, sample_weight) of arrays, or a PyDataset, tf.data.Dataset or generator of batches."
 MOST_UNCOUNTED = 4096
-"""Batches. A source that does not know its length, and goes on beyond this, is taken to be endless."""
+"""A source that does not know its length is taken to be endless if it goes on beyond this many batches."""
 ON_THE_COMMAND_LINE = dict.fromkeys(("steps", "steps_per_epoch"), " (train.steps_per_epoch on the command line)")
 PATIENCE = 10.0
-"""Seconds of reading such a source before a warning."""
+"""A warning comes after such a source has been read for this many seconds."""
 
 
 @dataclass(frozen=True)
@@ -52,13 +52,13 @@ def read_epoch(data: Any, batch_size: int, seed: int, steps: int | None = None, 
 
 
 def is_stream(data: Any) -> bool:
-    """Whether it comes in batches already."""
+    """Tells whether the data comes in batches already."""
     in_rows = isinstance(data, tuple | list | Mapping | str | bytes) or hasattr(data, "shape")
     return isinstance(data, keras.utils.PyDataset) or (isinstance(data, Iterable) and not in_rows)
 
 
 def parts_of(data: Any) -> Any:
-    """`x` and whatever follows it. A list of texts or of numbers is `x` alone."""
+    """Gives `x` and whatever follows it. A list of texts or of numbers is `x` alone."""
     if not isinstance(data, tuple | list | Mapping) and not hasattr(data, "shape"):
         raise DataError(f"The data is a {type(data).__name__} that mpexp cannot train on. {FORMS}")
     is_row = isinstance(data, list) and data and (np.isscalar(data[0]) or (len(data) > 3 and isinstance(data[0], list)))
@@ -76,7 +76,7 @@ def weigh_classes(batches: list[Batch], class_weight: Mapping[int, float] | None
 
 
 def rows_of(batch: Batch) -> int:
-    """As Keras counts them when it averages the loss."""
+    """Counts a batch's rows as Keras does when it averages the loss."""
     return len(next(array for array in tree.flatten(batch[0]) if array is not None))
 
 
@@ -115,7 +115,7 @@ def _read_stream(data: Any, seed: int, steps: int | None, key: str) -> Epoch:
 
 
 def open_stream(data: Any) -> tuple[Iterable[Any], float | None]:
-    """The batches, and how many there are if the source knows."""
+    """Gives the batches, and how many there are if the source knows."""
     if isinstance(data, keras.utils.PyDataset):
         count = data.num_batches
         return map(
@@ -128,7 +128,7 @@ def open_stream(data: Any) -> tuple[Iterable[Any], float | None]:
 
 
 def _checked_size(batch: Batch, index: int) -> int:
-    """In bytes."""
+    """Gives the batch's size in bytes, after checking that it is batched and finite."""
     if any(array.ndim == 0 for array in by_name(batch[:2]).values()):
         raise DataError("The dataset yields single examples. Batch it first, as in dataset.batch(32).")
     arrays = by_name(batch)
@@ -169,7 +169,10 @@ def to_arrays(parts: Any, copy: bool = False) -> Batch:
 
 
 def _from_pandas(table: Any) -> np.ndarray:
-    """As `fit` reads it: a series is one column, and columns of several numeric types become floats."""
+    """Converts a pandas table to an array as `fit` does.
+
+    A series is one column, and columns of several numeric types become floats.
+    """
     array = table.to_numpy().reshape(len(table), -1) if len(table) else np.zeros(0)
     with suppress(ValueError, TypeError):
         if array.dtype == object and not all(isinstance(value, str) for value in array[0]):
@@ -187,7 +190,7 @@ def by_name(batch: Batch) -> dict[str, np.ndarray]:
 
 
 def with_text_as_tensors(batch: Batch) -> Batch:
-    """From a PyDataset, Keras takes text only as a tensor."""
+    """Converts the batch's text to tensors, since Keras takes text from a PyDataset in no other form."""
     if not any(map(_is_text, tree.flatten(batch))):
         return batch
     return tree.map_structure(lambda a: keras.ops.convert_to_tensor(a, "string") if _is_text(a) else a, batch)
@@ -202,7 +205,7 @@ def take_rows(arrays: Batch, rows: slice | np.ndarray) -> Batch:
 
 
 def _is_grouped(labels: np.ndarray | None, batch_size: int) -> bool:
-    """Whether each label comes in one unbroken run, and runs fill much of a batch."""
+    """Tells whether each label comes in one unbroken run, and runs fill much of a batch."""
     if labels is None or labels.dtype.kind not in "biuf":
         return False
     flat = labels.reshape(len(labels), -1)

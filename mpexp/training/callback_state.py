@@ -18,11 +18,11 @@ from mpexp.keras_support.paths import variable_paths
 COMPARISONS = ("less", "greater")
 OPERATION, WEIGHTS, VARIABLE, TUPLE, DEQUE, SET = "/operation", "/weights", "/variable", "/tuple", "/deque", "/set"
 LARGEST_FILE = 2**26
-"""Bytes. A larger open file is not kept."""
+"""An open file of more than this many bytes is not kept."""
 
 
 def numbers_of(callback: keras.callbacks.Callback) -> dict[str, Any]:
-    """Its attributes that are single numbers. Those of a new callback are its settings."""
+    """Gives the callback's attributes that are single numbers. Those of a new callback are its settings."""
     return {name: value for name, value in vars(callback).items() if type(value) in (int, float, bool)}
 
 
@@ -64,7 +64,7 @@ def restore_callback(callback: keras.callbacks.Callback, state: dict[str, Any], 
 
 
 def files_of(callback: keras.callbacks.Callback) -> dict[str, np.ndarray]:
-    """The bytes of each file that it has open for writing, by attribute."""
+    """Gives the bytes of each file that the callback has open for writing, by attribute."""
     contents = {}
     for name, stream, path in _open_files(callback):
         stream.flush()
@@ -105,7 +105,7 @@ def _weight_names(model: keras.Model) -> list[str]:
 
 
 def _are_weights(value: Any, model: keras.Model) -> bool:
-    """Whether it is a list as `get_weights` gives one."""
+    """Tells whether the value is a list as `get_weights` gives one."""
     if type(value) is not list or not value or not all(isinstance(item, np.ndarray) for item in value):
         return False
     return [item.shape for item in value] == [tuple(weight.shape) for weight in model.weights]

@@ -42,7 +42,7 @@ class Checkpointer(keras.callbacks.Callback):
         self._epoch = 0
         self._stop_validation_at: float | None = None
         self._trouble, self._finite = state.monitor.trouble, True
-        """As they were at the latest checkpoint."""
+        """These two hold the monitor's trouble, and whether the state was finite, at the latest checkpoint."""
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._epoch = epoch

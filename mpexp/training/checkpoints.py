@@ -20,14 +20,14 @@ class Checkpoint:
     """The fields that have a default are those that version 1 lacks."""
 
     owner: dict[str, Any]
-    """Whatever tells the caller that it is of the same training."""
+    """The values by which the caller tells that the checkpoint is of the same training."""
     epoch: int
     batch: int | None
-    """It was taken after this batch of `epoch`, or with None after the epoch's validation. Both count from 0."""
+    """The batch of `epoch` after which it was taken, or None if after the epoch's validation. Both count from 0."""
     stopped: bool
     """Whether a callback had ended the training."""
     variables: State
-    """Of the model, its optimizers, metrics and random streams."""
+    """The variables of the model, its optimizers, metrics and random streams."""
     callbacks: list[dict[str, Any]]
     """The numbers and arrays that each keeps: the monitor, then the user's, then the watcher."""
     logs: dict[str, Any] | None = None
@@ -46,16 +46,16 @@ class Checkpoint:
 
     @property
     def steps(self) -> int:
-        """How many were taken."""
+        """Tells how many steps were taken."""
         return int(self.callbacks[-1]["steps"])
 
     @property
     def epochs(self) -> list[dict[str, float]]:
-        """The logs of those that had ended."""
+        """Gives the logs of the epochs that had ended."""
         return self.callbacks[-1]["epochs"]
 
     def ends(self, epochs: int) -> bool:
-        """Whether a training of so many epochs has no step left."""
+        """Tells whether a training of so many epochs has no step left."""
         return self.stopped or (self.batch is None and self.epoch == epochs - 1)
 
     def save(self, path: Path) -> None:

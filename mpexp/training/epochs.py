@@ -46,7 +46,7 @@ def monitored(callback: keras.callbacks.Callback) -> str | None:
 
 
 def require_monitored(callbacks: Sequence[keras.callbacks.Callback], logs: Mapping[str, Any]) -> None:
-    """Keras would only warn, and train on without the callback."""
+    """Refuses a callback that monitors what is not logged. Keras would only warn, and train on without it."""
     for callback in callbacks:
         name = monitored(callback)
         if name and name not in logs:
@@ -81,7 +81,9 @@ class EpochLog:
 
 
 class Epochs(keras.callbacks.Callback):
-    """With `leader`, the logs of the float32 epochs, the callbacks see those instead and cannot stop the training.
+    """Runs the epochs and the user's callbacks.
+
+    With `leader`, the logs of the float32 epochs, the callbacks see those instead and cannot stop the training.
 
     They then act at the same steps and in the same way as they did in float32, so that the pair stays a pair.
     """

@@ -18,7 +18,7 @@ from mpexp.training.batches import PARTS, Epoch, is_stream, parts_of, read_epoch
 from mpexp.training.indexed import Schedule
 
 Arguments = dict[str, Any]
-"""Of `fit`."""
+"""The keyword arguments of `fit`."""
 
 
 class _Reached(BaseException):
@@ -59,13 +59,13 @@ class Feed:
 
     @property
     def makes_floats(self) -> bool:
-        """Whether the model's own method computed floating-point inputs, which a policy could change."""
+        """Tells whether the model's own method computed floating-point inputs, which a policy could change."""
         given, made = (keras.tree.flatten(epoch[0][0]) for epoch in (self._given.batches, self.schedule.batches))
         floats = [array for array in made if array is not None and array.dtype.kind == "f"]
         return any(not any(np.array_equal(array, other) for other in given) for array in floats)
 
     def arguments(self) -> Arguments:
-        """What the user would give the model's own method."""
+        """Gives what the user would give the model's own method."""
         arguments = self._arguments(self._dataset.train, self._given)
         extras = {"steps_per_epoch": self._steps, "class_weight": self._dataset.class_weight}
         if not self.trains:
@@ -73,7 +73,7 @@ class Feed:
         return arguments | {key: value for key, value in extras.items() if value is not None}
 
     def fit(self, model: keras.Model, data: Any, **options: Any) -> None:
-        """Keras's `fit` on `data`, from inside the model's own if it has one, whose callbacks then act too."""
+        """Runs keras's `fit` on `data`, from inside the model's own if it has one, whose callbacks then act too."""
         if not internals.overrides(model, "fit"):
             model.fit(data, **options)
             return
@@ -136,7 +136,7 @@ class Feed:
 
 
 def _again(epoch: Epoch) -> Iterator[Any]:
-    """In the place of a generator, which reading has used up."""
+    """Yields the epoch's batches again, in the place of a generator that reading has used up."""
     for batch in epoch.batches:
         yield batch[0] if epoch.bare else batch
 

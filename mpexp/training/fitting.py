@@ -37,7 +37,7 @@ class Fitted:
     metrics: Logs
     """The last epoch's logs. Those of validation are of the weights as they end."""
     epochs: list[Logs]
-    """Each with its `epoch`, from 1, and its last `step`, from 0."""
+    """The logs of the epochs, each with its `epoch`, from 1, and its last `step`, from 0."""
     failure: Finding | None
     good_steps: int
     """How many steps were taken before the one that stopped the training, or else in all."""

@@ -40,7 +40,7 @@ class IndexedBatches(keras.utils.PyDataset):
         self.begin(0)
 
     def begin(self, epoch: int, first_batch: int = 0) -> None:
-        """From now on it holds that epoch, from that batch on."""
+        """Makes this hold the batches of `epoch`, from `first_batch` on."""
         self._steps = range(epoch * self.per_epoch + first_batch, (epoch + 1) * self.per_epoch)
 
     def __len__(self) -> int:

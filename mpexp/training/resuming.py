@@ -25,7 +25,10 @@ HOOKS = [f"on_{part}_{edge}" for part in ("epoch", "train_batch", "test", "test_
 class Resumption:
     checkpoint: Checkpoint
     accept: Callable[[], None] = lambda: None
-    """Called once the checkpoint is known to fit. No callback has acted, and no file has changed, before that."""
+    """This is called once the checkpoint is known to fit.
+
+    No callback has acted, and no file has changed, before that.
+    """
     exact: bool = True
     """Whether to read past a stream's batches of all the earlier epochs, or only those of the checkpoint's."""
     same_precision: bool = True
@@ -63,7 +66,7 @@ class Resumer(keras.callbacks.Callback):
             self._mute(callback, [*HOOKS, "on_train_begin", "on_train_end"])
 
     def first_epoch(self, epochs: int) -> int:
-        """The `initial_epoch` of the new `fit`."""
+        """Gives the `initial_epoch` of the new `fit`."""
         replays = self._reads_a_stream and self._resumption.exact and not self._checkpoint.ends(epochs)
         return 0 if replays else self._checkpoint.epoch
 
@@ -133,7 +136,10 @@ class Resumer(keras.callbacks.Callback):
             self._undo.enter_context(internals.replaced(callback, hook, lambda _: lambda *args, **kwargs: None))
 
     def _use_train_function(self, function: Callable[..., Any]) -> None:
-        """It returns the checkpoint's logs, from which `fit` takes those of an epoch that has no step left."""
+        """Has the model train with `function`, but return the checkpoint's logs.
+
+        From those, `fit` takes the logs of an epoch that has no step left.
+        """
 
         def with_saved_logs(*args: Any) -> Any:
             result = function(*args)

@@ -16,7 +16,7 @@ from mpexp.training.states import state_of
 NOISE_FACTOR = 4
 """A device that sums in a varying order gives two runs of one model a distance. Two models may have this many."""
 ROUNDOFFS = 2
-"""Of the format, by which two compilations of one model may differ, since they may choose different kernels."""
+"""Two compilations of one model may differ by this many roundoffs, since they may choose different kernels."""
 
 
 class Original:
@@ -33,7 +33,7 @@ class Original:
             self._outputs = first
 
     def difference_from(self, loaded: keras.Model) -> str | None:
-        """In a sentence. None if there is none."""
+        """Says in a sentence how the loaded model differs from the original, or gives None if it does not."""
         if self._outputs:
             loaded.run_eagerly, loaded.jit_compile = self._model.run_eagerly, self._model.jit_compile
         outputs = self._predict(loaded) if self._outputs else []
@@ -57,7 +57,7 @@ class Original:
         return True
 
     def _predict(self, model: keras.Model) -> list[np.ndarray]:
-        """With every random stream and recurrent state at zero, so that a model that samples draws alike."""
+        """Predicts with every random stream and recurrent state at zero, so that a model that samples draws alike."""
         weights = set(map(id, model.weights))
         streams = {name: one for name, one in variable_paths(model).items() if id(one) not in weights}
         changing = streams | recurrent_paths(model)
@@ -80,17 +80,26 @@ def precision_of(layer: keras.Layer) -> tuple[str, str, str | None]:
 
 
 def _is_container(layer: keras.Layer) -> bool:
-    """Keras's own, such as Sequential, store no dtype if they only pass values on."""
+    """Tells whether the layer is a container of Keras's, such as Sequential.
+
+    Those store no dtype if they only pass values on.
+    """
     return type(layer).__module__.startswith("keras.") and bool(internals.sublayers(layer))
 
 
 def _shapes_of(model: keras.Model) -> list[tuple[int, ...]]:
-    """They are sorted, because a quantized layer that is loaded may create its scales before its kernel."""
+    """Gives the weights' shapes.
+
+    They are sorted, because a quantized layer that is loaded may create its scales before its kernel.
+    """
     return sorted(tuple(weight.shape) for weight in model.weights)
 
 
 def _distances(one: np.ndarray, other: np.ndarray) -> np.ndarray:
-    """Equal values have none, also if they are NaN, infinite or text."""
+    """Gives the distance between each pair of values.
+
+    Equal values have none, also if they are NaN, infinite or text.
+    """
     if one.dtype.kind in "OSU":
         return np.asarray(one != other, np.float64)
     first, second = np.asarray(one, np.float64), np.asarray(other, np.float64)
@@ -100,7 +109,7 @@ def _distances(one: np.ndarray, other: np.ndarray) -> np.ndarray:
 
 
 def _sizes(output: np.ndarray) -> np.ndarray | float:
-    """What each value's rounding is relative to. One near zero is a difference of values of the usual size."""
+    """Gives what each value's rounding is relative to. One near zero is a difference of values of the usual size."""
     if output.size == 0 or "float" not in output.dtype.name:
         return 0.0
     sizes = np.nan_to_num(np.abs(np.asarray(output, np.float64)), posinf=0)
@@ -108,6 +117,9 @@ def _sizes(output: np.ndarray) -> np.ndarray | float:
 
 
 def gist(error: BaseException) -> str:
-    """Keras ends a failed load with the cause, after the whole configuration."""
+    """Gives the cause of a failed load, in short.
+
+    Keras ends a failed load with the cause, after the whole configuration.
+    """
     cause = re.split(r"(?:Exception|Error) encountered(?: during deserialization)?:", str(error))[-1]
     return textwrap.shorten(cause.partition("Example:")[0], 300, placeholder=" ...")

@@ -13,7 +13,7 @@ SEARCHED_BYTES = 2**30
 
 
 def sample_rows(arrays: Batch, batch_size: int) -> Batch:
-    """Evenly spaced rows, and one batch of those with the largest inputs, since these overflow first."""
+    """Picks evenly spaced rows, and one batch of those with the largest inputs, since these overflow first."""
     rows, most = rows_of(arrays), BATCHES * batch_size
     if rows <= most:
         return to_arrays(arrays)
@@ -24,7 +24,7 @@ def sample_rows(arrays: Batch, batch_size: int) -> Batch:
 
 
 def _magnitudes(x: Any, rows: int) -> np.ndarray:
-    """Each row's largest value in any input."""
+    """Gives each row's largest value in any input."""
     magnitudes = np.zeros(rows)
     for array in by_name((x,)).values():
         if array.dtype.kind in "fiu" and array.size:

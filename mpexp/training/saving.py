@@ -70,7 +70,7 @@ def set_weights(model: keras.Model, values: Mapping[str, np.ndarray]) -> None:
 
 @contextmanager
 def _partial(path: Path) -> Iterator[Path]:
-    """A file that takes the place of `path` only once it is whole."""
+    """Gives a temporary path beside `path`, for a file that must not take its place until it is whole."""
     partial = path.with_name(f".partial.{path.name}")
     try:
         yield partial
@@ -129,7 +129,7 @@ def _with_real_optimizer(model: keras.Model, get_config: Callable[[], Any]) -> C
 
 
 def _owners_of_other_dtypes(parent: keras.Layer) -> list[keras.Layer]:
-    """The outermost layers that create a sublayer with another dtype than their own. Keras stores only theirs."""
+    """Gives the outermost layers that create a sublayer with another dtype than their own. Keras stores only theirs."""
     owners = []
     for layer in internals.sublayers(parent):
         if isinstance(layer, keras.Model):

@@ -31,7 +31,7 @@ from mpexp.training.sample import BATCHES as SAMPLED_BATCHES
 from mpexp.training.sample import sample_rows
 
 HASHED_BYTES = 2**26
-"""Of a larger array, evenly spaced rows of about this size are hashed."""
+"""Only evenly spaced rows of a larger array are hashed, about this many bytes of them."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Stream:
     length: int | None
     """The batches of an epoch, if known."""
     steps: int | None
-    """What `fit` must be told of it."""
+    """The number of steps in an epoch, where `fit` must be told it."""
     sample: Callable[[], Any]
     """Gives data for a scan: a sample of the rows, or a source from whose start the scan takes one."""
     repeats: bool = False
@@ -54,19 +54,19 @@ class Stream:
 
     @property
     def can_shuffle(self) -> bool:
-        """Whether Keras can, and is left to."""
+        """Tells whether Keras can shuffle the data, and is left to do so."""
         if isinstance(self.data, IndexedBatches):
             return False
         return not is_stream(self.data) or getattr(self.data, "num_batches", None) is not None
 
     def arguments(self, batch_size: int) -> dict[str, Any]:
-        """Of `fit` or `evaluate`."""
+        """Gives the arguments that hand the data to `fit` or `evaluate`."""
         if is_stream(self.data):
             return {"x": self.data}
         return {**dict(zip(PARTS, self.data, strict=False)), "batch_size": batch_size}
 
     def require_divisible(self, batch_size: int, parts: int) -> None:
-        """By rows, into so many equal parts, as far as is known."""
+        """Refuses batches whose rows cannot be split into `parts` equal parts, as far as their sizes are known."""
         sizes = {len(array) for array in by_name(self.first).values()}
         if len(sizes) > 1:
             raise DataError(
@@ -82,7 +82,7 @@ class Stream:
 
 
 def open_streams(dataset: Dataset, training: Training, shuffle: bool) -> tuple[Stream, Stream | None]:
-    """For training and for validation."""
+    """Opens the data for training and, if there is any, for validation."""
     steps = training.steps_per_epoch or dataset.steps_per_epoch
     if _is_fixed(dataset.train):
         train = _of_fixed_batches(dataset.train, training, steps, shuffle, dataset.augment)
@@ -98,7 +98,7 @@ def open_streams(dataset: Dataset, training: Training, shuffle: bool) -> tuple[S
 
 
 def fingerprint(data: Any, read: list[Batch]) -> str:
-    """Of the arrays, or of the batches that were `read` from a stream."""
+    """Gives a digest of the arrays, or of the batches that were `read` from a stream."""
     digest = hashlib.sha256()
     for array in keras.tree.flatten(read if is_stream(data) else _arrays(data)):
         if array is not None:
@@ -132,7 +132,10 @@ def _of_batches(data: Any, training: Training, steps: int | None, key: str, augm
 
 
 def _remembering(batches: Iterator[Any], seen: list[Batch]) -> Iterator[Any]:
-    """A generator, since Keras takes no other kind of iterator. It cannot be read again, so it keeps the sample."""
+    """Yields the batches and keeps the first of them as a sample, since they cannot be read again.
+
+    It is a generator because Keras takes no other kind of iterator.
+    """
     for batch in batches:
         if len(seen) < SAMPLED_BATCHES:
             seen.append(to_arrays(batch if isinstance(batch, tuple | list) else (batch,), copy=True))

@@ -1,4 +1,4 @@
-"""All that a `fit` carries from one step to the next: how it goes into a checkpoint, and how it comes back."""
+"""Puts all that a `fit` carries from one step to the next into a checkpoint, and brings it back."""
 
 from pathlib import Path
 from typing import Any, Protocol
@@ -22,7 +22,7 @@ STREAM, EPOCH_STREAM = "/stream", "/epoch_stream"
 
 class ResumableObserver(Progress, Protocol):
     def state(self) -> dict[str, Any]:
-        """What it needs from a checkpoint, as plain values and arrays."""
+        """Gives what it needs from a checkpoint, as plain values and arrays."""
 
 
 class TrainingState:
@@ -65,7 +65,7 @@ class TrainingState:
         )
 
     def edited_rates(self, checkpoint: Checkpoint) -> dict[int, tuple[float, float]]:
-        """For each optimizer that the builder now gives another learning rate, by number: the old one and the new."""
+        """Gives the old and new learning rate of each optimizer whose rate the builder has changed, by its number."""
         pairs = enumerate(zip(checkpoint.first_rates or (), self._first_rates, strict=False))
         known = {number: (old, new) for number, (old, new) in pairs if old is not None and new is not None}
         return {number: (old, new) for number, (old, new) in known.items() if old != new}
@@ -105,7 +105,7 @@ class TrainingState:
         model.stop_training = checkpoint.stopped
 
     def _is_edited(self, checkpoint: Checkpoint, number: int, name: str) -> bool:
-        """Whether the user's code now makes the callback with another value, which the checkpoint must not undo."""
+        """Tells whether the user's code now makes the callback with another value, which resuming must not undo."""
         if checkpoint.first_numbers is None:
             return False
         return repr(checkpoint.first_numbers[number].get(name)) != repr(self._first_numbers[number].get(name))

@@ -18,7 +18,7 @@ Assignments = list[tuple[keras.Variable, np.ndarray]]
 
 
 def variables_of(model: keras.Model, unseeded: keras.random.SeedGenerator) -> dict[str, keras.Variable]:
-    """The model's own by path, and those of its optimizers and metrics by number."""
+    """Gives the model's own variables by path, and those of its optimizers and metrics by number."""
     of_optimizers = [variable for optimizer in optimizers_of(model) for variable in optimizer.variables]
     return (
         variable_paths(model)
@@ -32,7 +32,7 @@ def variables_of(model: keras.Model, unseeded: keras.random.SeedGenerator) -> di
 def match_variables(
     model: keras.Model, unseeded: keras.random.SeedGenerator, saved: State, same_precision: bool
 ) -> Assignments:
-    """Each variable with its saved value. Under another precision, a loss scaler starts anew."""
+    """Pairs each variable with its saved value. Under another precision, a loss scaler starts anew."""
     variables = variables_of(model, unseeded)
     if not same_precision:
         variables, saved = _without_scaler(model, variables, saved)
@@ -73,13 +73,16 @@ def _without_scaler(
 
 
 def rates_of(model: keras.Model) -> list[float | None]:
-    """The learning rate of each optimizer. None for one that follows a schedule, or that has no one rate."""
+    """Gives the learning rate of each optimizer.
+
+    Gives None for one that follows a schedule, or that has no one rate.
+    """
     variables = map(internals.rate_variable, optimizers_of(model))
     return [None if variable is None else float(keras.ops.convert_to_numpy(variable)) for variable in variables]
 
 
 def set_rates(model: keras.Model, rates: dict[int, float]) -> None:
-    """`rates` are by the optimizer's number."""
+    """Sets learning rates. `rates` are by the optimizer's number."""
     for number, rate in rates.items():
         internals.rate_variable(optimizers_of(model)[number]).assign(rate)
 

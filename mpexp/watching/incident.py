@@ -22,21 +22,24 @@ FOLDER_NAME = re.compile(r"step-(\d+)(-\d+)?")
 IN_ARRAYS = ("batch", "variables", "optimizers", "unseeded")
 NON_FINITE_LOSS, NON_FINITE_GRADIENT, COLLAPSE = "non-finite loss", "non-finite gradient", "collapsed loss scale"
 OVERFLOW = "silent overflow"
-"""In a layer that was warned of, with the loss still finite."""
+"""The reason given when a layer that was warned of overflows, while the loss is still finite."""
 SUSPECT = "non-finite value"
-"""Any other inside a layer. Only a replay tells whether it is a mask, harmless or a fault."""
+"""The reason given for any other non-finite value inside a layer.
+
+Only a replay tells whether it is a mask, harmless or a fault.
+"""
 
 
 @dataclass(frozen=True)
 class Incident:
     step: int
-    """Counted from 0, at the start of `fit`."""
+    """The step's number, counted from 0 at the start of `fit`."""
     reason: str
     policy: Policy
     execution: str
     loss_scale: float
     planned_steps: int | None
-    """Of the whole `fit`, which a schedule may depend on."""
+    """The number of steps of the whole `fit`, which a schedule may depend on."""
     versions: dict[str, str]
     layers: list[str]
     overflowed: dict[str, str] | None
@@ -44,7 +47,7 @@ class Incident:
     history: list[dict[str, float]]
     """The logs of the latest steps."""
     batch: Any
-    """As the step got it, with lists for tuples."""
+    """The batch as the step got it, with lists in the place of tuples."""
     bare: bool
     """Whether the step got `x` itself, and not `(x,)`."""
     variables: dict[str, np.ndarray | None]

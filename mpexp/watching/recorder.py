@@ -33,7 +33,7 @@ ONE_REPLICA = (
     "mixed_bfloat16, on JAX, or with mpexp's task=train and train.distribute=true."
 )
 SETTLING = 2
-"""Steps, of which the first may create weights and an optimizer's variables."""
+"""A training takes this many steps to settle, since the first may create weights and an optimizer's variables."""
 
 
 class IncidentWarning(RuntimeWarning):
@@ -115,7 +115,7 @@ class Recorder:
         return reason != OVERFLOW
 
     def suspect(self, probe: Probe) -> Incident:
-        """The latest step, unsaved."""
+        """Gives the latest step as a suspect incident, without saving it."""
         return self._incident(SUSPECT, probe)
 
     def _incident(self, reason: str, overflowed: Probe | None) -> Incident:
@@ -163,14 +163,14 @@ def require_writable(folder: Path) -> None:
 def _variables(
     model: keras.Model,
 ) -> tuple[dict[str, keras.Variable], list[list[keras.Variable]], list[keras.Variable]]:
-    """The model's, those of each optimizer, and that of the global random stream."""
+    """Gives the variables of the model, those of each optimizer, and that of the global random stream."""
     slots = list(map(slots_of, optimizers_of(model)))
     unseeded = internals.unseeded_generator()
     return variable_paths(model) | recurrent_paths(model), slots, [unseeded.state] if unseeded else []
 
 
 def _at_risk(model: keras.Model) -> list[keras.Variable]:
-    """What a bad step may alter. With Keras's own step, a loss scaler shields the weights and the optimizer."""
+    """Gives what a bad step may alter. With Keras's own step, a loss scaler shields the weights and the optimizer."""
     _, slots, unseeded = _variables(model)
     state = [*internals.changing_state(model), *unseeded]
     # Under a strategy the scaler may look at the first replica alone.

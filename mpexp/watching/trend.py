@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 NEAR = 8.0
-"""Bits of headroom beyond which nothing is foreseen."""
+"""No overflow is foreseen while more than this many bits of headroom are left."""
 STEPS_AHEAD, WINDOWS_AHEAD = 32, 1.5
-"""It looks ahead by whichever is longer."""
+"""A trend is followed this many steps or this many windows ahead, whichever is longer."""
 WINDOWS, BLOCKS = 4, 4
 """A trend is read from so many windows of so many blocks, for blocks of 1, 2, 4... steps."""
 STANDARD_ERRORS = 2.0
-"""By which each window must lie above the one before."""
+"""Each window must lie this many standard errors above the one before."""
 
 
 @dataclass
@@ -21,12 +21,12 @@ class _Scale:
     means: deque[np.ndarray] = field(default_factory=lambda: deque(maxlen=WINDOWS * BLOCKS))
     peaks: deque[np.ndarray] = field(default_factory=lambda: deque(maxlen=BLOCKS))
     highest: np.ndarray | float = -np.inf
-    """Of the means of the blocks that are older than these."""
+    """The highest mean among the blocks that are older than those kept."""
     count: int = 0
 
 
 class Trend:
-    """Of several series at once. Its memory grows with the logarithm of the steps."""
+    """Follows the growth of several series at once. Its memory grows with the logarithm of the steps."""
 
     def __init__(self) -> None:
         self._scales: list[_Scale] = []

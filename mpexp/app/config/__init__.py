@@ -1,1 +1,1 @@
-"""From the command line and YAML files to a checked `Request`."""
+"""Turns the command line and YAML files into a checked `Request`."""

@@ -87,7 +87,7 @@ def _set_up(arguments: argparse.Namespace) -> str:
 
 
 def show_information(arguments: argparse.Namespace) -> None:
-    """Hydra's own answer to --help, --cfg, --info and shell completion."""
+    """Shows hydra's own answer to --help, --cfg, --info and shell completion."""
 
     @hydra.main(None, "config", VERSION_BASE)
     def answer(config: DictConfig) -> None:
@@ -129,7 +129,10 @@ class Composer:
         Folders.further = {}  # The user's own code may use Hydra too.
 
     def compose(self, overrides: list[str], *, sweep: bool) -> DictConfig:
-        """A job's configuration, or a whole sweep's, in which swept keys keep their defaults. `hydra.mode` tells."""
+        """Composes a job's configuration, or a whole sweep's, in which swept keys keep their defaults.
+
+        `hydra.mode` tells which it is.
+        """
         try:
             config = self._loader.load_configuration(self._name, overrides, RunMode.MULTIRUN)
         except ValueError as error:
@@ -143,7 +146,7 @@ class Composer:
         return config
 
     def expand(self, sweep: DictConfig) -> list[list[str]]:
-        """The overrides of each job."""
+        """Gives the overrides of each job."""
         sweeper = sweep.hydra.sweeper
         if not sweeper._target_.endswith(".BasicSweeper"):
             raise MpexpError("A verdict over seeds needs a fixed grid of jobs, so use hydra/sweeper=basic.")
@@ -173,7 +176,10 @@ class Composer:
         return read_request(config, config.hydra.runtime.choices)
 
     def _refuse_shadowed(self, config: DictConfig) -> None:
-        """Hydra silently ignores a user's file named like a built-in one. An error if chosen, else a warning."""
+        """Refuses a chosen file of the user's that is named like a built-in one, and warns of one that is not chosen.
+
+        Hydra would ignore such a file in silence.
+        """
         folders = [Path(source.path) for source in config.hydra.runtime.config_sources if source.schema == "file"]
         # Hydra records no choice for the members of a list or a set of checks.
         choices = [*config.hydra.runtime.choices.items(), *(("checks", name) for name in config.get("checks") or ())]

@@ -25,7 +25,10 @@ def unread_by(task: str, sweep: bool) -> dict[str, str]:
 def warn_unused_keys(
     unused: Mapping[str, str], given: Iterable[str], swept: Collection[str], written: Mapping[str, str]
 ) -> None:
-    """`given` are the keys that the user set. One that another key's value quotes has its effect through that."""
+    """Warns of each given key that has no effect, and refuses one that is swept.
+
+    `given` are the keys that the user set. One that another key's value quotes has its effect through that.
+    """
     quoting = [value for key, value in written.items() if not is_under(key, unused)]
     for key in dict.fromkeys([*swept, *given]):
         reason = next((reason for prefix, reason in unused.items() if is_under(key, [prefix])), None)

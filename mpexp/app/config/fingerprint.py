@@ -19,7 +19,10 @@ def digest(*parts: Any) -> str:
 
 
 def files_digest(request: Request) -> str:
-    """Of the files that the model and dataset options name. What those files import or open is out of sight."""
+    """Gives a digest of the files that the model and dataset options name.
+
+    What those files import or open is out of sight.
+    """
     files = []
     for group in ("model", "dataset"):
         options = request.resolved[group]

@@ -1,4 +1,7 @@
-"""All that mpexp needs of Hydra's private parts. The tests in tests/app/test_hydra.py fail when those change."""
+"""This module holds all that mpexp needs of Hydra's private parts.
+
+The tests in tests/app/test_hydra.py fail when those change.
+"""
 
 from hydra._internal.callbacks import Callbacks
 from hydra._internal.sources_registry import SourcesRegistry

@@ -22,7 +22,7 @@ def choose_from(wrong: str, choices: Iterable[str]) -> str:
 
 
 def parsable(override: str) -> str:
-    """The override, with its value quoted if Hydra's grammar would trip over a plain path such as `données/é.laz`."""
+    """Gives the override, with its value quoted if Hydra would trip over a plain path such as `données/é.laz`."""
     try:
         OverridesParser.create().parse_overrides([override])
     except HydraException as error:

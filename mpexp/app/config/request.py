@@ -44,7 +44,7 @@ class Request:
     compared: dict[str, str]
     """The params, with a digest for each secret."""
     settings: dict[str, str]
-    """Those of `compared` that the seeds of one comparison share."""
+    """The values of `compared` that the seeds of one comparison share."""
     overridden: list[str]
     """These settings are not at their defaults, or were removed."""
     written: dict[str, str]
@@ -148,7 +148,7 @@ def _section(composed: DictConfig, key: str) -> tuple[Any, Any]:
 
 
 def changed_keys(request: Request) -> list[str]:
-    """The params of the training that differ from the built-in defaults, wherever they were set."""
+    """Gives the params of the training that differ from the built-in defaults, wherever they were set."""
     dataset = [
         one
         for one in catalogue.options("dataset").values()
@@ -193,7 +193,10 @@ def variant(overrides: list[str], swept: tuple[str, ...]) -> list[str]:
 
 
 def overrides_of(hydra: Any) -> list[str]:
-    """As typed. Reading the list item by item would resolve their interpolations, with another job's values."""
+    """Gives the overrides as they were typed.
+
+    Reading the list item by item would resolve their interpolations, with another job's values.
+    """
     return cast(list[str], OmegaConf.to_container(hydra.overrides.task))
 
 

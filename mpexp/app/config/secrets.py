@@ -30,7 +30,7 @@ class Concealed:
     shown: dict[str, Any]
     """The resolved configuration, as it may be stored."""
     stand_ins: dict[str, str]
-    """What stands for each secret."""
+    """The text that is stored in the place of each secret."""
 
     def scrubbed(self, message: str) -> str:
         """An error may quote a secret, as one of a failed download does."""
@@ -41,7 +41,10 @@ class Concealed:
 
 
 def conceal(resolved: dict[str, Any], written: Mapping[str, Any]) -> Concealed:
-    """`written` is the same configuration with its interpolations unresolved."""
+    """Takes the secrets out of a resolved configuration.
+
+    `written` is the same configuration with its interpolations unresolved.
+    """
     stand_ins = {}
     for key, value, source in _texts("", resolved, written):
         stand_in = _stand_in(key, value, source)
@@ -66,12 +69,12 @@ def conceal(resolved: dict[str, Any], written: Mapping[str, Any]) -> Concealed:
 
 
 def variables_in(source: str) -> dict[str, str]:
-    """The environment variables that a value reads, if they are set."""
+    """Gives the environment variables that a value reads, if they are set."""
     return {name: os.environ[name] for name in VARIABLE.findall(source) if os.environ.get(name)}
 
 
 def without_secrets(written: Any, key: str = "") -> Any:
-    """An unresolved configuration, as it may be stored."""
+    """Gives an unresolved configuration, as it may be stored."""
     if isinstance(written, dict):
         return {name: without_secrets(item, _joined(key, name)) for name, item in written.items()}
     if isinstance(written, list):
@@ -82,7 +85,7 @@ def without_secrets(written: Any, key: str = "") -> Any:
 
 
 def override_without_secrets(override: str) -> str:
-    """A word of the command line, as it may be stored."""
+    """Gives a word of the command line, as it may be stored."""
     key, equals, value = override.partition("=")
     if _is_secret(key.lstrip("+~")):
         return key + equals + _unless_numbers(value)
@@ -104,7 +107,7 @@ def _as_typed(source: str) -> str:
 
 
 def _stand_in(key: str, value: str, source: str) -> str | None:
-    """What to store in the place of a text. None if it is no secret by itself."""
+    """Gives what to store in the place of a text. Gives None if it is no secret by itself."""
     if key in OWN_CHOICES or not value:
         return None
     if _is_secret(key):
@@ -121,7 +124,7 @@ def _is_secret(key: str) -> bool:
 
 
 def _texts(key: str, value: Any, source: Any) -> Iterator[tuple[str, str, str]]:
-    """Each text with its key, and how it was written."""
+    """Yields each text with its key, and how it was written."""
     if isinstance(value, dict):
         for name, item in value.items():
             yield from _texts(_joined(key, name), item, _part(source, name))
@@ -133,7 +136,10 @@ def _texts(key: str, value: Any, source: Any) -> Iterator[tuple[str, str, str]]:
 
 
 def _part(source: Any, place: Any) -> Any:
-    """Where one interpolation gives a whole list or section, it is the source of every part."""
+    """Gives what was written for one part of a list or section.
+
+    Where one interpolation gives a whole list or section, it is the source of every part.
+    """
     return source[place] if isinstance(source, dict | list) else source
 
 

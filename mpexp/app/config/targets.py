@@ -16,7 +16,10 @@ from mpexp.errors import MpexpError
 
 
 def bind(key: str, node: DictConfig) -> partial:
-    """The target with its options, in which nested targets are built. Calling it raises what the target raises."""
+    """Gives the target with its options, in which nested targets are built.
+
+    Calling it raises what the target raises.
+    """
     try:
         # `package.module:function`, as `model.source` writes it, is taken too.
         return instantiate(node, _target_=str(node._target_).replace(":", "."), _partial_=True, _convert_="all")

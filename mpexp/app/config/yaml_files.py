@@ -64,7 +64,10 @@ class FileConfigSource(ConfigSource):
 
 @lru_cache(maxsize=256)
 def _parse(file: Path, content: bytes) -> bytes:
-    """The header and the keys. Hydra changes what it is given, and unpickling is the fastest way to a fresh copy."""
+    """Gives the file's header and keys, pickled.
+
+    Hydra changes what it is given, and unpickling is the fastest way to a fresh copy.
+    """
     try:
         text = yaml.reader.Reader(content).prefix(len(content)).strip("\ufeff\0")
     except yaml.YAMLError:
@@ -79,7 +82,10 @@ def _parse(file: Path, content: bytes) -> bytes:
 
 
 def _package(text: str) -> str | None:
-    """From a `# @package` line anywhere above the first key. Hydra gives up on it after a comment or a `---`."""
+    """Reads the package from a `# @package` line anywhere above the first key.
+
+    Hydra gives up on it after a comment or a `---`.
+    """
     for line in map(str.strip, text.splitlines()):
         header = re.match(r"#\s*@package\b(.*)", line)
         if header:
@@ -102,7 +108,7 @@ def _problem(error: Exception, text: str) -> str:
 
 @lru_cache(maxsize=8)
 def shadowed(folders: tuple[Path, ...], built_in: Path) -> dict[str, str]:
-    """A complaint for each of the user's files that an earlier, different one of the same name hides."""
+    """Gives a complaint for each of the user's files that an earlier, different one of the same name hides."""
     sources = [FileConfigSource("", str(folder)) for folder in folders]
     complaints = {}
     for folder in set(folders) - {built_in}:

@@ -130,7 +130,10 @@ def _open_store(config: Config) -> Store:
 
 
 def _start_parent(tracker: Tracker, plan: SweepPlan, run_id: str | None) -> TrackedRun:
-    """It gets the other params that its jobs share once they have shown which had an effect."""
+    """Starts the sweep's parent run.
+
+    It gets the other params that its jobs share later, once they have shown which had an effect.
+    """
     shared = _shared(job.request.params for job in plan.jobs)
     swept = {f"swept.{key}": ",".join(_shown(key, value) for value in values) for key, values in plan.swept.items()}
     subject = shared.get("operator") or shared.get("model")
@@ -150,7 +153,10 @@ def _shared(all_params: Iterable[dict[str, str]]) -> dict[str, str]:
 def _run_jobs(
     composer: Composer, sweep: DictConfig, plan: SweepPlan, earlier: Earlier, launch: Launch
 ) -> list[Outcome]:
-    """An outcome for every planned job: the launcher's, else the store's, else an error. None is ever dropped."""
+    """Runs the jobs, and gives an outcome for every planned job: the launcher's, else the store's, else an error.
+
+    None is ever dropped.
+    """
     numbers = {tuple(job.overrides): number for number, job in enumerate(earlier.jobs)}
     places = {
         tuple(overrides_of(job.request.composed.hydra)): (number, job.id) for number, job in enumerate(earlier.jobs)
@@ -180,7 +186,7 @@ def _run_jobs(
 
 
 def _lost(job: PlannedJob, error: BaseException) -> Outcome:
-    """The outcome of a job that left none."""
+    """Gives the outcome of a job that left none."""
     if isinstance(error, endings.JobInterruptedError):
         messages.warn(f"{job.name} has not finished. {error}")
         return unrun(job.request, job.name, NOT_FINISHED)
@@ -190,7 +196,10 @@ def _lost(job: PlannedJob, error: BaseException) -> Outcome:
 
 
 def _stored(launch: Launch, plan: SweepPlan) -> list[Outcome]:
-    """One dead worker costs a launcher the results of jobs that did finish."""
+    """Reads the sweep's outcomes from the store.
+
+    One dead worker costs a launcher the results of jobs that did finish.
+    """
     try:
         return history.read_outcomes(launch.store, plan.jobs[0].request.config.task, [launch.sweep_id or ""])[0]
     except MpexpError as error:

@@ -27,7 +27,7 @@ class JobInterruptedError(MpexpError):
 
 
 class Interrupted(KeyboardInterrupt):
-    """Its argument is the signal's number."""
+    """A signal has interrupted the work. The exception's argument is the signal's number."""
 
 
 def exit_status(interrupt: KeyboardInterrupt) -> int:
@@ -133,7 +133,7 @@ def _user_frames(error: BaseException | None) -> list[str]:
 
 
 def describe_lost(error: BaseException) -> str:
-    """For a job that left no outcome. The traceback is the launcher's, and says nothing."""
+    """Describes the error of a job that left no outcome. The traceback is left out, since it is only the launcher's."""
     if isinstance(error, MpexpError | OSError):
         return describe(error)
     return f"The launcher lost this job. {type(error).__name__}: {str(error).strip()[:1000]}"

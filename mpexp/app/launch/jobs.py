@@ -33,7 +33,7 @@ def import_from_here() -> None:
 
 
 def run_job(launch: Launch, composed: DictConfig) -> Outcome:
-    """Hydra's task function."""
+    """Runs one job. This is Hydra's task function."""
     hydra = HydraConfig.get()
     if Path(hydra.runtime.cwd).is_dir():
         # Relative paths mean what they meant on the command line, in a worker and under hydra.job.chdir too.
@@ -126,7 +126,7 @@ def _select_device(job: Job) -> None:
 
 
 def unrun(request: Request, name: str, error: str) -> Outcome:
-    """The outcome of a job that could not run."""
+    """Gives the outcome of a job that could not run."""
     config = request.config
     report = Report("error", config.policy.name, config.seed, config.device, config.backend, error=error)
     return Outcome(config.task, name, report, request.settings, overridden=request.overridden)

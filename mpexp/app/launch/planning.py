@@ -72,7 +72,7 @@ def plan_sweep(composer: Composer, sweep: DictConfig) -> SweepPlan:
 
 
 def _in_order(jobs: list[PlannedJob]) -> list[PlannedJob]:
-    """The seeds of one comparison side by side, so that they can share what was compiled."""
+    """Puts the seeds of one comparison side by side, so that they can share what was compiled."""
     keys = [digest(job.request.settings) for job in jobs]
     return [jobs[index] for index in sorted(range(len(jobs)), key=lambda index: keys.index(keys[index]))]
 

@@ -24,16 +24,16 @@ JOB_NUMBER = re.compile(r"\$\{hydra[.:]job\.(num|id)\}")
 @dataclass(frozen=True)
 class Earlier:
     jobs: list[PlannedJob]
-    """All of the plan's, in the order of their numbers."""
+    """All the jobs of the plan, in the order of their numbers."""
     sweep_id: str | None = None
     finished: dict[str | None, Outcome] = field(default_factory=dict)
-    """By the job's id."""
+    """The outcomes of the jobs that need not run again, by the job's id."""
     seen: frozenset[float] = frozenset()
     """When each stored outcome was finished, which tells it from a new one of the same job."""
 
 
 def require_fixed_folder(hydra: DictConfig, kind: str) -> None:
-    """`kind` is `run` or `sweep`."""
+    """Refuses to resume in a folder that is named after the time. `kind` is `run` or `sweep`."""
     if "${now:" in str(OmegaConf.to_container(hydra[kind])):
         raise MpexpError(
             f"resume=true needs the folder to go on in, and each command gets a new one. Add hydra.{kind}.dir=FOLDER."
@@ -58,7 +58,7 @@ def find_earlier(plan: SweepPlan, folder: Path, store: Store) -> Earlier:
 
 
 def _match(roster: Roster, plan: SweepPlan, folder: Path) -> list[PlannedJob]:
-    """For each job of the roster, the planned one that is the same, or else that goes on with its training."""
+    """Finds for each job of the roster the planned job that is the same, or else that goes on with its training."""
     free, matches = list(plan.jobs), {}
     for fits in (_is_the_same, _goes_on_from):
         for entry in (entry for entry in roster.jobs if entry.job not in matches):
@@ -98,7 +98,7 @@ def _goes_on_from(job: PlannedJob, entry: Entry, task: str) -> bool:
 
 
 def _finished(jobs: dict[str, PlannedJob], outcomes: list[Outcome]) -> dict[str | None, Outcome]:
-    """Those that need not run again. The outcomes come oldest first."""
+    """Gives the outcomes of the jobs that need not run again. The outcomes come oldest first."""
     ran = [one for one in outcomes if one.job in jobs and one.report.verdict != "error"]
     finished = {one.job: one for one in ran if one.conditions.get("files") == files_digest(jobs[one.job or ""].request)}
     stale = {one.job for one in ran} - finished.keys()
@@ -115,7 +115,10 @@ def _finished(jobs: dict[str, PlannedJob], outcomes: list[Outcome]) -> dict[str 
 
 
 def in_own_folder(job: PlannedJob, number: int) -> list[str]:
-    """Its overrides. A launcher numbers the jobs that it is given from 0, which would put them in others' folders."""
+    """Gives the job's overrides, with its output folder fixed by its `number` in the whole sweep.
+
+    A launcher numbers the jobs that it is given from 0, which would put them in others' folders.
+    """
     sweep = job.request.composed.hydra.sweep
     written = str(OmegaConf.to_container(sweep)["subdir"])  # type: ignore[call-overload,index]
     subdir = JOB_NUMBER.sub(str(number), written)

@@ -67,7 +67,7 @@ def _audit(job: Job) -> Report:
 
 
 def _baseline(job: Job, train: Callable[[], Run], prints: dict[str, str]) -> tuple[Run, str | None]:
-    """The float32 run and its id: another job's if one has finished exactly this, else trained here."""
+    """Gives the float32 run and its id: another job's if one has finished exactly this, else trained here."""
     from mpexp.app.tasks.data import log_data
 
     request, sweep_id = job.request, job.launch.sweep_id
@@ -98,7 +98,10 @@ def _baseline(job: Job, train: Callable[[], Run], prints: dict[str, str]) -> tup
 
 
 def _log_steps(run: TrackedRun, training: Run) -> None:
-    """For a float32 job that trains nothing, because it differs from another only in, say, its checks."""
+    """Logs a finished training's steps and epochs to `run`.
+
+    This serves a float32 job that trains nothing, because it differs from another only in, say, its checks.
+    """
     from mpexp.backend.protocol import StepGradients
     from mpexp.monitor import step_metrics
 

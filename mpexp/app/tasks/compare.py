@@ -34,7 +34,7 @@ CUT_SHORT = (
 
 
 def compare(store: Store, composed: DictConfig) -> int:
-    """Hydra's task function. Returns the exit status."""
+    """Serves as Hydra's task function, and returns the exit status."""
     hydra = HydraConfig.get()
     folder = Path(hydra.runtime.output_dir)
     with owned(folder):
@@ -79,7 +79,7 @@ def _compare(store: Store, composed: DictConfig, hydra: Any, folder: Path) -> in
 
 
 def _read(store: Store, config: Config, sweeps: list[history.Sweep]) -> tuple[str, list[Outcome], list[str]]:
-    """The task, its outcomes, and notes on what is left out."""
+    """Gives the task, its outcomes, and notes on what is left out."""
     tasks = [config.compare.task] if config.compare.task else COMPARED_TASKS
     found = {task: history.read_outcomes(store, task, config.compare.sweeps) for task in tasks}
     begun = [task for task in tasks if found[task][0] or any(one.task == task and one.roster for one in sweeps)]

@@ -42,7 +42,10 @@ def load_dataset(job: Job) -> Dataset:
 
 @cache
 def _state_after_import(target: str, source: str) -> tuple[Any, Any]:
-    """A module may seed them, or draw its data, when it is imported, which happens once in a process."""
+    """Gives the states of Python's and NumPy's generators once the dataset's module is imported.
+
+    A module may seed them, or draw its data, when it is imported, which happens once in a process.
+    """
     with internals.sparing_tensorflow():
         keras.utils.set_random_seed(0)
     bind("dataset", OmegaConf.create({"_target_": target}))
@@ -52,7 +55,10 @@ def _state_after_import(target: str, source: str) -> tuple[Any, Any]:
 
 
 def fingerprints(dataset: Dataset, train: list[Batch], validation: list[Batch]) -> dict[str, str]:
-    """By MLflow's name for each part. The batches are those that were read."""
+    """Gives a fingerprint of each part of the data, under MLflow's name for it.
+
+    The batches are those that were read.
+    """
     parts = {"training": (dataset.train, train), "validation": (dataset.validation, validation)}
     return {context: fingerprint(data, read) for context, (data, read) in parts.items() if data is not None}
 

@@ -63,7 +63,7 @@ def set_aside(folder: Path, moved: Iterable[str], copied: Iterable[Path] = ()) -
 
 
 def files_named(texts: Iterable[str], folder: Path) -> set[Path]:
-    """The files inside the folder that the texts name, relative to it. A callback may write over those."""
+    """Gives the files inside the folder that the texts name, relative to it. A callback may write over those."""
     inside = f"{folder.absolute()}/"
     paths = [str(Path(text).absolute()) for text in texts]
     names = [path.removeprefix(inside) for path in paths if path.startswith(inside)]

@@ -56,7 +56,10 @@ class Launch:
 
 @dataclass
 class Job:
-    """It is also the `Observer` of its engine. Until `start_recording`, it changes no file and nothing in MLflow."""
+    """A job holds what a task works with, and is also the `Progress` that its engine reports to.
+
+    Until `start_recording`, it changes no file and nothing in MLflow.
+    """
 
     request: Request
     launch: Launch
@@ -66,11 +69,11 @@ class Job:
     progress: ProgressBar
     stop_if_interrupted: Callable[[], None]
     deferring_interrupts: Callable[[], AbstractContextManager[None]]
-    """Inside it, a signal stops the job only at `stop_if_interrupted`."""
+    """Gives a context in which a signal stops the job only at `stop_if_interrupted`."""
     params: dict[str, str]
-    """For MLflow, which cannot change one, so they are logged once it is known which of them have an effect."""
+    """The params for MLflow. It cannot change one, so they are logged once it is known which of them have an effect."""
     device: "Device" = field(init=False)
-    """Selected before the task is called."""
+    """The device that the job runs on, which is selected before the task is called."""
     native_log: NativeLog = field(default_factory=NativeLog)
     is_recording: bool = False
     conditions: dict[str, str] = field(default_factory=dict)
@@ -78,7 +81,7 @@ class Job:
     """The device and the library versions, as tags."""
     directions: dict[str, str | None] = field(default_factory=dict)
     loss: str | None = None
-    """Both as in `Outcome`."""
+    """This and `directions` mean the same as in `Outcome`."""
     calibration: Calibration | None = None
     """What `task=calibrate` measured."""
     training: dict[str, Any] = field(default_factory=dict)
@@ -101,7 +104,7 @@ class Job:
 
     @property
     def variant(self) -> list[str]:
-        """The swept overrides, other than the policy and the seed."""
+        """Gives the swept overrides, other than the policy and the seed."""
         return variant(self.overrides, self.launch.swept)
 
     def start_recording(self, earlier: Iterable[str], run_id: str | None = None) -> Path | None:
@@ -125,7 +128,10 @@ class Job:
             self.files.save(name, content)
 
     def scrubbed(self, report: Report) -> Report:
-        """Its messages may quote an error, and that a secret. A pin may come from the environment."""
+        """Gives the report without secrets.
+
+        Its messages may quote an error that holds one, and a pin may come from the environment.
+        """
         scrub = self.request.concealed.scrubbed
         return replace(
             report,
@@ -175,7 +181,7 @@ class Job:
 @dataclass(frozen=True)
 class Task:
     start: Callable[[Job], object]
-    """Called before Keras starts. It has the job start recording, unless it leaves that to `run`."""
+    """This is called before Keras starts. It has the job start recording, unless it leaves that to `run`."""
     run: Callable[[Job], Report]
     """Raises `MpexpError` if the job cannot run."""
     publish: Callable[[Job, Outcome], Outcome]
@@ -185,7 +191,7 @@ class Task:
 
 
 def recording_at_once(*results: str) -> Callable[[Job], object]:
-    """The `start` of a task that writes these files. An old pass then cannot outlive a job that stops early."""
+    """Gives the `start` of a task that writes these files. An old pass then cannot outlive a job that stops early."""
     return lambda job: job.start_recording((*results, *COMMON_RESULTS, *SETUP_FILES))
 
 

@@ -13,7 +13,7 @@ STDERR = 2
 
 
 class NativeLog:
-    """It collects the text in a temporary file until it is given one to keep it in."""
+    """Collects what native code writes in a temporary file until it is given one to keep it in."""
 
     def __init__(self) -> None:
         self._file: Path | None = None

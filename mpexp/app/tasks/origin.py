@@ -20,7 +20,7 @@ def origin_tags() -> dict[str, str]:
 
 
 def write_hydra_files(folder: Path, composed: DictConfig, hydra: DictConfig) -> None:
-    """The three that Hydra would write."""
+    """Writes the three files that Hydra would write."""
     (folder / HYDRA_FOLDER).mkdir(exist_ok=True)
     settings = _hydra_settings(hydra)
     files = {

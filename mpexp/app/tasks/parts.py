@@ -35,10 +35,10 @@ class Parts:
         self._job, self._request, self._dataset = job, job.request, dataset
         self._settled = False
         self.steps: int | None = None
-        """Of the whole run, for the schedule."""
+        """The number of steps in the whole run, which a learning-rate schedule needs."""
 
     def model(self) -> keras.Model:
-        """The first also shows which keys have no effect."""
+        """Builds the model. The first build also shows which keys have no effect."""
         optimizer = self._optimizer()
         with self._adding_metrics():
             model = self._request.call("model", self._dataset, optimizer)
@@ -52,7 +52,10 @@ class Parts:
         return [self._callback(f"callbacks.{name}", node) for name, node in configured.items() if node is not None]
 
     def monitor_and_callbacks(self) -> tuple[PrecisionMonitor, list[keras.callbacks.Callback]]:
-        """For a training. A monitor among the callbacks keeps its own options, and gains those of `monitor`."""
+        """Gives a training's monitor and its other callbacks.
+
+        A monitor among the callbacks keeps its own options, and gains those of `monitor`.
+        """
         callbacks, options = self.callbacks(), self._request.config.monitor
         monitor = next((one for one in callbacks if isinstance(one, PrecisionMonitor)), PrecisionMonitor())
         monitor.per_layer |= options.per_layer
@@ -91,7 +94,7 @@ class Parts:
 
     @contextmanager
     def _adding_metrics(self) -> Iterator[None]:
-        """To whichever `compile` is called, since Keras has no way to add one later."""
+        """Adds `train.metrics` to whichever `compile` is called, since Keras has no way to add a metric later."""
         # With class weights, a weighted metric would no longer be what its name says.
         key = "metrics" if self._dataset.class_weight else "weighted_metrics"
 
@@ -161,7 +164,10 @@ class Parts:
                 )
 
     def _is(self, optimizer: keras.Optimizer, configured: keras.Optimizer) -> bool:
-        """A `_target_` is handed the optimizer, and may make its own after it."""
+        """Tells whether `optimizer` counts as the configured one.
+
+        A `_target_` is handed the optimizer, and may make its own after it.
+        """
         handed = self._request.resolved["model"]["_target_"] != CUSTOM
         rates = (_config_of(one).get("learning_rate") for one in (optimizer, configured))
         return optimizer is configured or (handed and operator.eq(*rates))
@@ -179,14 +185,14 @@ def _make(key: str, target: Any, *arguments: Any, **changes: Any) -> Any:
 
 
 def _config_of(optimizer: keras.Optimizer) -> dict[str, Any]:
-    """Empty for one that cannot give it, as with a schedule that has no `get_config`."""
+    """Gives the optimizer's config, which is empty if it cannot give one, as when a schedule has no `get_config`."""
     with tolerated():
         return optimizer.get_config()
     return {}
 
 
 def _described(optimizers: list[keras.Optimizer]) -> dict[str, str]:
-    """As params. Of several, each goes under its number."""
+    """Describes the optimizers as MLflow params. If there are several, each goes under its number."""
     params = {"optimizer": ",".join(type(one).__name__.lower() for one in optimizers)}
     for index, optimizer in enumerate(optimizers):
         # A rate is kept in float32, and comes back as 0.05000000074505806.

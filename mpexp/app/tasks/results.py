@@ -53,7 +53,7 @@ class ResultFiles:
         return of_the_verdict
 
     def complaint(self) -> str | None:
-        """What was not written, in words."""
+        """Says in words what was not written."""
         if not self.refused:
             return None
         cause = next(iter(self.refused.values()))

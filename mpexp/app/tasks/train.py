@@ -23,7 +23,10 @@ from mpexp.tracking import history
 
 
 def _start(job: Job) -> None:
-    """In the folder of an earlier training, nothing is recorded until every reason to refuse is past."""
+    """Starts recording, unless the folder holds an earlier training.
+
+    In such a folder, nothing is recorded until every reason to refuse is past.
+    """
     if holds_a_training(job.folder):
         find_start(job.request, job.launch.sweep_id, job.folder)  # It refuses what it can before Keras starts.
     else:

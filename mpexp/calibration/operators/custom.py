@@ -40,7 +40,7 @@ class Custom(Operator):
     mutants: list[Any] = field(default_factory=list)
     """Wrong versions of the reference."""
     shape: list[Any] = field(default_factory=lambda: [16, 32])
-    """Of the input `x`, or a list of the shapes of `x`, `x2` and so on."""
+    """The shape of the input `x`, or a list of the shapes of `x`, `x2` and so on."""
     training: bool = False
 
     def __post_init__(self) -> None:
@@ -89,7 +89,7 @@ class Custom(Operator):
 
     @cached_property
     def _weights(self) -> dict[str, tuple[np.ndarray, bool]]:
-        """Each one's initial value and whether it is trained, by its path inside the layer."""
+        """Gives each weight's initial value and whether it is trained, by its path inside the layer."""
         from mpexp.keras_support.paths import variable_paths
 
         layer = self._built[0]
@@ -156,7 +156,7 @@ class Custom(Operator):
 
     @cached_property
     def _reference_function(self) -> Callable[[Arrays], np.ndarray]:
-        """For one trial."""
+        """Gives the function that computes the reference's output for one trial."""
         if not self.reference:
             return lambda trial: self._by_layer({name: value[None] for name, value in trial.items()})[0][0]
         function = _function(self.reference)

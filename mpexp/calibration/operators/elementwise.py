@@ -22,7 +22,7 @@ Formula = Callable[[np.ndarray], np.ndarray]
 
 @dataclass(kw_only=True)
 class Shaped(Operator):
-    """All of its arguments have one shape, and it has no weights."""
+    """An operator of this kind has no weights, and all of its arguments have one shape."""
 
     shape: list[int] = field(default_factory=lambda: [16, 32])
 
@@ -41,7 +41,7 @@ class Shaped(Operator):
 
 class Unary(Shaped):
     function: ClassVar[str]
-    """Its name in `keras.ops`."""
+    """The function's name in `keras.ops`."""
     values: ClassVar[dict[str | None, Formula]]
     slopes: ClassVar[dict[str | None, Formula]]
     """The right formula under None, and the planted ones under their names."""
@@ -146,7 +146,7 @@ class Concatenate(Binary):
 
 
 class Softmax(Shaped):
-    """Over the last axis."""
+    """The softmax is taken over the last axis."""
 
     def layer(self) -> Any:
         import keras

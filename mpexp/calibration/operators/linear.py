@@ -22,7 +22,7 @@ from mpexp.settings import require_choice, require_integer
 
 
 def _affine(x: np.ndarray, kernel: np.ndarray, bias: np.ndarray, mutant: str | None) -> tuple[np.ndarray, Pullback]:
-    """`x @ kernel + bias`, for `(trials, ..., terms)` and `(trials, terms, units)`."""
+    """Computes `x @ kernel + bias`, for `(trials, ..., terms)` and `(trials, terms, units)`."""
     rows, terms = as_rows(x), slice(-1 if mutant == "last_term_dropped" else None)
     output = rows[..., terms] @ kernel[:, terms] + bias[:, None] * (mutant != "no_bias")
 
@@ -86,12 +86,12 @@ class Windows:
         ]
 
     def gather(self, images: np.ndarray, outside: float = 0.0) -> np.ndarray:
-        """`(trials, batch, rows, columns, positions, channels)`."""
+        """Gives every window of the images, as `(trials, batch, rows, columns, positions, channels)`."""
         padded = np.pad(images, self._pads, constant_values=outside)
         return np.stack([padded[place] for place in self._places], axis=-2)
 
     def scatter(self, windows: np.ndarray) -> np.ndarray:
-        """The transpose of `gather`."""
+        """Applies the transpose of `gather`."""
         padded = np.pad(np.zeros(self._shape), self._pads)
         for position, place in enumerate(self._places):
             padded[place] += windows[..., position, :]

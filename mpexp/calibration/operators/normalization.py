@@ -37,7 +37,7 @@ class Normalization(Operator):
     def normalise(
         self, arrays: Arrays, over: tuple[int, ...] | None, mutant: str | None, real: np.ndarray | bool = True
     ) -> tuple[np.ndarray, Pullback]:
-        """By the statistics of the `real` elements along the axes `over`, or by the moving ones if it is None."""
+        """Normalises by the statistics of the `real` elements along `over`, or by the moving ones if that is None."""
         x, others = arrays["x"], self.other_axes()
 
         def weight(name: str) -> np.ndarray:
@@ -65,7 +65,7 @@ class Normalization(Operator):
         return output, pullback
 
     def other_axes(self) -> tuple[int, ...]:
-        """All but those of the trials and the channels."""
+        """Gives every axis but those of the trials and the channels."""
         return tuple(1 + axis for axis in range(len(self.shape)) if axis != self.channel_axis() % len(self.shape))
 
     def mutant_names(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
@@ -74,7 +74,7 @@ class Normalization(Operator):
 
 
 class LayerNorm(Normalization):
-    """Over the last axis."""
+    """The statistics are taken over the last axis."""
 
     def layer(self) -> Any:
         import keras

@@ -15,7 +15,7 @@ from mpexp.settings import require_integer
 
 Shapes = dict[str, Sequence[int]]
 Pullback = Callable[[np.ndarray], Arrays]
-"""From the gradient that reaches the output to the gradient of each floating-point argument and trainable weight."""
+"""Maps the gradient that reaches the output to the gradient of each floating-point argument and trainable weight."""
 
 STANDARD = ("normal", 0, 1)
 SMALL = ("uniform", -0.25, 0.25)
@@ -55,25 +55,28 @@ class Operator(ABC):
 
     @abstractmethod
     def layer(self) -> Any:
-        """A new Keras layer under the global policy."""
+        """Makes a new Keras layer under the global policy."""
 
     @abstractmethod
     def shapes(self) -> Shapes:
-        """Of the arrays of one trial, in the order of drawing. Weights come first, in the layer's order."""
+        """Gives the shapes of the arrays of one trial, in the order of drawing.
+
+        Weights come first, in the layer's order.
+        """
 
     @abstractmethod
     def evaluate(self, arrays: Arrays, mutant: str | None = None) -> tuple[np.ndarray, Pullback]:
-        """The operator in float64, for many trials at once: every array has one more axis, the first.
+        """Computes the operator in float64, for many trials at once: every array has one more axis, the first.
 
         With a `mutant`, the output or the pullback has that bug planted in it.
         """
 
     @abstractmethod
     def mutant_names(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
-        """The bugs that can be planted in the output, and those that only show in a gradient."""
+        """Names the bugs that can be planted in the output, and those that only show in a gradient."""
 
     def arguments(self) -> tuple[str, ...]:
-        """The arrays that the layer is called on."""
+        """Names the arrays that the layer is called on."""
         return ("x",)
 
     def call(self, layer: Callable[..., Any], arguments: list[Any]) -> Any:
@@ -90,12 +93,12 @@ class Operator(ABC):
         return -1
 
     def explain(self, arrays: Arrays, channel: int) -> str | None:
-        """What is special about one channel of one trial."""
+        """Says what is special about one channel of one trial."""
         return None
 
 
 def require_shape(shape: Any, axes: Sequence[str] = (), least: int = 1) -> None:
-    """`axes` names them where their number is fixed."""
+    """Refuses a shape that is not valid. `axes` names its axes where their number is fixed."""
     if not isinstance(shape, list | tuple) or (len(shape) != len(axes) if axes else len(shape) < least):
         rule = f"[{', '.join(axes)}]" if axes else f"a list of at least {least} sizes"
         raise MpexpError(f"operator.shape={shape!r} is not valid. Give {rule}.")
@@ -108,7 +111,7 @@ def transposed(matrices: np.ndarray) -> np.ndarray:
 
 
 def as_rows(values: np.ndarray) -> np.ndarray:
-    """`(trials, ..., channels)` to `(trials, rows, channels)`."""
+    """Reshapes `(trials, ..., channels)` to `(trials, rows, channels)`."""
     return values.reshape(len(values), -1, values.shape[-1])
 
 

@@ -44,7 +44,7 @@ class Recurrent(Operator):
         return layer(arguments[0], initial_state=arguments[1:])
 
     def ignoring(self, state: str) -> tuple[str, ...]:
-        """The bug that ignores this initial state, unless it is drawn as zeros."""
+        """Names the bug that ignores this initial state, unless it is drawn as zeros."""
         return (f"initial_{state}_ignored",) if any(self.inputs[state][1:]) else ()
 
     def gated_shapes(self, gates: int, bias_rows: tuple[int, ...] = ()) -> Shapes:
@@ -55,7 +55,7 @@ class Recurrent(Operator):
 
 
 def _project(x: np.ndarray, kernel: np.ndarray, bias: np.ndarray) -> np.ndarray:
-    """The input's share of every gate: `(steps, trials, batch, gates * units)`."""
+    """Gives the input's share of every gate: `(steps, trials, batch, gates * units)`."""
     return np.moveaxis((as_rows(x) @ kernel + bias[:, None]).reshape(*x.shape[:3], -1), 2, 0)
 
 

@@ -25,7 +25,7 @@ CHILDREN = np.array(list(itertools.product((0, 1), repeat=3)))
 
 
 def _rows_at(cells: np.ndarray, wanted: np.ndarray, side: int) -> np.ndarray:
-    """The 1-based row of the cell at each wanted place, or 0."""
+    """Gives the 1-based row of the cell at each wanted place, or 0."""
     grid = np.zeros((side + 2,) * 3, np.int32)
     grid[tuple((cells + 1).T)] = np.arange(1, len(cells) + 1)
     return grid[tuple(np.moveaxis(wanted + 1, -1, 0))]
@@ -58,7 +58,7 @@ class SparseConv(Operator):
 
     @abstractmethod
     def links(self, cells: np.ndarray) -> np.ndarray:
-        """`(outputs, positions)`: the input row that each output reads at each position of the kernel."""
+        """Gives the input row that each output reads at each position of the kernel, as `(outputs, positions)`."""
 
     def coarse_rows(self) -> int:
         return min(self.cells, ((self.side + 1) // 2) ** 3)

@@ -58,7 +58,10 @@ def assemble(
 
 
 def deal(patches: list[Patch], batch_size: int) -> list[list[Patch]]:
-    """Groups that differ by at most one patch: a small last batch would skew the moving statistics."""
+    """Deals the patches into groups whose sizes differ by at most one.
+
+    A small last batch would skew the moving statistics.
+    """
     count = math.ceil(len(patches) / batch_size)
     return [patches[first::count] for first in range(count)]
 
@@ -72,7 +75,7 @@ def _names(clouds: Sequence[Cloud]) -> str:
 
 
 def connected_share(patches: list[Patch]) -> float:
-    """The share of the cells that have a neighbour."""
+    """Gives the share of the cells that have a neighbour."""
     connected = sum(int((np.count_nonzero(patch.tables.submanifold[0], axis=1) > 1).sum()) for patch in patches)
     return connected / sum(len(patch.cells) for patch in patches)
 

@@ -11,12 +11,12 @@ from mpexp.errors import DataError, MpexpError
 from mpexp.settings import require_integer
 
 UNITS = {"metre": 1.0, "foot": 0.3048, "us_survey_foot": 1200 / 3937}
-"""In metres."""
+"""The length of each unit in metres."""
 
 IGNORED = -1
 """The label of a point that gives context but is neither trained on nor scored."""
 MOST_CLASSES = 256
-"""As many as a LAS classification can hold."""
+"""A LAS classification can hold this many classes."""
 NOISE = (7, 18)
 """The LAS classifications of low and high noise."""
 
@@ -36,7 +36,7 @@ class Cloud:
         return Cloud(self.name, self.xyz[points], self.attributes[points], self.labels[points])
 
     def turned(self, angle: float) -> "Cloud":
-        """The cloud rotated about a vertical axis by `angle` radians."""
+        """Gives the cloud rotated about a vertical axis by `angle` radians."""
         cos, sin = math.cos(angle), math.sin(angle)
         rotation = np.array([[cos, sin, 0], [-sin, cos, 0], [0, 0, 1]])
         return Cloud(self.name, (self.xyz - self.xyz[0]) @ rotation, self.attributes, self.labels)
@@ -74,7 +74,7 @@ class Recipe:
 
 
 def class_numbers(classes: Mapping[str, Sequence[int]]) -> dict[int, int]:
-    """From `{name: codes}` to `{code: number}`, numbering the classes in order."""
+    """Turns `{name: codes}` into `{code: number}`, numbering the classes in order."""
     numbers: dict[int, int] = {}
     names = list(classes)
     for number, (name, codes) in enumerate(classes.items()):
@@ -93,7 +93,7 @@ def class_numbers(classes: Mapping[str, Sequence[int]]) -> dict[int, int]:
 def relabel(
     clouds: Sequence[Cloud], numbers: Mapping[int, int] | None, ignore: Sequence[Collection[int]]
 ) -> tuple[list[Cloud], list[int]]:
-    """The clouds with class numbers for codes, and each class's most frequent code, the first named on a tie.
+    """Gives the clouds with class numbers for codes, and each class's most frequent code, the first named on a tie.
 
     `ignore` holds the codes that are no class in each cloud. Without `numbers`, every other code that occurs is a
     class. With them, the codes that they lack are ignored too.

@@ -9,7 +9,7 @@ SUFFIXES = (".las", ".laz")
 
 
 def find_files(path: str | Path) -> list[Path]:
-    """A file, or the LAS and LAZ files that a folder holds or a glob matches, sorted by name."""
+    """Finds a file, or the LAS and LAZ files that a folder holds or a glob matches, sorted by name."""
     if not str(path):
         raise DataError("dataset.path is empty. Give a LAS or LAZ file, a folder of them or a glob.")
     given = Path(path).expanduser()

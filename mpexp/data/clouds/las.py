@@ -35,7 +35,7 @@ def las(
     max_points: int = 100_000_000,
     max_extent: int = 1_000_000,
 ) -> Dataset:
-    """`path` is a file, a folder or a glob.
+    """Reads classified tiles as a dataset. `path` is a file, a folder or a glob.
 
     `classes` maps names to the codes they merge, and ignores the rest. Without it, each code is a class unless it is
     in `ignore` or only marks overlap or key points. Ignored points stay as context. Withheld points are dropped, and
@@ -101,7 +101,10 @@ def _warn_of_markers(path: str | Path, tiles: list[Tile], clouds: list[Cloud], i
 
 
 def _split(cloud: Cloud, holdout: float) -> list[Cloud]:
-    """The cloud without its far strip, and that strip. Random points would share cells with the training points."""
+    """Gives the cloud without its far strip, and that strip.
+
+    Random points would share cells with the training points.
+    """
     along = cloud.xyz[:, np.argmax(_extent(cloud)[:2])]
     if along.min() == along.max():
         raise DataError(f"{cloud.name} has all its points at one place on the map. Use a tile that covers an area.")

@@ -35,16 +35,16 @@ class Tile:
     path: Path
     points: int
     metres: np.ndarray
-    """Metres in a unit of x, y and z."""
+    """The length in metres of the file's unit of x, of y and of z."""
     extent: np.ndarray
-    """Metres along x, y and z."""
+    """The tile's size along x, y and z, in metres."""
     dimensions: list[str]
     markers: set[int]
     """The classifications among `MARKERS` that are no class in this point format."""
 
 
 def read_header(path: Path, unit: str, unit_key: str = "dataset.unit") -> Tile:
-    """`unit_key` is what a message tells the user to set."""
+    """Reads and checks a file's header. `unit_key` is what a message tells the user to set."""
     with _opened(path) as reader:
         header = reader.header
     if header.point_count < 2:
@@ -62,7 +62,7 @@ class Points(NamedTuple):
     cloud: Cloud
     """The points that are neither withheld nor noise, labelled with the file's own codes."""
     kept: np.ndarray
-    """For each point of the file, whether the cloud has it."""
+    """Whether the cloud has the point, for each point of the file."""
     dropped_codes: np.ndarray
     """The codes of the others."""
 
@@ -168,7 +168,7 @@ def _require_size(path: Path, needed: int) -> None:
 
 
 def metres_per_unit(header: Any, name: str, unit_key: str = "dataset.unit") -> np.ndarray:
-    """Factors for x, y and z. With no stated unit, x and y are metres and z follows them."""
+    """Gives the metres in a unit of x, y and z. With no stated unit, x and y are metres and z follows them."""
     records = [*header.vlrs, *(header.evlrs or [])]
     keys = {key.id: key.value_offset for r in records if isinstance(r, GeoKeyDirectoryVlr) for key in r.geo_keys}
     texts = [r.string for r in records if isinstance(r, WktCoordinateSystemVlr) and r.string.strip("'\" \0")]
@@ -207,7 +207,10 @@ def metres_per_unit(header: Any, name: str, unit_key: str = "dataset.unit") -> n
 
 
 def _parse(description: str | int | None) -> pyproj.CRS | None:
-    """A system from well-known text or an EPSG code. None if there is none, or it is unknown."""
+    """Parses a coordinate system from well-known text or an EPSG code.
+
+    Gives None if there is none, or it is unknown.
+    """
     try:
         if isinstance(description, str):
             return pyproj.CRS.from_wkt(description)
@@ -222,7 +225,10 @@ def _factor(system: pyproj.CRS | None, vertical: bool) -> float | None:
 
 
 def _looks_like_degrees(header: Any) -> bool:
-    """Longitudes and latitudes: in range, finely quantised, and 20 times narrower than the cloud is tall."""
+    """Tells whether x and y look like longitudes and latitudes.
+
+    They are then in range, finely quantised, and 20 times narrower than the cloud is tall.
+    """
     extent = header.maxs - header.mins
     in_range = (np.abs([header.mins[:2], header.maxs[:2]]) <= (360, 90)).all()
     return bool(in_range and header.scales[:2].max() <= 1e-5 and 0 < 20 * extent[:2].max() < extent[2])

@@ -70,7 +70,7 @@ def _cut(cells: np.ndarray, members: np.ndarray, patches: int) -> Iterator[np.nd
 
 
 def _floors(cells: np.ndarray) -> np.ndarray:
-    """The lowest z near each cell, which stands in for the terrain without reading a label."""
+    """Gives the lowest z near each cell, which stands in for the terrain without reading a label."""
     columns, column = distinct(cells[:, :2] // COLUMN_CELLS)
     lowest = np.full(1 + len(columns), cells[:, 2].max())
     np.minimum.at(lowest, column + 1, cells[:, 2])

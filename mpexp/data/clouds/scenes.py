@@ -17,7 +17,7 @@ CODES = (2, 5, 6)
 SURVEY_ORIGIN = (770_000.0, 6_277_000.0, 120.0)
 """Projected coordinates of a realistic size: too large for float16, and too fine for float32."""
 AREA_PER_BUILDING, AREA_PER_TREE = 400.0, 160.0
-"""Square metres."""
+"""A scene has one building, and one tree, for each area of this many square metres."""
 MISLABELLED = 0.05
 """The share of labels drawn at random. It keeps the loss away from 0, where ratios of losses are mostly noise."""
 MOST_POINTS = 100_000_000
@@ -36,7 +36,10 @@ def scenes(
     depths: int = 3,
     window: int = 1,
 ) -> Dataset:
-    """`count` square scenes to train on and `validation_count` more, `size` metres wide with `density` points a m²."""
+    """Draws `count` square scenes to train on and `validation_count` more.
+
+    Each is `size` metres wide, with `density` points a m².
+    """
     grid = Grid(cell_size, patch_cells, depths, window)
     require_integer("dataset.count", count, 1)
     require_integer("dataset.validation_count", validation_count, 1)
@@ -51,7 +54,10 @@ def scenes(
 
 
 def scene(generator: np.random.Generator, size: float, density: float) -> Cloud:
-    """Mostly ground. Intensity and echoes overlap between the classes, so shape has to settle the label."""
+    """Draws one scene, which is mostly ground.
+
+    Intensity and echoes overlap between the classes, so shape has to settle the label.
+    """
     count = round(size * size * density)
     xy = generator.uniform(0, size, (count, 2))
     labels = np.full(count, GROUND, np.int16)

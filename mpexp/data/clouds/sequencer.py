@@ -13,7 +13,7 @@ Batch = tuple[dict[str, np.ndarray], np.ndarray, np.ndarray]
 
 
 def rows_needed(groups: Sequence[Sequence[Patch]]) -> list[int]:
-    """At each depth, the rows of the largest group."""
+    """Gives the number of rows in the largest group, at each depth."""
     return np.max([np.sum([patch.tables.rows for patch in group], axis=0) for group in groups], axis=0).tolist()
 
 
@@ -26,7 +26,7 @@ class Sequencer(keras.utils.PyDataset):
     """
 
     depends_on_index_alone = True
-    """So a resumed training need not read the earlier batches."""
+    """A batch depends on its index alone, so a resumed training need not read the earlier batches."""
 
     def __init__(
         self, groups: Sequence[Sequence[Patch]], rows: Sequence[int] | None = None, recipe: Recipe | None = None
@@ -59,7 +59,7 @@ class Sequencer(keras.utils.PyDataset):
         return x, np.maximum(labels, 0), (x["mask_0"] & (labels != IGNORED)).astype(np.float32)
 
     def class_counts(self, classes: int) -> np.ndarray:
-        """The number of cells of each class in an epoch."""
+        """Gives the number of cells of each class in an epoch."""
         labels = np.concatenate([patch.labels for group in self.groups for patch in group])
         return np.bincount(labels[labels != IGNORED], minlength=classes)
 
@@ -76,7 +76,7 @@ def _stack(parts: list[np.ndarray], rows: int) -> np.ndarray:
 
 
 def predict_points(model: Any, batches: Sequencer) -> Iterator[tuple[Patch, np.ndarray]]:
-    """Each patch with the class of each of its points: `IGNORED` where the model's output is not finite."""
+    """Yields each patch with the class of each of its points: `IGNORED` where the model's output is not finite."""
     for index, patches in enumerate(batches.groups):
         scores = np.asarray(model.predict_on_batch(batches[index][0]), np.float32)
         # `argmax` would count a NaN as a vote for a class.
@@ -88,7 +88,7 @@ def predict_points(model: Any, batches: Sequencer) -> Iterator[tuple[Patch, np.n
 
 
 def score_points(model: Any, batches: Sequencer, classes: int) -> dict[str, float]:
-    """Accuracy over labelled points, and mean intersection over union of the classes that occur among them."""
+    """Gives the accuracy over labelled points, and the mean intersection over union of the classes among them."""
     # The last column takes the points with no prediction.
     confusion = np.zeros((classes, classes + 1), np.int64)
     for patch, predicted in predict_points(model, batches):

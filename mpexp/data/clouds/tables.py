@@ -12,11 +12,11 @@ from mpexp.errors import DataError
 @dataclass(frozen=True)
 class Tables:
     submanifold: list[np.ndarray]
-    """At depth t, `(rows[t], (2 * window + 1) ** 3)`: the cells in the window around each cell."""
+    """The cells in the window around each cell. The table at depth t is `(rows[t], (2 * window + 1) ** 3)`."""
     down: list[np.ndarray]
-    """At depth t, `(rows[t + 1], 8)`: each coarse cell's children."""
+    """Each coarse cell's children. The table at depth t is `(rows[t + 1], 8)`."""
     up: list[np.ndarray]
-    """At depth t, `(rows[t], 8)`: each cell's parent, in the column of its place among the children."""
+    """Each cell's parent, in the column of its place among the children. The table at depth t is `(rows[t], 8)`."""
 
     @property
     def rows(self) -> list[int]:
@@ -24,7 +24,10 @@ class Tables:
 
 
 def hierarchy(cells: np.ndarray, depths: int, window: int = 1) -> Tables:
-    """The tables of `(rows, 3)` distinct integer cells. Depth 0 keeps their order, and deeper cells are sorted."""
+    """Gives the tables of `(rows, 3)` distinct integer cells.
+
+    Depth 0 keeps their order, and deeper cells are sorted.
+    """
     tables = Tables([neighbours(cells, window)], [], [])
     for _ in range(depths - 1):
         place, children = (cells & 1) @ (4, 2, 1), np.arange(len(cells))
@@ -39,7 +42,7 @@ def hierarchy(cells: np.ndarray, depths: int, window: int = 1) -> Tables:
 
 
 def neighbours(cells: np.ndarray, window: int = 1) -> np.ndarray:
-    """The submanifold table of distinct integer cells, in any number of dimensions."""
+    """Gives the submanifold table of distinct integer cells, in any number of dimensions."""
     keys, strides = _keys(cells, margin=window)
     order = np.argsort(keys)
     ordered = keys[order]
@@ -52,7 +55,7 @@ def neighbours(cells: np.ndarray, window: int = 1) -> np.ndarray:
 
 
 def group(cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The order that sorts the rows, and where in that order each run of equal rows starts."""
+    """Gives the order that sorts the rows, and where in that order each run of equal rows starts."""
     keys = _keys(cells, margin=0)[0]
     bits = len(keys).bit_length()
     if int(keys.max()).bit_length() + bits < 64:
@@ -66,7 +69,7 @@ def group(cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def distinct(cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct rows, sorted, and each row's 0-based place among them."""
+    """Gives the distinct rows, sorted, and each row's 0-based place among them."""
     order, starts = group(cells)
     place = np.empty(len(cells), np.intp)
     place[order] = np.repeat(np.arange(len(starts)), np.diff(starts, append=len(cells)))
@@ -74,7 +77,7 @@ def distinct(cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _keys(cells: np.ndarray, margin: int) -> tuple[np.ndarray, np.ndarray]:
-    """One integer a cell, and the step of each axis. The margin keeps a window from wrapping round the edge."""
+    """Gives one integer a cell, and the step of each axis. The margin keeps a window from wrapping round the edge."""
     lows = [int(axis.min()) - margin for axis in cells.T]
     sizes = [int(axis.max()) + margin + 1 - low for axis, low in zip(cells.T, lows, strict=True)]
     if math.prod(sizes) >= 2**63:

@@ -12,7 +12,7 @@ BLOCK_ROWS = 1024
 
 
 def with_ground_row(rows: Tensor) -> Tensor:
-    """`(rows, channels)` to `(1 + rows, channels)`. The zeros are new, so no Inf or NaN can reach them."""
+    """Pads `(rows, channels)` to `(1 + rows, channels)`. The zeros are new, so no Inf or NaN can reach them."""
     return ops.pad(rows, ((1, 0), (0, 0)))
 
 
@@ -48,7 +48,7 @@ def convolve(features: Tensor, kernel: Tensor, table: Tensor, reverse: Tensor | 
 def _backward(
     features: Tensor, kernel: Tensor, reverse: Tensor, incoming: Tensor, block_rows: int | None
 ) -> tuple[Tensor, Tensor]:
-    """Both gradients from one gather of the incoming gradient.
+    """Computes both gradients from one gather of the incoming gradient.
 
     Autodiff would scatter-add instead, which is slow and accumulates in half precision.
     """
@@ -64,14 +64,17 @@ def _backward(
 
 
 def _gather(features: Tensor, links: Tensor) -> Tensor:
-    """Each row's neighbours side by side: `(rows, positions * channels)`."""
+    """Puts each row's neighbours side by side: `(rows, positions * channels)`."""
     return ops.reshape(ops.take(features, links, axis=0), (-1, links.shape[1] * features.shape[1]))
 
 
 def _blockwise(
     step: Callable[..., tuple[Tensor, ...]], inputs: tuple[Tensor, ...], block_rows: int | None
 ) -> tuple[Tensor, ...]:
-    """`step(*inputs)`, a block of rows at a time. Its first result has a row for each row, and the others are sums."""
+    """Runs `step(*inputs)`, a block of rows at a time.
+
+    Its first result has a row for each row, and the others are sums.
+    """
     if block_rows is None:
         return step(*inputs)
     count = ops.shape(inputs[0])[0]

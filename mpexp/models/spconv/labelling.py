@@ -39,7 +39,7 @@ class SparseNetwork(keras.Model):
 
 
 def label_tile(model: keras.Model, path: str | Path, *, unit: str | None = None) -> np.ndarray:
-    """A class code for each point of a LAS or LAZ file, `(points,)` in the file's order. It needs no labels.
+    """Gives a class code for each point of a LAS or LAZ file, `(points,)` in the file's order. It needs no labels.
 
     A class that merges codes gets the one that was most frequent in training. Withheld and noise points keep the code
     that they have. `unit` replaces the training's `dataset.unit`.

@@ -32,7 +32,7 @@ def spconv(
     focal_gamma: float = 0.0,
     block_rows: int | str | None = "auto",
 ) -> keras.Model:
-    """A compiled model from a cloud batch to `(rows, classes)` probabilities, as deep as the dataset's hierarchy.
+    """Builds a compiled model from a cloud batch to `(rows, classes)` probabilities, as deep as the data's hierarchy.
 
     Depth t has `filters * (t + 1)` channels. Classes weigh `frequency ** -class_balance`.
     `momentum` is far below Keras's 0.99, which needs some 500 steps to forget the initial statistics.
@@ -91,6 +91,6 @@ def spconv(
 
 
 def _class_weights(counts: np.ndarray, balance: float) -> list[float]:
-    """Weights that average 1 over the training cells. A class that training lacks weighs 1."""
+    """Gives weights that average 1 over the training cells. A class that training lacks weighs 1."""
     weights = np.maximum(counts, 1.0) ** -balance
     return np.where(counts > 0, weights / np.average(weights, weights=counts), 1.0).tolist()

@@ -51,7 +51,10 @@ CHECK_COLUMNS = Column(), Column("check"), Column("value", "number"), Column("li
 
 
 def audit_document(report: Report, name: str = "", traces: Traces | None = None) -> Document:
-    """`name` is the job's. The charts are of `traces`, or else of the evidence that the report still holds."""
+    """Composes the document of a report.
+
+    `name` is the job's. The charts are of `traces`, or else of the evidence that the report still holds.
+    """
 
     def draw() -> list[Block]:
         from mpexp.reports.audit.drawings import audit_drawings
@@ -78,7 +81,7 @@ def audit_document(report: Report, name: str = "", traces: Traces | None = None)
 
 
 def training_document(report: Report, name: str, epochs: int, logs: dict[int, dict[str, float]]) -> Document:
-    """`logs` are by step."""
+    """Composes the document of a training. `logs` are by step."""
 
     def draw() -> list[Block]:
         from mpexp.reports.audit.drawings import training_drawings

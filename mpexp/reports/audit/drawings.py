@@ -30,7 +30,7 @@ Panel = list[Block]
 
 
 def audit_drawings(reports: Sequence[Report], traces: Sequence[Traces]) -> list[Block]:
-    """Both lists hold one audit, or the seeds of one comparison."""
+    """Draws the charts of an audit. Both lists hold one audit, or the seeds of one comparison."""
     policy = Policy(reports[0].policy)
     stages = _worst_stages(traces)
     has_seeds = sum(one.curves is not None for one in traces) > 1

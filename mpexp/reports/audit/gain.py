@@ -20,7 +20,7 @@ MEASURES = {
 
 
 def gain_lines(report: Report) -> list[str]:
-    """Only a policy that passed has any."""
+    """Gives the lines that say what a policy gains. Only a policy that passed has any."""
     if not report.passed or report.cost is None:
         return []
     lines = _measured(report)

@@ -16,7 +16,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocato
 from mpexp.reports.wording import printable, shortened
 
 WIDTH = 6.4
-"""Inches, like the other lengths here."""
+"""A figure's width in inches, which is also the unit of the other lengths here."""
 ROW = 0.21
 LETTER = 0.072
 LONGEST_LABEL = 34
@@ -52,7 +52,7 @@ def styled() -> Iterator[None]:
 
 
 def plot(height: float, left: float = 0.75, right: float = 0.2) -> Axes:
-    """Fixed margins, because Matplotlib's automatic layout takes longer than the drawing."""
+    """Makes axes with fixed margins, because Matplotlib's automatic layout takes longer than the drawing."""
     top, bottom = 0.32, 0.48
     total = height + top + bottom
     box = (left / WIDTH, bottom / total, 1 - (left + right) / WIDTH, height / total)
@@ -60,7 +60,7 @@ def plot(height: float, left: float = 0.75, right: float = 0.2) -> Axes:
 
 
 def rows(names: list[str]) -> Axes:
-    """Axes with one named row for each name, the first at the top."""
+    """Makes axes with one named row for each name, the first at the top."""
     labels = [shortened(" ".join(printable(name).split()), LONGEST_LABEL) for name in names]
     axes = plot(ROW * (len(names) + 0.5), left=0.25 + LETTER * max(map(len, labels)))
     axes.set_yticks(range(len(names)), labels)
@@ -81,7 +81,7 @@ def _tick(value: float) -> str:
 
 
 def svg(axes: Axes, *others: Axes) -> Markup:
-    """Matplotlib escapes the text that it writes."""
+    """Gives the figure as inline SVG. Matplotlib escapes the text that it writes."""
     handles = [handle for one in (axes, *others) for handle in one.get_legend_handles_labels()[0]]
     figure = axes.figure
     assert isinstance(figure, Figure)

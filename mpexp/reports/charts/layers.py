@@ -100,7 +100,10 @@ def error_charts(stages: Sequence[StageFigures], limit: float | None, flagged: C
 
 
 def gradient_ratio_chart(gradients: Sequence[GradientFigures]) -> Markup | None:
-    """Each layer on the seed where it differs most. None if no layer could be compared."""
+    """Draws each layer's gradient ratio, on the seed where it differs most.
+
+    Gives None if no layer could be compared.
+    """
     ratios: dict[str, float] = {}
     for where, ratio in sorted((item for one in gradients for item in one.ratios.items()), key=_furthest_first):
         ratios.setdefault(where, ratio)
@@ -131,7 +134,7 @@ def _furthest_first(item: tuple[str, float]) -> float:
 
 def range_charts(stages: Sequence[StageFigures], form: Format) -> list[Markup]:
     def strain(stage: StageFigures) -> float:
-        """Above 1 where values leave the format's normal range."""
+        """Gives a figure that is above 1 where the stage's values leave the format's normal range."""
         return max(stage.largest / form.largest, form.smallest_normal / stage.smallest)
 
     def colour(stage: StageFigures) -> str:

@@ -17,12 +17,15 @@ SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 
 
 def _steps(curves: Sequence[Curves]) -> np.ndarray:
-    """Those of the longest training. A callback may have stopped other seeds sooner."""
+    """Gives the steps of the longest training. A callback may have stopped other seeds sooner."""
     return np.array(max((curve.steps for curve in curves), key=lambda steps: steps[-1]))
 
 
 def _over_seeds(curves: Sequence[Curves], name: str, figures: Sequence[GradientFigures] = ()) -> np.ndarray:
-    """(seeds, points): each seed's value nearest to each of `_steps`. NaN past its end, and for what is not finite."""
+    """Gives each seed's value nearest to each of `_steps`, as (seeds, points).
+
+    It is NaN past the seed's end, and for what is not finite.
+    """
     steps, rows = _steps(curves), []
     for curve, source in zip(curves, figures or curves, strict=True):
         nearest = np.abs(np.subtract.outer(steps, curve.steps)).argmin(axis=1)
@@ -57,7 +60,7 @@ def loss_chart(curves: Sequence[Curves], policy: str) -> Markup:
 
 
 def logged_chart(logs: dict[int, dict[str, float]], name: str) -> Markup | None:
-    """One training's `loss` or `headroom`. None if it was not logged."""
+    """Draws one training's `loss` or `headroom`. Gives None if it was not logged."""
     steps = sorted(step for step in logs if name in logs[step])
     if not steps:
         return None
@@ -109,7 +112,7 @@ def gradient_chart(curves: Sequence[Curves], gradients: Sequence[GradientFigures
 
 
 def scale_chart(curves: Sequence[Curves]) -> Markup | None:
-    """None where no loss scaling took place."""
+    """Draws the loss scale and the skipped steps, or gives None where no loss scaling took place."""
     steps, scales, skipped = _steps(curves), _over_seeds(curves, "loss_scale"), _over_seeds(curves, "skipped")
     if (np.nan_to_num(scales, nan=1) == 1).all():
         return None

@@ -19,7 +19,7 @@ LEAST, MOST = 1e-3, 1e7
 
 
 def _series(result: Calibration) -> list[tuple[str, np.ndarray, str]]:
-    """A name, each trial's difference over its allowance, and a colour."""
+    """Gives for each row of the chart a name, each trial's difference over its allowance, and a colour."""
     series = []
     for prefix, validation in (("", result.validation), ("yours: ", result.given and result.given.validation)):
         if validation:
@@ -32,7 +32,10 @@ def _series(result: Calibration) -> list[tuple[str, np.ndarray, str]]:
 
 
 def calibration_png(result: Calibration) -> bytes | None:
-    """The layer should lie left of the line, and every planted bug right of it. None if the layer never ran."""
+    """Draws a calibration.
+
+    The layer should lie left of the line, and every planted bug right of it. Gives None if the layer never ran.
+    """
     series = _series(result)
     if not series:
         return None
@@ -56,7 +59,7 @@ def calibration_png(result: Calibration) -> bytes | None:
 
 
 def tolerance_chart(rows: Sequence[CalibrationRow]) -> Markup | None:
-    """Each seed's tolerance. None if there is none above zero."""
+    """Draws each seed's tolerance. Gives None if there is none above zero."""
     rows = [row for row in rows if row.tolerance and any(row.tolerance.values())]
     if not rows:
         return None
@@ -74,7 +77,7 @@ def tolerance_chart(rows: Sequence[CalibrationRow]) -> Markup | None:
 
 
 def ratio_chart(comparisons: Sequence[Comparison], margin: float) -> Markup | None:
-    """None where no comparison has a finite ratio."""
+    """Draws each comparison's loss over float32's, or gives None where none has a finite ratio."""
     ratios = [(one, one.loss_ratio or math.nan) for one in comparisons if one.policy != "float32"]
     ratios = [(one, ratio) for one, ratio in ratios if math.isfinite(ratio)]
     if not ratios:

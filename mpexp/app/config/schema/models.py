@@ -115,7 +115,7 @@ class CustomModel:
 
 
 def _conversion(source: str) -> str | None:
-    """How to bring in a model that was saved in another format."""
+    """Says how to bring in a model that was saved in another format."""
     path, name = Path(source).expanduser(), source.lower()
     if name.endswith((".weights.h5", ".weights.json")):
         return (

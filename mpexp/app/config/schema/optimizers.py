@@ -9,7 +9,7 @@ from mpexp.errors import MpexpError
 
 @dataclass
 class Optimizer:
-    """It also takes keys that it does not declare. The job checks those against the Keras class."""
+    """An optimizer's schema also takes keys that it does not declare. The job checks those against the Keras class."""
 
     _target_: str
     learning_rate: Any

@@ -16,7 +16,7 @@ from mpexp.settings import require_integer
 
 
 def require_number(key: str, value: float, least: float = 0, below: float = math.inf, *, zero: bool = True) -> None:
-    """`least <= value < below`, which NaN fails. `zero=False` refuses zero too."""
+    """Requires `least <= value < below`, which NaN fails. `zero=False` refuses zero too."""
     if not least <= value < below or (value == 0 and not zero):
         rule = f"at least {least:g}" if zero else "above 0"
         rule += "" if below == math.inf else f" and below {below:g}"
@@ -39,7 +39,10 @@ def require_file(key: str, path: str | Path) -> None:
 
 
 def module_file(module: str) -> Path | None:
-    """The file behind `file.py` or `package.module`, found without running it. None if only an import can tell."""
+    """Finds the file behind `file.py` or `package.module` without running it.
+
+    Gives None if only an import can tell.
+    """
     if module.endswith(".py"):
         return Path(module).expanduser()
     spec, folders = None, None
@@ -79,7 +82,10 @@ def require_function(key: str, source: str, args: Mapping[str, Any] | None = Non
 
 
 def _signature(module: ast.Module, name: str) -> Signature | None:
-    """None unless the name is bound once, by a plain `def`. The job checks any other when it has imported it."""
+    """Reads a function's signature from its source, or gives None unless the name is bound once, by a plain `def`.
+
+    The job checks any other function when it has imported it.
+    """
     definitions = [node for node in module.body if isinstance(node, ast.FunctionDef) and node.name == name]
     stored = (node.id for node in ast.walk(module) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
     if len(definitions) != 1 or definitions[0].decorator_list or name in stored:

@@ -91,7 +91,7 @@ class Attempt:
         return prints
 
     def _finished(self) -> Report | None:
-        """The stored verdict, if nothing is left to do."""
+        """Gives the stored verdict, if nothing is left to do."""
         job, record = self._job, self._start and self._start.finished(self._config.train.epochs)
         if not (record and record.report.run_id and history.has_finished(job.launch.store, record.report.run_id)):
             return None
@@ -160,7 +160,7 @@ class Attempt:
             job.conditions["changed"] = ",".join(keys)
 
     def _owner(self) -> dict[str, Any]:
-        """What a checkpoint says of its training."""
+        """Gives what a checkpoint says of its training."""
         job = self._job
         return {
             "params": job.request.identity,
@@ -200,7 +200,7 @@ class Attempt:
         return verdict.with_advice(judged)
 
     def _save(self, model: keras.Model, stem: str, with_optimizer: bool = True) -> Path | None:
-        """None if the disk refused it, which must not hide a failure."""
+        """Saves the model and gives its file. Gives None if the disk refused it, since that must not hide a failure."""
         self._job.begin("saving", None)
         try:
             batch = self._fitting.train.first
@@ -220,7 +220,7 @@ class Attempt:
             return self._save(model, LAST_GOOD, with_optimizer=False)
 
     def _weights_before_the_harm(self, judged: Verdict) -> dict[str, Any] | None:
-        """Those that the incident started from, or else those of the last checkpoint before it."""
+        """Gives the weights that the incident started from, or else those of the last checkpoint before it."""
         if judged.good_steps == 0:
             return None
         if judged.incident and _is_finite(judged.incident.variables):
@@ -244,5 +244,5 @@ class Attempt:
 
 
 def _is_finite(values: dict[str, Any]) -> bool:
-    """A constant may be infinite on purpose, as in a mask."""
+    """Tells whether every value is present and free of NaN. A constant may be infinite on purpose, as in a mask."""
     return all(value is not None and not np.isnan(np.asarray(value, np.float32)).any() for value in values.values())

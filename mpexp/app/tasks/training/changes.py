@@ -18,11 +18,11 @@ from mpexp.settings import Policy
 FREE_KEYS = ("train.epochs", "device")
 """These leave the steps so far as they would have been."""
 FILES = "files"
-"""In the place of a key, for an edit of the user's code or data files."""
+"""This stands in the place of a key when the change is an edit of the user's code or data files."""
 
 
 def change(step: int, key: str, before: Any = None, after: Any = None) -> dict[str, Any]:
-    """`step` is the first that was taken after it."""
+    """Records a change. `step` is the first step that was taken after it."""
     return {"step": step, "key": key, "before": before, "after": after}
 
 
@@ -36,7 +36,7 @@ def is_of_the_policy(key: str) -> bool:
 
 
 def is_no_narrower(policy: Policy, earlier: Mapping[str, str]) -> bool:
-    """Whether it is a wider policy than the settings `earlier` have, or theirs with all their pins."""
+    """Tells whether `policy` is wider than that of the settings `earlier`, or is the same with all of its pins."""
     if policy.name != earlier["policy"]:
         return policy.name in PRECISIONS[earlier["policy"]].wider
     float32, bfloat16 = (_pins(earlier.get(f"policy.keep_{dtype}", "[]")) for dtype in ("float32", "bfloat16"))
@@ -44,14 +44,14 @@ def is_no_narrower(policy: Policy, earlier: Mapping[str, str]) -> bool:
 
 
 def _pins(setting: str) -> set[str]:
-    """Those that came from the environment are not known."""
+    """Reads the pins from a stored setting. Pins that came from the environment are hidden, so it gives none then."""
     if setting.startswith(HIDDEN):
         return set()
     return set(json.loads(setting)) if setting.startswith("[") else {setting}
 
 
 def imported_code() -> dict[str, str]:
-    """The digest of each of the user's own modules that is loaded, by its path from the current folder."""
+    """Gives the digest of each of the user's own modules that is loaded, by its path from the current folder."""
     installed = (sys.prefix, sys.base_prefix, str(Path(mpexp.__file__).parent))
     modules = [module for module in list(sys.modules.values()) if type(module) is ModuleType]
     paths = {Path(str(vars(module).get("__file__"))).absolute() for module in modules}
@@ -62,7 +62,7 @@ def imported_code() -> dict[str, str]:
 
 
 def is_edited(code: Mapping[str, str]) -> bool:
-    """Whether a module that `imported_code` once gave is gone or different."""
+    """Tells whether a module that `imported_code` once gave is gone or different."""
     paths = {Path(os.path.normpath(Path(name).absolute())): known for name, known in code.items()}
     return any(not _is_code(path) or file_digest(path) != known for path, known in paths.items())
 

@@ -23,18 +23,18 @@ EVERYTHING = (*RESULTS, CHECKPOINT_FILE, EARLIER_FILE, INCIDENTS, *SETUP_FILES)
 @dataclass(frozen=True)
 class Beginning:
     reason: str | None = None
-    """Why a training that was to go on does not."""
+    """The reason why a training that was to be resumed starts from the beginning."""
 
 
 @dataclass(frozen=True)
 class Continuation:
     file: Path
     checkpoint: Checkpoint
-    """Without its arrays."""
+    """The checkpoint to go on from, without its arrays."""
     record: Record | None
-    """Of the attempt before, if that came to an end."""
+    """The record of the attempt before, if that came to an end."""
     changes: list[dict[str, Any]]
-    """Those that this command makes."""
+    """The changes that this command makes to the training."""
 
     @property
     def after_failure(self) -> bool:
@@ -50,18 +50,21 @@ class Continuation:
 
     @property
     def run_id(self) -> str | None:
-        """The MLflow run to go on in. A failure stays on record, and a run's params hold for all of its own steps."""
+        """Gives the MLflow run to go on in.
+
+        A failure stays on record, and a run's params hold for all of its own steps.
+        """
         return None if self.after_failure or self.changes_precision else self.checkpoint.owner["run_id"]
 
     def finished(self, epochs: int) -> Record | None:
-        """The stored result, if this command would only arrive at it again."""
+        """Gives the stored result, if this command would only arrive at it again."""
         record, folder = self.record, self.file.parent
         if record is None or record.report.error or self.changes or not self.checkpoint.ends(epochs):
             return None
         return record if all((folder / name).exists() for name in (record.model, record.last_good) if name) else None
 
     def outdated(self) -> list[str]:
-        """The folder's files that are of steps after the checkpoint, or of an end that is no longer one."""
+        """Gives the folder's files that are of steps after the checkpoint, or of an end that is no longer one."""
         folder, incident = self.file.parent, self.checkpoint.callbacks[0].get("_incident_name")
         names = [name for name in RESULTS if (folder / name).exists()]
         names += [f"{INCIDENTS}/{path.name}" for path in (folder / INCIDENTS).glob("step-*") if path.name != incident]
@@ -74,7 +77,10 @@ class Continuation:
         return self._from_version_1(checkpoint) if checkpoint.first_rates is None else checkpoint
 
     def _from_version_1(self, checkpoint: Checkpoint) -> Checkpoint:
-        """It lacks the step that may have done harm, which its folder has, and the rate, which its logs have."""
+        """Completes a checkpoint of version 1.
+
+        That lacks the step that may have done harm, which its folder has, and the learning rate, which its logs have.
+        """
         if self.record and self.record.incident:
             folder = self.file.parent / self.record.incident
             if folder.exists():
@@ -88,7 +94,7 @@ class Continuation:
 
 
 def holds_a_training(folder: Path) -> bool:
-    """Whether there is one that a command must not disturb unless it runs."""
+    """Tells whether the folder holds a training, which a command must not disturb unless it runs."""
     record = Record.read(folder)
     has_verdict = record is not None and not record.report.error
     return has_verdict or any((folder / name).exists() for name in (CHECKPOINT_FILE, EARLIER_FILE, *MODEL_FILES))

@@ -17,7 +17,7 @@ DRAWN = ("loss", "headroom")
 
 
 class TrainingLog:
-    """An `Observer` that leaves interrupts to the checkpointer, so that they land between two steps."""
+    """Logs a training's progress. It leaves interrupts to the checkpointer, so that they land between two steps."""
 
     def __init__(self, job: Job, steps: int | None) -> None:
         self._job, self.begin = job, job.begin
@@ -25,7 +25,7 @@ class TrainingLog:
         self._logged = -self._stride
         self._unlogged: tuple[dict[str, float], int] | None = None
         self.drawn: dict[int, dict[str, float]] = {}
-        """By step."""
+        """The logged values that the training's charts show, by step."""
 
     def step(self, index: int, metrics: dict[str, float]) -> None:
         if self._unlogged and "headroom" in metrics.keys() & self._unlogged[0].keys():
@@ -45,7 +45,10 @@ class TrainingLog:
             messages.say(f"Epoch {metrics['epoch']}/{epochs}: {wording.logs_line(metrics)}")
 
     def state(self) -> dict[str, Any]:
-        """With the points that MLflow does not have yet, which a killed process would take along."""
+        """Gives what a checkpoint keeps of the log.
+
+        That includes the points that MLflow does not have yet, which would be lost if the process were killed.
+        """
         drawn = [(name, step, value) for step, logs in self.drawn.items() for name, value in logs.items()]
         unsent = [(point.key, point.step, point.value) for point in self._job.run.unsent_points()]
         return {"logged": self._logged, "unlogged": self._unlogged, "curves": _curves([*drawn, *unsent])}
@@ -78,7 +81,7 @@ def _drawn(metrics: dict[str, float]) -> dict[str, float]:
 
 
 def _curves(points: list[tuple[str, int, float]]) -> dict[str, np.ndarray]:
-    """For each name, rows of a step and its value."""
+    """Gives an array for each name, whose rows are a step and its value."""
     curves = defaultdict[str, dict[int, float]](dict)
     for name, step, value in points:
         curves[name][step] = value

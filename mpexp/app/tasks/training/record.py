@@ -44,7 +44,7 @@ class Record:
     model: str | None = None
     incident: str | None = None
     good_steps: int | None = None
-    """Of a failed training: how many steps came before the first that did harm."""
+    """The number of steps that a failed training took before the first that did harm."""
     last_good: str | None = None
     """The file with the weights after those steps."""
     changes: tuple[dict[str, Any], ...] = ()
@@ -61,7 +61,7 @@ class Record:
 
     @staticmethod
     def read(folder: Path) -> "Record | None":
-        """None if the folder has none that can be read."""
+        """Reads the folder's record, or gives None if it has none that can be read."""
         try:
             content = {"culprits": [], "repair": None, "incident": None} | json.loads(
                 (folder / RECORD_FILE).read_bytes()

@@ -83,7 +83,7 @@ def with_scan(job: Job, verdict: Verdict, scan: TrainedScan) -> Verdict:
 
 
 def with_advice(verdict: Verdict) -> Verdict:
-    """For a failure that nothing has looked into."""
+    """Adds the advice to run an audit to a failure that neither a diagnosis nor a scan has looked into."""
     report = verdict.report
     if report.passed or {INCIDENT, FINAL_SCAN} & {one.check for one in report.findings}:
         return verdict
