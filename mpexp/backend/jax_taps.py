@@ -88,7 +88,8 @@ class LogsTap:
 
         def observed(optimizer_variables: Any, grads: Any, trainable_variables: Any) -> Any:
             result = apply(optimizer_variables, grads, trainable_variables)
-            if given := gradients.by_slot(grads, optimizer_weights(optimizer), self._slots):
+            given = gradients.by_slot(grads, optimizer_weights(optimizer), self._slots)
+            if given:
                 self.updates.add(tuple(given))
                 scale, places = scale_in(optimizer_variables), gradients.places_of(list(given), self._tiny)
                 rows = gradients.measure_gradients(list(given.values()), scale, self._tiny)
@@ -138,7 +139,7 @@ def probed(train_step: Function, probes: Probes) -> Function:
 
 
 def probed_eagerly(train_step: Function, probes: Probes) -> Function:
-    """Without a program to look into, it sees only what the layers return."""
+    """Probes a step that runs eagerly. It has no program to look into, so it sees only what the layers return."""
 
     def step(state: Any, data: Any) -> Any:
         sightings: list[Sighting] = []
@@ -157,10 +158,13 @@ def probed_eagerly(train_step: Function, probes: Probes) -> Function:
 
 
 def _sightings(program: core.Jaxpr, layers: list[keras.Layer], weights: set[core.Var]) -> Iterator[Sighting]:
-    """Of the forward pass, outside loops and branches."""
+    """Yields the tensors of the forward pass that could be probed, outside loops and branches."""
     for equation in program.eqns:
         scopes = str(equation.source_info.name_stack)
-        if "transpose(" in scopes or not (found := re.findall(rf"{SCOPE}(\d+)", scopes)) or not equation.outvars:
+        if "transpose(" in scopes:
+            continue
+        found = re.findall(rf"{SCOPE}(\d+)", scopes)
+        if not found or not equation.outvars:
             continue
         layer, result = layers[int(found[-1])], equation.outvars[0]
         name = str(equation.params.get("name") or equation.primitive.name)

@@ -24,20 +24,22 @@ Roles = dict[str, list[str]]
 
 
 def listed(key: str, names: Names) -> list[str]:
-    """The value of the option `key` as a list, which is empty for None."""
+    """Gives the value of the option `key` as a list, which is empty for None."""
     if names is None:
         return []
     found = list(names) if isinstance(names, Sequence) and not isinstance(names, str) else [names]
     several = not key.endswith("weights")
     # Hydra reads the name 0 as a number.
     if not found or not all(type(name) in (str, int) for name in found) or (len(found) > 1 and not several):
-        rule = "the name of an array" + ", or a list of names such as [x,y,z]" * several
+        rule = "the name of an array"
+        if several:
+            rule += ", or a list of names such as [x,y,z]"
         raise MpexpError(f"dataset.{key}={names!r} is not valid. Give {rule}.")
     return [str(name) for name in found]
 
 
 def assign_roles(file: Path, headers: Mapping[str, Header], options: Mapping[str, Names]) -> list[Roles]:
-    """The training arrays, then the held-out ones if there are any. A guess with a rival is refused."""
+    """Gives the training arrays, then the held-out ones if there are any. A guess with a rival is refused."""
     given = {key: listed(key, names) for key, names in options.items()}
     arrays = _Arrays(file, headers, given)
     named = [name for role in WORDS for name in given[role]]
@@ -69,12 +71,13 @@ class _Arrays:
     def __init__(self, file: Path, headers: Mapping[str, Header], given: Mapping[str, list[str]]) -> None:
         self.file, self.headers, self.given = file, headers, given
         for key, names in given.items():
-            if missing := [name for name in names if name not in headers]:
+            missing = [name for name in names if name not in headers]
+            if missing:
                 raise self.refusal(f"but no {missing[0]!r}. Set dataset.{key} to one of them.")
         self.free = [name for name in headers if not any(name in names for names in given.values())]
 
     def find(self, prefix: str, splits: Sequence[str], words: Mapping[str, list[tuple[str, ...]]]) -> Roles:
-        """The roles in the first of `splits` with features and labels. `words` spell each array of each role."""
+        """Finds the roles in the first of `splits` with features and labels. `words` spell each array of each role."""
         for split in splits:
             readings = {
                 role: [tuple(self.given[prefix + role])]
@@ -143,7 +146,7 @@ def _plain(name: str) -> str:
 
 
 def _is_unnamed(name: str) -> bool:
-    """Whether it is what `numpy.savez` calls an array that it was given without a name."""
+    """Tells whether this is what `numpy.savez` calls an array that it was given without a name."""
     return re.fullmatch(r"arr\d+", _plain(name)) is not None
 
 
@@ -153,6 +156,6 @@ def _split_of(name: str, splits: Sequence[str]) -> str:
 
 
 def _stems(name: str) -> tuple[str, ...]:
-    """The name with and without its training split, since `strain` only seems to have one."""
+    """Gives the name with and without its training split, since `strain` only seems to have one."""
     plain, split = _plain(name), _split_of(name, TRAIN)
     return plain, plain.removeprefix(split), plain.removesuffix(split)

@@ -22,21 +22,24 @@ FOLDER_NAME = re.compile(r"step-(\d+)(-\d+)?")
 IN_ARRAYS = ("batch", "variables", "optimizers", "unseeded")
 NON_FINITE_LOSS, NON_FINITE_GRADIENT, COLLAPSE = "non-finite loss", "non-finite gradient", "collapsed loss scale"
 OVERFLOW = "silent overflow"
-"""In a layer that was warned of, with the loss still finite."""
+"""The reason given when a layer that was warned of overflows, while the loss is still finite."""
 SUSPECT = "non-finite value"
-"""Any other inside a layer. Only a replay tells whether it is a mask, harmless or a fault."""
+"""The reason given for any other non-finite value inside a layer.
+
+Only a replay tells whether it is a mask, harmless or a fault.
+"""
 
 
 @dataclass(frozen=True)
 class Incident:
     step: int
-    """Counted from 0, at the start of `fit`."""
+    """The step's number, counted from 0 at the start of `fit`."""
     reason: str
     policy: Policy
     execution: str
     loss_scale: float
     planned_steps: int | None
-    """Of the whole `fit`, which a schedule may depend on."""
+    """The number of steps of the whole `fit`, which a schedule may depend on."""
     versions: dict[str, str]
     layers: list[str]
     overflowed: dict[str, str] | None
@@ -44,7 +47,7 @@ class Incident:
     history: list[dict[str, float]]
     """The logs of the latest steps."""
     batch: Any
-    """As the step got it, with lists for tuples."""
+    """The batch as the step got it, with lists in the place of tuples."""
     bare: bool
     """Whether the step got `x` itself, and not `(x,)`."""
     variables: dict[str, np.ndarray | None]
@@ -69,10 +72,11 @@ class Incident:
         arrays = {name: content.pop(name) for name in IN_ARRAYS}
         parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=parent) as scratch:
-            (partial := Path(scratch, "incident")).mkdir()
+            partial = Path(scratch, "incident")
+            partial.mkdir()
             (partial / SUMMARY).write_text(json.dumps(plain({"schema_version": SCHEMA_VERSION, **content}), indent=1))
             save_archive(arrays, partial / ARRAYS)
-            names = (f"step-{self.step}" + f"-{count}" * (count > 1) for count in itertools.count(1))
+            names = (f"step-{self.step}-{count}" if count > 1 else f"step-{self.step}" for count in itertools.count(1))
             return partial.rename(next(parent / name for name in names if not (parent / name).exists()))
 
     @classmethod
@@ -83,7 +87,8 @@ class Incident:
             raise MpexpError(f"{folder} is no incident, since it has no {SUMMARY}. {way_out}")
         try:
             content = json.loads((folder / SUMMARY).read_bytes())
-            if (version := content["schema_version"]) > SCHEMA_VERSION:
+            version = content["schema_version"]
+            if version > SCHEMA_VERSION:
                 raise MpexpError(f"The incident {folder} has schema_version {version}. Upgrade mpexp to read it.")
             return cls.from_dict(content | load_archive(folder / ARRAYS))
         except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:

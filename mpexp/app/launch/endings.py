@@ -27,7 +27,7 @@ class JobInterruptedError(MpexpError):
 
 
 class Interrupted(KeyboardInterrupt):
-    """Its argument is the signal's number."""
+    """A signal has interrupted the work. The exception's argument is the signal's number."""
 
 
 def exit_status(interrupt: KeyboardInterrupt) -> int:
@@ -86,8 +86,8 @@ def stopping_for_the_launcher() -> Iterator[None]:
             yield
         except Interrupted:
             handlers = {number: before.get(number) for number in _received if number != signal.SIGINT}
-            own = {number: handler for number, handler in handlers.items() if handler is not _interrupt}
-            waiting = {number: handler for number, handler in own.items() if callable(handler)}
+            foreign = {number: handler for number, handler in handlers.items() if handler is not _interrupt}
+            waiting = {number: handler for number, handler in foreign.items() if callable(handler)}
             if not waiting:
                 raise
             cause = f"It was interrupted by {signal.Signals(_received[0]).name}."
@@ -133,7 +133,7 @@ def _user_frames(error: BaseException | None) -> list[str]:
 
 
 def describe_lost(error: BaseException) -> str:
-    """For a job that left no outcome. The traceback is the launcher's, and says nothing."""
+    """Describes the error of a job that left no outcome. The traceback is left out, since it is only the launcher's."""
     if isinstance(error, MpexpError | OSError):
         return describe(error)
     return f"The launcher lost this job. {type(error).__name__}: {str(error).strip()[:1000]}"

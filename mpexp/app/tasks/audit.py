@@ -45,7 +45,8 @@ def _audit(job: Job) -> Report:
     trainer = KerasSubject(parts.model, dataset, config.training(), job.device, reuse, trains, callbacks)
     parts.steps = len(trainer.schedule)
     prints = data.fingerprints(dataset, trainer.schedule.batches, trainer.feed.validation)
-    if complaint := data.unlike_others(job, prints):
+    complaint = data.unlike_others(job, prints)
+    if complaint:
         raise DataError(complaint)
     baseline_id = None
 
@@ -66,7 +67,7 @@ def _audit(job: Job) -> Report:
 
 
 def _baseline(job: Job, train: Callable[[], Run], prints: dict[str, str]) -> tuple[Run, str | None]:
-    """The float32 run and its id: another job's if one has finished exactly this, else trained here."""
+    """Gives the float32 run and its id: another job's if one has finished exactly this, else trained here."""
     from mpexp.app.tasks.data import log_data
 
     request, sweep_id = job.request, job.launch.sweep_id
@@ -74,7 +75,8 @@ def _baseline(job: Job, train: Callable[[], Run], prints: dict[str, str]) -> tup
     is_float32 = request.config.policy.name == "float32"
     if sweep_id:
         with tempfile.TemporaryDirectory() as folder:
-            if found := history.fetch_baseline(job.launch.store, key, Path(folder)):
+            found = history.fetch_baseline(job.launch.store, key, Path(folder))
+            if found:
                 baseline = load_run(found[1])
                 if is_float32:
                     _log_steps(job.run, baseline)
@@ -96,7 +98,10 @@ def _baseline(job: Job, train: Callable[[], Run], prints: dict[str, str]) -> tup
 
 
 def _log_steps(run: TrackedRun, training: Run) -> None:
-    """For a float32 job that trains nothing, because it differs from another only in, say, its checks."""
+    """Logs a finished training's steps and epochs to `run`.
+
+    This serves a float32 job that trains nothing, because it differs from another only in, say, its checks.
+    """
     from mpexp.backend.protocol import StepGradients
     from mpexp.monitor import step_metrics
 

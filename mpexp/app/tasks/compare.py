@@ -34,7 +34,7 @@ CUT_SHORT = (
 
 
 def compare(store: Store, composed: DictConfig) -> int:
-    """Hydra's task function. Returns the exit status."""
+    """Serves as Hydra's task function, and returns the exit status."""
     hydra = HydraConfig.get()
     folder = Path(hydra.runtime.output_dir)
     with owned(folder):
@@ -48,7 +48,8 @@ def _compare(store: Store, composed: DictConfig, hydra: Any, folder: Path) -> in
     finished, unnamed = len(outcomes), []
     for sweep in (sweep for sweep in sweeps if sweep.task == task):
         outcomes += sweep.roster.missing(outcomes) if sweep.roster else []
-        unnamed += [f"{sweep.unnamed} of the sweep {sweep.id}"] * bool(sweep.unnamed)
+        if sweep.unnamed:
+            unnamed.append(f"{sweep.unnamed} of the sweep {sweep.id}")
     if not outcomes:
         nothing = f"The experiment {store.experiment_name!r} has no finished {NOUNS[task]} to compare."
         raise MpexpError("\n".join([f"{nothing} Run one first, or set tracking.experiment.", *notes]))
@@ -70,14 +71,15 @@ def _compare(store: Store, composed: DictConfig, hydra: Any, folder: Path) -> in
         exit_status = publish_summary(summary, config.strict, ResultFiles(folder, run))
         status = "FINISHED"
     finally:
-        if unlogged := tracker.close(status):
+        unlogged = tracker.close(status)
+        if unlogged:
             messages.warn(unlogged)
     messages.say_where(folder, "summary.html", store.how_to_view(None, [outcome.report.run_id for outcome in outcomes]))
     return exit_status
 
 
 def _read(store: Store, config: Config, sweeps: list[history.Sweep]) -> tuple[str, list[Outcome], list[str]]:
-    """The task, its outcomes, and notes on what is left out."""
+    """Gives the task, its outcomes, and notes on what is left out."""
     tasks = [config.compare.task] if config.compare.task else COMPARED_TASKS
     found = {task: history.read_outcomes(store, task, config.compare.sweeps) for task in tasks}
     begun = [task for task in tasks if found[task][0] or any(one.task == task and one.roster for one in sweeps)]

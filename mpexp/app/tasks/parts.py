@@ -35,10 +35,10 @@ class Parts:
         self._job, self._request, self._dataset = job, job.request, dataset
         self._settled = False
         self.steps: int | None = None
-        """Of the whole run, for the schedule."""
+        """The number of steps in the whole run, which a learning-rate schedule needs."""
 
     def model(self) -> keras.Model:
-        """The first also shows which keys have no effect."""
+        """Builds the model. The first build also shows which keys have no effect."""
         optimizer = self._optimizer()
         with self._adding_metrics():
             model = self._request.call("model", self._dataset, optimizer)
@@ -52,7 +52,10 @@ class Parts:
         return [self._callback(f"callbacks.{name}", node) for name, node in configured.items() if node is not None]
 
     def monitor_and_callbacks(self) -> tuple[PrecisionMonitor, list[keras.callbacks.Callback]]:
-        """For a training. A monitor among the callbacks keeps its own options, and gains those of `monitor`."""
+        """Gives a training's monitor and its other callbacks.
+
+        A monitor among the callbacks keeps its own options, and gains those of `monitor`.
+        """
         callbacks, options = self.callbacks(), self._request.config.monitor
         monitor = next((one for one in callbacks if isinstance(one, PrecisionMonitor)), PrecisionMonitor())
         monitor.per_layer |= options.per_layer
@@ -73,7 +76,8 @@ class Parts:
         callback = _make(key, bind(key, node))
         if not isinstance(callback, keras.callbacks.Callback):
             raise MpexpError(f"{key} is a {type(callback).__name__}. Its _target_ must give a Keras callback.")
-        if (name := monitored(callback) or "").startswith("val_") and self._dataset.validation is None:
+        name = monitored(callback) or ""
+        if name.startswith("val_") and self._dataset.validation is None:
             raise MpexpError(
                 f"{key} monitors {name}, and the data has no validation part. Add one, or set {key}.monitor=loss."
             )
@@ -82,24 +86,25 @@ class Parts:
     def _optimizer(self) -> keras.Optimizer:
         request, changes = self._request, {}
         if request.params.get("schedule._target_", CONSTANT) != CONSTANT:
-            if not isinstance(peak := request.resolved["optimizer"].get("learning_rate"), int | float):
+            peak = request.resolved["optimizer"].get("learning_rate")
+            if not isinstance(peak, int | float):
                 raise MpexpError("A schedule peaks at optimizer.learning_rate, so give that a number.")
             changes["learning_rate"] = _make("schedule", bind("schedule", request.composed.schedule), peak, self.steps)
         return _make("optimizer", bind("optimizer", request.composed.optimizer), **changes)
 
     @contextmanager
     def _adding_metrics(self) -> Iterator[None]:
-        """To whichever `compile` is called, since Keras has no way to add one later."""
+        """Adds `train.metrics` to whichever `compile` is called, since Keras has no way to add a metric later."""
         # With class weights, a weighted metric would no longer be what its name says.
         key = "metrics" if self._dataset.class_weight else "weighted_metrics"
 
         def wrap(compile_model: Callable[..., None]) -> Callable[..., None]:
             def with_metrics(*args: Any, **kwargs: Any) -> None:
                 given = inspect.signature(compile_model).bind(*args, **kwargs).arguments
-                own = [given.get(name) or [] for name in ("metrics", "weighted_metrics")]
-                if any(isinstance(part, dict) for part in own):
+                given_metrics = [given.get(name) or [] for name in ("metrics", "weighted_metrics")]
+                if any(isinstance(part, dict) for part in given_metrics):
                     raise MpexpError("train.metrics cannot join metrics that are given by output. Add them in compile.")
-                added = [metric for metric in self._metrics() if metric not in (*own[0], *own[1])]
+                added = [metric for metric in self._metrics() if metric not in (*given_metrics[0], *given_metrics[1])]
                 compile_model(**given | {key: [*(given.get(key) or []), *added] or None})
 
             return with_metrics
@@ -136,15 +141,15 @@ class Parts:
         if options["_target_"] == CUSTOM and not options["source"].lower().endswith(".keras"):
             unused["model.module"] = "only a .keras file needs it"
         optimizers = [getattr(one, "inner_optimizer", one) for one in optimizers_of(model)]
-        own = {}
+        compiled_params = {}
         if (
             request.config.task != "scan"
             and model.compiled
             and not any(self._is(one, configured) for one in optimizers)
         ):
             unused |= dict.fromkeys(("optimizer", "schedule", "model.loss"), COMPILED)
-            own = _described(optimizers)
-        job.params = {key: value for key, value in job.params.items() if not is_under(key, unused)} | own
+            compiled_params = _described(optimizers)
+        job.params = {key: value for key, value in job.params.items() if not is_under(key, unused)} | compiled_params
         job.run.set_params(run_params(job.params))
         job.directions, job.loss = metric_directions(model), digest(loss_description(model))[:12]
         if job.launch.sweep_id and request.config.task != "scan":
@@ -159,7 +164,10 @@ class Parts:
                 )
 
     def _is(self, optimizer: keras.Optimizer, configured: keras.Optimizer) -> bool:
-        """A `_target_` is handed the optimizer, and may make its own after it."""
+        """Tells whether `optimizer` counts as the configured one.
+
+        A `_target_` is handed the optimizer, and may make its own after it.
+        """
         handed = self._request.resolved["model"]["_target_"] != CUSTOM
         rates = (_config_of(one).get("learning_rate") for one in (optimizer, configured))
         return optimizer is configured or (handed and operator.eq(*rates))
@@ -177,14 +185,14 @@ def _make(key: str, target: Any, *arguments: Any, **changes: Any) -> Any:
 
 
 def _config_of(optimizer: keras.Optimizer) -> dict[str, Any]:
-    """Empty for one that cannot give it, as with a schedule that has no `get_config`."""
+    """Gives the optimizer's config, which is empty if it cannot give one, as when a schedule has no `get_config`."""
     with tolerated():
         return optimizer.get_config()
     return {}
 
 
 def _described(optimizers: list[keras.Optimizer]) -> dict[str, str]:
-    """As params. Of several, each goes under its number."""
+    """Describes the optimizers as MLflow params. If there are several, each goes under its number."""
     params = {"optimizer": ",".join(type(one).__name__.lower() for one in optimizers)}
     for index, optimizer in enumerate(optimizers):
         # A rate is kept in float32, and comes back as 0.05000000074505806.

@@ -40,7 +40,7 @@ class Custom(Operator):
     mutants: list[Any] = field(default_factory=list)
     """Wrong versions of the reference."""
     shape: list[Any] = field(default_factory=lambda: [16, 32])
-    """Of the input `x`, or a list of the shapes of `x`, `x2` and so on."""
+    """The shape of the input `x`, or a list of the shapes of `x`, `x2` and so on."""
     training: bool = False
 
     def __post_init__(self) -> None:
@@ -89,15 +89,18 @@ class Custom(Operator):
 
     @cached_property
     def _weights(self) -> dict[str, tuple[np.ndarray, bool]]:
-        """Each one's initial value and whether it is trained, by its path inside the layer."""
+        """Gives each weight's initial value and whether it is trained, by its path inside the layer."""
         from mpexp.keras_support.paths import variable_paths
 
         layer = self._built[0]
         names = {id(weight): path.removeprefix(f"{layer.name}/") for path, weight in variable_paths(layer).items()}
-        return {
-            names[id(one)] + "_weight" * (names[id(one)] in self.arguments()): (one.numpy(), one.trainable)
-            for one in layer.weights
-        }
+        weights = {}
+        for weight in layer.weights:
+            name = names[id(weight)]
+            if name in self.arguments():
+                name += "_weight"
+            weights[name] = (weight.numpy(), weight.trainable)
+        return weights
 
     def shapes(self) -> Shapes:
         return {**{name: initial.shape for name, (initial, _) in self._weights.items()}, **self._input_shapes()}
@@ -153,7 +156,7 @@ class Custom(Operator):
 
     @cached_property
     def _reference_function(self) -> Callable[[Arrays], np.ndarray]:
-        """For one trial."""
+        """Gives the function that computes the reference's output for one trial."""
         if not self.reference:
             return lambda trial: self._by_layer({name: value[None] for name, value in trial.items()})[0][0]
         function = _function(self.reference)
@@ -164,7 +167,8 @@ class Custom(Operator):
         known: dict[bytes, Arrays] = {}
 
         def pullback(incoming: np.ndarray) -> Arrays:
-            if (key := incoming.tobytes()) not in known:
+            key = incoming.tobytes()
+            if key not in known:
                 each = [
                     self._differences(self._reference_function, *pair) for pair in zip(trials, incoming, strict=True)
                 ]
@@ -221,9 +225,10 @@ class Custom(Operator):
             return ()
         cautions = ["The reference is the layer itself in float64, which shows its rounding but not a wrong formula."]
         if self.gradients:
-            own = self._by_layer({name: value[None] for name, value in trial.items()})[1](incoming[None])
+            computed = self._by_layer({name: value[None] for name, value in trial.items()})[1](incoming[None])
             largest = max((np.abs(slope).max() for slope in slopes.values()), default=0)
-            if wrong := [name for name in slopes if np.abs(own[name][0] - slopes[name]).max() > 1e-6 * largest]:
+            wrong = [name for name in slopes if np.abs(computed[name][0] - slopes[name]).max() > 1e-6 * largest]
+            if wrong:
                 cautions.append(f"Even in float64, the gradient of {', '.join(wrong)} is not the slope of the output.")
         return tuple(cautions)
 

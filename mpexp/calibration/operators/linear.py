@@ -22,7 +22,7 @@ from mpexp.settings import require_choice, require_integer
 
 
 def _affine(x: np.ndarray, kernel: np.ndarray, bias: np.ndarray, mutant: str | None) -> tuple[np.ndarray, Pullback]:
-    """`x @ kernel + bias`, for `(trials, ..., terms)` and `(trials, terms, units)`."""
+    """Computes `x @ kernel + bias`, for `(trials, ..., terms)` and `(trials, terms, units)`."""
     rows, terms = as_rows(x), slice(-1 if mutant == "last_term_dropped" else None)
     output = rows[..., terms] @ kernel[:, terms] + bias[:, None] * (mutant != "no_bias")
 
@@ -86,12 +86,12 @@ class Windows:
         ]
 
     def gather(self, images: np.ndarray, outside: float = 0.0) -> np.ndarray:
-        """`(trials, batch, rows, columns, positions, channels)`."""
+        """Gives every window of the images, as `(trials, batch, rows, columns, positions, channels)`."""
         padded = np.pad(images, self._pads, constant_values=outside)
         return np.stack([padded[place] for place in self._places], axis=-2)
 
     def scatter(self, windows: np.ndarray) -> np.ndarray:
-        """The transpose of `gather`."""
+        """Applies the transpose of `gather`."""
         padded = np.pad(np.zeros(self._shape), self._pads)
         for position, place in enumerate(self._places):
             padded[place] += windows[..., position, :]
@@ -148,7 +148,7 @@ class Conv(Windowed):
         return {"kernel": kernel, "bias": (self.filters,), "x": self.shape}
 
     def mutant_names(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
-        flipped = ("kernel_flipped",) * (self.size > 1)
+        flipped = ("kernel_flipped",) if self.size > 1 else ()
         return (*flipped, "window_shifted", "no_bias", "last_term_dropped"), ("bias_gradient_averaged",)
 
     def evaluate(self, arrays: Arrays, mutant: str | None = None) -> tuple[np.ndarray, Pullback]:
@@ -200,7 +200,8 @@ class AveragePool(Windowed):
 
     def mutant_names(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
         padded = self._counts((1, *self.shape)).min() < self.size**2
-        return ("window_shifted", "count_off_by_one", *["padding_counted"] * int(padded)), ("gradient_not_divided",)
+        of_padding = ("padding_counted",) if padded else ()
+        return ("window_shifted", "count_off_by_one", *of_padding), ("gradient_not_divided",)
 
     def _counts(self, shape: Sequence[int]) -> np.ndarray:
         return self.windows(np.ones((1, 1, *shape[2:4], 1)), None)[1].sum(-2)

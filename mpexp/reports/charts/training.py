@@ -17,12 +17,15 @@ SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 
 
 def _steps(curves: Sequence[Curves]) -> np.ndarray:
-    """Those of the longest training. A callback may have stopped other seeds sooner."""
+    """Gives the steps of the longest training. A callback may have stopped other seeds sooner."""
     return np.array(max((curve.steps for curve in curves), key=lambda steps: steps[-1]))
 
 
 def _over_seeds(curves: Sequence[Curves], name: str, figures: Sequence[GradientFigures] = ()) -> np.ndarray:
-    """(seeds, points): each seed's value nearest to each of `_steps`. NaN past its end, and for what is not finite."""
+    """Gives each seed's value nearest to each of `_steps`, as (seeds, points).
+
+    It is NaN past the seed's end, and for what is not finite.
+    """
     steps, rows = _steps(curves), []
     for curve, source in zip(curves, figures or curves, strict=True):
         nearest = np.abs(np.subtract.outer(steps, curve.steps)).argmin(axis=1)
@@ -47,7 +50,8 @@ def loss_chart(curves: Sequence[Curves], policy: str) -> Markup:
     _band(axes, steps, baseline, canvas.REFERENCE, "float32", 2.4)
     if policy != "float32" and np.isfinite(candidate).any():
         _band(axes, steps, candidate, canvas.CANDIDATE, policy, 1.1)
-    if gaps := [step for curve in curves for step in np.array(curve.steps)[~np.isfinite(curve.candidate)]]:
+    gaps = [step for curve in curves for step in np.array(curve.steps)[~np.isfinite(curve.candidate)]]
+    if gaps:
         first = min(gaps)
         axes.axvline(first, color=canvas.ALARM, linestyle="--", label=f"no finite loss at step {first:.0f}")
     _logarithmic_if_wide(axes, baseline, candidate)
@@ -56,8 +60,9 @@ def loss_chart(curves: Sequence[Curves], policy: str) -> Markup:
 
 
 def logged_chart(logs: dict[int, dict[str, float]], name: str) -> Markup | None:
-    """One training's `loss` or `headroom`. None if it was not logged."""
-    if not (steps := sorted(step for step in logs if name in logs[step])):
+    """Draws one training's `loss` or `headroom`. Gives None if it was not logged."""
+    steps = sorted(step for step in logs if name in logs[step])
+    if not steps:
         return None
     values, axes = np.array([[logs[step][name] for step in steps]]), canvas.plot(2.0)
     _band(axes, np.array(steps), np.where(np.isfinite(values), values, np.nan), canvas.CANDIDATE, name)
@@ -90,7 +95,8 @@ def gradient_chart(curves: Sequence[Curves], gradients: Sequence[GradientFigures
         ("broken", "not finite, yet applied", "X", canvas.ALARM),
     ):
         seeds = zip(curves, gradients, strict=True)
-        if marked := sorted({curve.steps[at] for curve, own in seeds for at in np.flatnonzero(getattr(own, name))}):
+        marked = sorted({curve.steps[at] for curve, figures in seeds for at in np.flatnonzero(getattr(figures, name))})
+        if marked:
             style: dict[str, Any] = {
                 "color": colour,
                 "label": label,
@@ -106,7 +112,7 @@ def gradient_chart(curves: Sequence[Curves], gradients: Sequence[GradientFigures
 
 
 def scale_chart(curves: Sequence[Curves]) -> Markup | None:
-    """None where no loss scaling took place."""
+    """Draws the loss scale and the skipped steps, or gives None where no loss scaling took place."""
     steps, scales, skipped = _steps(curves), _over_seeds(curves, "loss_scale"), _over_seeds(curves, "skipped")
     if (np.nan_to_num(scales, nan=1) == 1).all():
         return None
