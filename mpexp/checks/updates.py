@@ -7,8 +7,11 @@ from mpexp.checks.check import margin_in, require_limits, skipped, skipped_in_tr
 from mpexp.engine.judge import Limit, worst_of
 from mpexp.engine.limits import loss_suffers
 from mpexp.evidence import Evidence
-from mpexp.observations import Observation, Quantity, Weights
+from mpexp.observations import Kind, Observation, Quantity, Weights
 from mpexp.report import Finding, Status
+
+ABOUT_AS_MUCH = 0.9
+"""Two shares of a gradient count as alike from this ratio on."""
 
 
 @dataclass(frozen=True)
@@ -88,7 +91,7 @@ class GradientUnderflow:
         first = [one for one in shares if one.snapshot.weights in (Weights.FIRST, Weights.INCIDENT)]
         at_start = worst_of([] if run.dynamic_scale else first, Limit(self.fail_share, self.fail_share))
         status = "fail" if at_start and at_start.fails else judged.status
-        found = judged.observation
+        found = _first_to_lose(judged.observation, shares)
         message = (
             f"{found.error:.1%} of float32's gradient rounds to zero in {evidence.format.name} {found.snapshot}, "
             f"with the loss scale at {found.candidate:g}."
@@ -121,6 +124,12 @@ class StalledUpdates:
             "half-precision weights, so adding it changes nothing."
         )
         return [Finding("stalled_updates", judged.status, message, found.error, self.share, found.place.path)]
+
+
+def _first_to_lose(worst: Observation, shares: list[Observation]) -> Observation:
+    """A gradient flows backwards, so of the stages that lose about as much, the last to run is the first to lose it."""
+    alike = [one for one in shares if one.snapshot == worst.snapshot and one.error >= ABOUT_AS_MUCH * worst.error]
+    return next((one for one in reversed(alike) if one.place.kind == Kind.LAYER), worst)
 
 
 def _if_the_loss_suffers(share: float, evidence: Evidence, margin: float | None) -> Limit:

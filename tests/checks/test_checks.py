@@ -130,3 +130,9 @@ def test_the_yaml_files_hold_the_defaults_of_the_classes():
 def test_a_bad_limit_is_refused(margin):
     with pytest.raises(MpexpError, match=r"checks\.loss_curve\.margin"):
         checks.LossCurve(margin)
+
+
+def test_a_gradient_that_is_lost_everywhere_is_placed_where_the_backward_pass_first_loses_it():
+    shares = {"first": 1.0, "second": 0.99, "head": 0.01}
+    lost = [seen(Quantity.LOST_GRADIENT, share, where) for where, share in shares.items()]
+    assert findings(evidence(*lost))["gradient_underflow"].where == "second"

@@ -1,5 +1,6 @@
 """Observes what reaches the weights: the size of the first gradient, and updates that round away."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -40,7 +41,8 @@ def _gradient_sizes(bench: Bench) -> Iterator[Observation]:
             if norm(noise[weights]) > ROUNDING_FACTOR * least:
                 least, most = 0.0, max(most, norm(noise[weights]))
         expected = float(np.clip(found, least, most))
-        factor = 1.0 if found == expected else max(found, expected) / (min(found, expected) or np.finfo(float).tiny)
+        smaller, larger = sorted((found, expected))
+        factor = larger / smaller if smaller else math.inf if larger else 1.0
         snapshot = Snapshot(bench.subject.start_name, step=step)
         yield Observation(OPTIMIZER, snapshot, Quantity.GRADIENT_SIZE, factor, reference=expected, candidate=found)
 
