@@ -75,10 +75,12 @@ def observe(
         bench = Bench(subject, candidate, start, progress)
         _fill(bench, observers, shortcut)
     except CandidateCrashed as crashed:
-        assert isinstance(crashed.__cause__, Exception)
-        crash = subject.locate(crashed.__cause__, crashed.phase)
-        return Observed(replace(bench.with_replays() if bench else start, crash=crash), bench)
-    return Observed(bench.with_replays(), bench)
+        error, phase = crashed.__cause__, crashed.phase
+    else:
+        return Observed(bench.with_replays(), bench)
+    # This may raise the error again, which inside the handler would make it its own context.
+    assert isinstance(error, Exception)
+    return Observed(replace(bench.with_replays() if bench else start, crash=subject.locate(error, phase)), bench)
 
 
 def _fill(bench: Bench, observers: Sequence[Observer], shortcut: Shortcut | None) -> None:
