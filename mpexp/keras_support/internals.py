@@ -217,10 +217,10 @@ def set_dtype(part: keras.Loss | keras.Metric, dtype: str) -> None:
     part._dtype_policy, part._dtype = keras.DTypePolicy(dtype), dtype
 
 
-def build_metrics(model: keras.Model, y: Any, outputs: Callable[[], Any]) -> None:
+def build_metrics(model: keras.Model, y: Any, outputs: Any) -> None:
     """Creates the compiled metrics, as the first step would."""
     if model._compile_metrics is not None and not model._compile_metrics.built:
-        model._compile_metrics.build(y, outputs())
+        model._compile_metrics.build(y, outputs)
 
 
 def optimizer_weights(optimizer: keras.Optimizer) -> list[keras.Variable]:

@@ -30,15 +30,18 @@ def warm_up(model: keras.Model, feed: Feed, known: Habits | None) -> Habits:
     own_step = internals.overrides(model, "train_step" if feed.trains else "predict_step")
     if own_step and feed.trains and backend.active().builds_in_step and not _is_built(model):
         _build_in_step(model, feed)
+    has_call = internals.has_call(model)
+    has_loss = internals.has_loss(model) if feed.trains else has_call
+    if not own_step:
+        outputs = call_once(model, batch, labelled)
+        if feed.trains and has_call and len(batch) > 1 and not internals.overrides(model, "compute_metrics"):
+            # TensorFlow traces a step twice if the first trace creates variables.
+            internals.build_metrics(model, as_tensors(batch[1]), outputs)
+        return known or Habits(has_call, has_loss, step_is_call=has_loss)
     if known:
         if known.has_call:
             call_once(model, batch, labelled if known.has_loss else None)
         return known
-    has_call = internals.has_call(model)
-    has_loss = internals.has_loss(model) if feed.trains else has_call
-    if not own_step:
-        call_once(model, batch, labelled)
-        return Habits(has_call, has_loss, step_is_call=has_loss)
     has_call = has_call and not failure_of(lambda: call_once(model, batch, None))
     has_loss = has_call and has_loss and not failure_of(lambda: call_once(model, batch, labelled))
     return Habits(has_call, has_loss, step_is_call=has_loss)

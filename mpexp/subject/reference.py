@@ -13,6 +13,7 @@ from mpexp.formats.precisions import QUANTIZATIONS
 from mpexp.keras_support import internals
 from mpexp.keras_support.tensors import as_tensors
 from mpexp.subject.habits import failure_of
+from mpexp.subject.outline import metrics_in
 from mpexp.subject.runner import Runner
 
 NO_REFERENCE = "So there is no float32 reference to compare it with."
@@ -70,7 +71,8 @@ def _passes(reference: Runner) -> list[Callable[[], Any]]:
     batch = as_tensors(reference.feed.schedule[0])
     x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
     scores = trains and habits.has_loss
-    has_own_metrics = scores and not all(isinstance(metric, str) for metric in internals.compiled_metrics(model))
+    # Only metrics that are built can be watched. A step of the model's own builds its own, and is watched whole.
+    has_own_metrics = scores and not internals.has_own_step(model) and metrics_in(model)[1]
 
     def forward(training: bool) -> None:
         with keras.StatelessScope([(variable, variable.value) for variable in model.variables], collect_losses=True):
@@ -80,10 +82,6 @@ def _passes(reference: Runner) -> list[Callable[[], Any]]:
             if has_own_metrics and not training:
                 model.compute_metrics(x, y, outputs, sample_weight)
 
-    if has_own_metrics and not internals.has_own_step(model):
-        internals.build_metrics(model, y, lambda: model(x, training=False))
-    else:
-        has_own_metrics = False
     passes: list[Callable[[], Any]] = []
     if trains:
         own_step = internals.overrides(model, "train_step")

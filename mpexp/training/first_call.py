@@ -21,18 +21,23 @@ def require_compiled(model: keras.Model) -> None:
         )
 
 
-def call_once(model: keras.Model, batch: Batch, labelled: list[Batch] | None) -> None:
-    """Creates whatever is still missing. With `labelled`, also in the loss, which must know all their labels."""
-    if internals.has_call(model):
-        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(as_tensors(batch))
-        outputs = model(x, training=False)
-        for state in internals.recurrent_states(model):
-            state.assign(keras.ops.zeros(state.shape, state.dtype))
-        if labelled and internals.has_loss(model):
-            try:
-                internals.compute_loss(model, x, y, outputs, sample_weight, False)
-            finally:
-                _require_known_labels(model, outputs, labelled)
+def call_once(model: keras.Model, batch: Batch, labelled: list[Batch] | None) -> Any:
+    """Creates whatever is still missing, and gives the outputs.
+
+    With `labelled` it also builds the loss, which must know all their labels.
+    """
+    if not internals.has_call(model):
+        return None
+    x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(as_tensors(batch))
+    outputs = model(x, training=False)
+    for state in internals.recurrent_states(model):
+        state.assign(keras.ops.zeros(state.shape, state.dtype))
+    if labelled and internals.has_loss(model):
+        try:
+            internals.compute_loss(model, x, y, outputs, sample_weight, False)
+        finally:
+            _require_known_labels(model, outputs, labelled)
+    return outputs
 
 
 def _require_known_labels(model: keras.Model, outputs: Any, batches: list[Batch]) -> None:

@@ -73,6 +73,9 @@ def test_a_repair_that_leaves_nothing_in_float8_is_the_policy_under_it():
 
 
 def test_that_policy_gets_the_pins_that_it_needs_itself():
+    class NeverQuantized(layers.Dense):
+        pass
+
     def build():
         centre, mix = (
             layers.Rescaling(1.0, -1000.0, name="centre"),
@@ -80,7 +83,7 @@ def test_that_policy_gets_the_pins_that_it_needs_itself():
         )
         mix.trainable = False
         return compiled(
-            keras.Sequential([keras.Input((6,)), mix, centre, layers.ReLU(), layers.Dense(3, dtype="float32")])
+            keras.Sequential([keras.Input((6,)), mix, centre, NeverQuantized(8), layers.Dense(3, dtype="float32")])
         )
 
     x, y = data()
