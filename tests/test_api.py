@@ -235,5 +235,5 @@ def test_an_audit_leaves_the_process_as_it_found_it():
 def test_an_execution_mode_is_a_type_that_equals_its_string(healthy):
     assert healthy.execution is Execution.XLA is Training(execution="xla").execution
     assert (healthy.execution, f"{healthy.execution}", repr(healthy.execution)) == ("xla", "xla", "'xla'")
-    assert {"eager": True}[Execution.EAGER] and "eager" in [one.place.part for one in healthy.evidence.observed("mode")]
+    assert Execution.EAGER == "eager" and "eager" in [one.place.part for one in healthy.evidence.observed("mode")]
     assert type(healthy.to_dict()["execution"]) is str

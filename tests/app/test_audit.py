@@ -77,7 +77,7 @@ def test_float32_is_one_run_and_awkward_layer_names_reach_mlflow(command, projec
     assert "<b>[red]" not in project.files("report.html")[0].read_text()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("keys", [("x", "y"), ("X_train", "y_train"), ("features", "labels")])
 def test_ordinary_arrays_run(command, keys):
     x = np.random.default_rng(0).integers(-3, 4, (200, 5))
@@ -87,7 +87,7 @@ def test_ordinary_arrays_run(command, keys):
     assert command("model=mlp", "dataset=arrays", "dataset.path=mes données.npz", *SHORT).status == 0
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_same_seed_gives_the_same_losses_in_another_process(command, project):
     assert [project.run(*SMALL).status, command(*SMALL).status, command(*SMALL, "seed=1").status] == [0, 0, 0]
     first, again, other = (report["metrics"]["candidate"]["final_loss"] for report in project.read("report.json"))
@@ -112,7 +112,7 @@ def test_a_scan_trains_nothing_and_says_so(command, project):
     assert not any(report["metrics"].values())
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_sweep_on_jax_compares_its_seeds(project):
     pytest.importorskip("jax")
     result = project.run("-m", *SMALL, "backend=jax", "policy=float32,mixed_float16", "seed=0,1")
@@ -123,7 +123,7 @@ def test_a_sweep_on_jax_compares_its_seeds(project):
     assert project.read("summary.json")[0]["policies"]["mixed_float16"] == {"verdict": "pass"}
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_main_job_passes_on_jax(project):
     pytest.importorskip("jax")
     result = project.run("backend=jax", "policy=mixed_bfloat16")
@@ -131,7 +131,7 @@ def test_the_main_job_passes_on_jax(project):
     assert project.read("report.json")[0]["metrics"]["candidate"]["val_accuracy"] > 0.9
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_terminal_gets_a_progress_bar(project):
     screen, device = pty.openpty()
     process = project.start(

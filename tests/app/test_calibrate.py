@@ -100,7 +100,7 @@ def test_mxnets_flake_replays_in_its_small_variance_channel(command, project):
     assert "segment_sum" in result.out and "segment_sum" in content["accumulation"]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_mxnets_test_flakes_at_its_first_etol_and_not_at_its_second(command, project):
     command("-m", "+experiment=mxnet_batch_norm", "trials=300", "etol=1e-3,1e-2")
     first, second = project.read("calibration.json")
@@ -114,14 +114,14 @@ def test_tvms_tolerance_and_inputs_hide_its_bug(command, project):
     assert (result.status, given["judgement"], given["mutants"]["reset_without_sigmoid"]) == (3, "too loose", 0)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_mpexps_inputs_and_tolerance_catch_tvms_bug_in_every_trial(command, project):
     assert command("task=calibrate", "operator=gru", "operator.reset_after=false", "policy=float32").status == 0
     (content,) = project.read("calibration.json")
     assert (content["trials"], content["failed_trials"], content["mutants"]["reset_without_sigmoid"]) == (3000, 0, 1)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.skipif(not find_spec("jax"), reason="needs the jax extra")
 def test_jax_calibrates_without_tensorflow(project):
     project.add(LAYER)

@@ -5,7 +5,7 @@ import pytest
 TOY_LOSSES = [0.6908, 0.5781, 0.5532, 0.5157, 0.4505, 0.3674, 0.2854, 0.2322, 0.1945, 0.1665, 0.1370]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_toy_matches_in_float32_and_stalls_in_bfloat16_within_the_5x_rule(command, project):
     assert command("+experiment=singa_toy", "policy=bfloat16").status == 3
     (report,) = project.read("report.json")
@@ -18,7 +18,7 @@ def test_the_toy_matches_in_float32_and_stalls_in_bfloat16_within_the_5x_rule(co
     assert 2 < report["metrics"]["candidate"]["final_loss"] / TOY_LOSSES[-1] < 5
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_mlp_is_within_a_point_of_the_published_accuracy(command, project, real_data):
     result = command("+experiment=singa_mlp", f"dataset.path={real_data / 'mnist.npz'}", "policy=float16")
     assert result.status == 0, result.out

@@ -137,14 +137,14 @@ def test_a_moved_project_keeps_its_runs_and_says_so(command, project, monkeypatc
     assert project.read("summary.json")[0]["comparisons"][0]["seeds"] == [0, 1, 2]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_compare_reads_over_a_thousand_runs(command, project):
     store_audits(1005)
     assert command("task=compare").status == 0
     assert project.read("summary.json")[0]["comparisons"][0]["seeds"] == list(range(1005))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="reads the peak from /proc")
 def test_memory_is_flat_over_thirty_jobs(project):
     # Not getrusage, whose peak a process inherits from its parent, and pytest's own is the larger.

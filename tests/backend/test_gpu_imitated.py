@@ -168,7 +168,7 @@ def test_sums_without_a_fixed_order_change_no_verdict(fault):
 
 def test_a_training_that_breaks_sooner_the_second_time_is_replayed_there():
     trainer = KerasSubject(stack, Dataset(data()), Training(epochs=1), backend.select_device())
-    runner, start = trainer.candidate(trainer.construction(Policy("mixed_bfloat16"))), trainer.untrained().initial_state
+    runner, start = trainer.candidate(Policy("mixed_bfloat16")), trainer.untrained().initial_state
     run = runner.train(trainer.schedule, start, ACTIVE.executions[0], Silent())
     trainer.schedule.batches[1][0][0] = np.inf
     step, state = runner.state_at(run, 3, trainer.schedule, None)

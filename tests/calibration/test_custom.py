@@ -81,7 +81,7 @@ def test_a_cancellation_inside_the_layer_is_the_layers_fault():
     assert conditions(result) == {"output": "inaccurate"}
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_integer_and_several_inputs():
     def build():
         ids, x = keras.Input((), dtype="int32"), keras.Input((3,))
@@ -105,7 +105,7 @@ class Energy(layers.Layer):
 
 
 @pytest.mark.parametrize("reference", [None, lambda x, gain, picks: np.sum(x[:, picks] ** 2) * gain])
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_scalars_and_integer_weights(reference):
     result = run(Energy, "mixed_bfloat16", shape=[4, 300], reference=reference)
     assert result.passed, result
@@ -164,7 +164,7 @@ class UnsquashedReset(layers.GRUCell):
         return state, [state]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_tvms_bug_in_a_real_layer_is_what_the_mutant_models():
     def reference(mutant):
         def evaluate(x, kernel, recurrent_kernel, bias):

@@ -26,7 +26,7 @@ def test_the_gru_gets_a_tight_tolerance_that_does_not_flake_and_catches_every_bu
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in BUILT_IN]
+    "name", [pytest.param(name, marks=[pytest.mark.exhaustive] * (name not in QUICK)) for name in BUILT_IN]
 )
 def test_every_operator_calibrates_in_half_precision_after_its_float32_control(name):
     policy = "mixed_bfloat16" if BUILT_IN.index(name) % 2 else "mixed_float16"
@@ -37,7 +37,7 @@ def test_every_operator_calibrates_in_half_precision_after_its_float32_control(n
     assert keras.config.dtype_policy().name == "float32"
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_long_tail_of_a_healthy_lstm_in_bfloat16_is_no_fault():
     result = calibrate("lstm", "mixed_bfloat16", trials=3000)
     assert result.passed, result
@@ -95,7 +95,7 @@ def test_bad_options_name_the_way_out(name, options, words):
 
 
 @pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="JAX runs XLA's kernels in every mode")
-@pytest.mark.parametrize("execution", ["graph", pytest.param("eager", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("execution", ["graph", pytest.param("eager", marks=pytest.mark.exhaustive)])
 def test_a_long_sum_in_half_precision_is_refused_a_tolerance(execution):
     result = calibrate(
         "dense", "mixed_bfloat16", trials=20, shape=[4096, 2], units=4, execution=execution, device="cpu"

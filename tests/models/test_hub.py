@@ -11,7 +11,7 @@ import tensorflow as tf
 import mpexp
 
 keras_hub = pytest.importorskip("keras_hub")
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.exhaustive
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "sun", "rain", "wind", "snow"]
 

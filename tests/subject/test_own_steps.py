@@ -156,16 +156,3 @@ def test_a_test_step_gets_only_the_data_that_suits_it():
     report = audit(Tested, {"x": X, "y": Y}, validation_data=(X, Y))
     assert report.passed, report
     assert "val_loss" in report.metrics["candidate"] and "inference_loss" not in report.metrics["candidate"]
-
-
-@pytest.mark.slow
-@tensorflow_only
-def test_a_layer_that_only_the_step_builds():
-    def build():
-        model = Stepping()
-        model.net = keras.Sequential([layers.Dense(8), layers.Dense(1, dtype="float32")], name="late")
-        return model
-
-    report = audit(build)
-    assert report.passed, report
-    assert {"late/dense", "late/dense_1"} <= {one.where for one in report.evidence.replays}

@@ -21,7 +21,7 @@ def test_the_state_at_a_step_is_that_of_a_training_stopped_there(step, steps_tra
     x, y = data()
     weights = np.where(np.arange(len(x)) // 32 == 2, 1e9, 1).astype("float32")
     trainer = KerasSubject(stack, Dataset((x, y, weights)), Training(epochs=1), select_device())
-    runner, start = trainer.candidate(trainer.construction(Policy("mixed_float16"))), trainer.untrained().initial_state
+    runner, start = trainer.candidate(Policy("mixed_float16")), trainer.untrained().initial_state
     run = runner.train(trainer.schedule, start, USUAL, Silent(), 16.0)
     assert run.skipped.tolist() == [False, False, True, False]
 
@@ -35,7 +35,7 @@ def test_the_state_at_a_step_is_that_of_a_training_stopped_there(step, steps_tra
 
 @tensorflow_only
 @pytest.mark.parametrize("built", [0, 1])
-def test_layers_that_only_the_step_builds_are_refused_with_the_way_out(built):
+def test_layers_that_only_the_step_builds_are_audited(built):
     import tensorflow as tf
 
     class Late(keras.Model):
@@ -52,5 +52,5 @@ def test_layers_that_only_the_step_builds_are_refused_with_the_way_out(built):
             self.optimizer.apply(tape.gradient(loss, self.trainable_weights), self.trainable_weights)
             return {"loss": loss}
 
-    with pytest.raises(ModelError, match="Build its layers in the builder"):
-        mpexp.audit(Late, data()[0], "mixed_bfloat16")
+    report = mpexp.audit(Late, data()[0], "mixed_bfloat16", epochs=2, execution="graph")
+    assert (report.verdict, len(report.evidence.baseline.weight_names)) == ("pass", 4), report

@@ -124,7 +124,7 @@ def test_passwords_are_not_logged(store):
     assert (data.params["tracking.uri"], data.tags["command"]) == ("https://host", "mpexp tracking.uri=https://host")
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_server_that_comes_back_gets_what_it_missed(tmp_path):
     with Server(tmp_path) as server:
         store = open_store(server.uri, "mpexp")

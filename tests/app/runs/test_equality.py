@@ -108,7 +108,7 @@ def test_a_training_that_is_stopped_and_resumed_is_the_unbroken_one(assert_resum
     assert_resumes_alike(*stop)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_it_is_so_at_every_step(assert_resumes_alike, case):
     for place in case.places:

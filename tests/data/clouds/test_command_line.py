@@ -38,7 +38,7 @@ def test_limits_are_configurable(run, write_tile, limit):
     assert_refused(run(write_tile(), "dataset=las", f"{limit}=10"), "tile.las", "the limit is 10", limit)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_awkward_but_ordinary_tiles_run_together(run, write_tile, project):
     def awkward(tile):
         tile.points = tile.points[np.r_[: len(tile.points), :200]]
@@ -53,13 +53,13 @@ def test_awkward_but_ordinary_tiles_run_together(run, write_tile, project):
     assert status == 0, output
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_survey_in_feet_with_noise_points_passes(run, real_data):
     status, output = run(real_data / "pointclouds/nebraska")
     assert status == 0, output
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_lidar_preset_labels_a_held_out_tile(run, real_data, project):
     status, output = run(real_data / "pointclouds/tiles", "+experiment=lidar", "policy=mixed_bfloat16")
     assert status == 0, output

@@ -60,7 +60,7 @@ def test_turning_keeps_distances_and_heights():
     np.testing.assert_allclose(cloud.xyz[1] - cloud.xyz[0], [-4, 3, 2])
 
 
-@pytest.mark.parametrize("points", [20_000, pytest.param(500_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("points", [20_000, pytest.param(500_000, marks=pytest.mark.exhaustive)])
 def test_ten_times_the_points_take_at_most_thirteen_times_the_memory(points):
     peaks = []
     for count in (points, 10 * points):

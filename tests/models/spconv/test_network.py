@@ -27,7 +27,7 @@ def build(dataset, policy="float32", optimizer=None, **options):
     return spconv(dataset, optimizer or keras.optimizers.Adam(1e-2), **options)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_learns_under_xla_in_blocks_and_half_precision(dataset, monkeypatch):
     monkeypatch.setattr(network, "SMALL_GATHER", 0)
     model = build(dataset, "mixed_float16", filters=8)
