@@ -47,7 +47,7 @@ def encoded(value):
     if isinstance(value, tuple):
         return {"tuple": list(map(encoded, value))}
     if isinstance(value, str):
-        return value.replace(f"{FAULTS}/", "")
+        return value.replace(f"{ROOT}/", "")
     return value.item() if isinstance(value, np.generic) else value
 
 

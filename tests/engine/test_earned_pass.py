@@ -139,7 +139,8 @@ def test_a_loss_whose_value_is_noisy_and_whose_gradient_is_sound_only_warns():
     x = np.random.default_rng(0).normal(size=(256, 10)).astype("float32")
     report = mpexp.audit(build, (x, x / 2), "mixed_bfloat16")
     assert report.passed, report
-    assert "not what is learnt" in str(report)
+    # PyTorch's kernels round this loss less, and leave nothing to warn of.
+    assert ("not what is learnt" in str(report)) == (keras.backend.backend() != "torch")
 
 
 @pytest.mark.slow

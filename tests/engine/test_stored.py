@@ -9,7 +9,7 @@ import pytest
 from mpexp import checks
 from mpexp.auditing.attempts import Rules
 from mpexp.checks.check import apply_checks
-from tests.engine.stored import CASES, FAULTS, builders, key, stored
+from tests.engine.stored import CASES, ROOT, builders, key, stored
 
 FAULTY = [case for case in CASES if case["kind"] not in ("healthy", "unreached")]
 HEALTHY = [key(case, builders(case)[-1]) for case in CASES]
@@ -27,7 +27,7 @@ def test_a_fault_fails_and_its_place_is_blamed_first(case):
     culprit = found.culprits[0]
     if "at" in case:
         file, _, line = culprit.source.rpartition(":")
-        assert case["at"] in linecache.getline(str(FAULTS / file), int(line))
+        assert case["at"] in linecache.getline(str(ROOT / file), int(line))
     else:
         kind, _, name = culprit.where.rpartition("/")
         assert (kind if kind == "metric" else name) in (case["culprit"], *case["also_accept"])

@@ -49,6 +49,7 @@ def test_a_float32_run_says_what_it_widened():
     assert line_of("narrow = ops.cast", __file__) in str(report)
 
 
+@pytest.mark.skipif(keras.backend.backend() == "torch", reason="PyTorch's constants are widened too")
 def test_what_cannot_be_widened_leaves_no_reference():
     def with_a_half_constant(x):
         return x * ops.cast(ops.exp(ops.convert_to_tensor(np.ones(8, np.float16))), x.dtype)
