@@ -134,9 +134,12 @@ class TensorFlowBackend:
         objectives: list[Any] = []
 
         def wrap(gradient: Function) -> Function:
-            def noting(tape: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
-                objectives.extend(describe(one) for one in tf.nest.flatten(target) if one.shape.rank == 0)
-                return gradient(tape, target, *args, **kwargs)
+            def noting(tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
+                # A tape adds up a loss that is given by row. Any other array is differentiated for a penalty.
+                by_weights = all(isinstance(one, keras.Variable | tf.Variable) for one in tf.nest.flatten(sources))
+                targets = [one for one in tf.nest.flatten(target) if by_weights or one.shape.rank == 0]
+                objectives.extend(tf.reduce_sum(describe(one)) for one in targets)
+                return gradient(tape, target, sources, *args, **kwargs)
 
             return noting
 

@@ -64,13 +64,16 @@ def _moves_with_ten_bits(trainer: PairedTrainer, candidate: Runner, state: State
     return any(after > FLOOR_FACTOR * before for before, after in errors)
 
 
-def compiled_memory(side: Runner, batch: Batch) -> int | None:
-    """No verdict depends on it, so a failure is only a warning."""
+def compiled_memory(side: Runner, batch: Batch, asked: bool) -> int | None:
+    """No verdict depends on it, so a failure only warns, and only someone who `asked` for it."""
+    if not asked and not backend.active().analyses_freely:
+        return None
     try:
         return side.compiled_memory(batch)
     except Exception as error:
         raise_if_out_of_memory(error)
-        warnings.warn(f"XLA could not analyse the step's memory. {summarise(error)}", stacklevel=2)
+        if asked:
+            warnings.warn(f"XLA could not analyse the step's memory. {summarise(error)}", stacklevel=2)
         return None
 
 

@@ -170,4 +170,4 @@ class KerasSubject(PairedTrainer):
         return hardware.feels_tensor_float32(self, candidate, state, evidence)
 
     def compiled_memory(self, side: Runner, asked: bool) -> int | None:
-        return hardware.compiled_memory(side, self.schedule[0]) if asked or backend.active().analyses_freely else None
+        return hardware.compiled_memory(side, self.schedule[0], asked)

@@ -8,7 +8,6 @@ import mpexp
 from mpexp.backend import active, select_device
 from mpexp.data.dataset import Dataset
 from mpexp.engine.progress import Silent
-from mpexp.errors import ModelError
 from mpexp.settings import Policy, Training
 from mpexp.subject.keras_subject import KerasSubject
 from tests.small import data, stack, tensorflow_only
