@@ -42,6 +42,7 @@ def test_the_example_check_in_python(written):
     assert statuses(mpexp.audit(stack, data(), epochs=1, checks=["smoke", headroom]))["headroom"] == "pass"
 
 
+@pytest.mark.slow
 def test_the_example_with_a_measurement_of_its_own_passes_and_can_fail(command, written):
     assert command(*GROWTH, *SMALL).status == 0
     assert command(*GROWTH, *SMALL, "checks.input_growth.factor=1e5").status == 3

@@ -69,11 +69,13 @@ def test_nothing_of_the_callers_changes(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_the_api_needs_neither_hydra_nor_mlflow():
     code = "import sys, mpexp; mpexp.audit; sys.exit(bool({'hydra', 'mlflow'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0
 
 
+@pytest.mark.slow
 def test_a_model_that_ignores_the_policy_fails(tmp_path):
     stack().save(tmp_path / "model.keras")
     report = mpexp.audit(lambda: keras.models.load_model(tmp_path / "model.keras"), data(), epochs=1)
@@ -146,6 +148,7 @@ def test_a_model_that_reads_text():
     assert report.passed, report
 
 
+@pytest.mark.slow
 @tensorflow_only
 def test_a_model_that_exists_only_as_its_train_step():
     import tensorflow as tf
@@ -212,6 +215,7 @@ def test_a_bad_option_is_named(options):
         mpexp.audit(stack, data(), **options)
 
 
+@pytest.mark.slow
 def test_an_audit_leaves_the_process_as_it_found_it():
     tf = pytest.importorskip("tensorflow")
 

@@ -41,6 +41,7 @@ def test_every_kind_of_hazard_names_its_place_and_line():
         assert case.hazard.where in {"input", "loss", *(stage.name for stage in case.recipe.stages)}
 
 
+@pytest.mark.slow
 def test_plain_training_labels_a_hazard_faulty_and_its_twin_healthy():
     def shortened(case):
         return replace(case, recipe=replace(case.recipe, epochs=3))

@@ -42,6 +42,7 @@ def test_it_changes_nothing_and_works_after_and_before_a_plain_fit():
     assert not {"apply", "stateless_apply"} & set(vars(model.optimizer))
 
 
+@pytest.mark.slow
 def test_a_model_that_fit_builds_is_watched_from_its_first_step():
     logged = []
     for first in ([keras.Input((6,))], []):

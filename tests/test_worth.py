@@ -10,6 +10,8 @@ from mpexp.sweeps.outcome import Outcome
 from tests.reports.outputs import report_markdown
 from tests.small import data, stack
 
+pytestmark = pytest.mark.slow
+
 
 def awkward():
     widen = layers.EinsumDense("ab,bcd->acd", (4, 16), name="widen")

@@ -23,6 +23,7 @@ runpy.run_module("mpexp", run_name="__main__")
 """
 
 
+@pytest.mark.slow
 def test_first_use_in_an_awkward_folder_is_quiet_stays_offline_and_logs_everything(new_project):
     project = new_project
     project.folder = project.folder / "mes données 100%25?"

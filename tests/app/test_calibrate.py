@@ -42,6 +42,7 @@ def test_a_calibration_is_printed_written_drawn_and_logged(command, project):
     assert project.files("calibration.png")[0].read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_a_sweep_is_summarised_and_a_failed_judgement_exits_3(command, project):
     result = command("-m", *TANH, "operator.gradients=false", "atol=1e-5,0.5", "seed=0,1")
     (summary,), jobs = project.read("summary.json"), project.read("calibration.json")

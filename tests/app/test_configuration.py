@@ -48,6 +48,7 @@ def test_every_option_composes(command, project, option):
     assert composed.checks
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("option", [option for option in options("model") if option not in NEEDS])
 def test_a_model_alone_builds_on_the_dataset_it_picks(option, tmp_path):
     overrides = [option, "optimizer=sgd", "optimizer.momentum=0.5"]
@@ -62,6 +63,7 @@ def test_a_model_alone_builds_on_the_dataset_it_picks(option, tmp_path):
     assert model.optimizer.momentum == 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted({*OPERATORS, *(option.partition("=")[2] for option in options("operator"))}))
 def test_an_operators_file_gives_the_defaults_of_the_python_api(command, name):
     needs = {"source": "net.py:build", "inputs": {"x": ["normal", 0, 1]}} if name == "custom" else {}

@@ -8,6 +8,8 @@ import pytest
 from mpexp.keras_support.quantization import quantized_layers
 from tests.app.project import CUSTOM, SMALL
 
+pytestmark = pytest.mark.slow
+
 OUTLIER = """
 def normed():
     return network(keras.layers.Dense(8, name="second"))

@@ -129,6 +129,7 @@ def test_a_schedule_inside_an_optimizer_is_built():
     assert float(optimizer.learning_rate) == pytest.approx(0.05)
 
 
+@pytest.mark.slow
 def test_a_schedule_in_a_users_file_steers_the_training(command, project):
     write(project, "optimizer/decaying.yaml", b"_target_: keras.optimizers.SGD\nlearning_rate:\n" + FROZEN)
     assert command("-cd", "mine", *SMALL, "optimizer=decaying", "train.epochs=3").status == 0

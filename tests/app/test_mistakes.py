@@ -73,6 +73,7 @@ def test_the_quoted_form_that_is_offered_works(command):
     assert "tête/a" in command("--cfg", "job", offered).out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arguments", [["--help"], ["train.epochs=0"], ["-m", "checks.layer_error.limit=8,big"]])
 def test_help_and_mistakes_import_nothing_slow(new_project, arguments):
     result = new_project.run(*arguments, python=("-X", "importtime", "-m", "mpexp"))
@@ -111,6 +112,7 @@ def test_a_builder_that_returns_no_model(command, project):
     assert_refused(command(*CUSTOM, "model.source=net.py:forgetful"), "returned NoneType, not a Keras model")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", ["model.source", "dataset.source"])
 @pytest.mark.parametrize("statement", ["return {}['typo']", "raise SystemExit('typo')"])
 def test_an_exception_in_the_users_code_shows_their_frames_and_fails_the_runs(command, project, key, statement):

@@ -21,6 +21,7 @@ def test_arguments_reach_the_functions(command, project):
     assert (len(curve(project, run, "loss")), run.data.params["model.args.width"]) == (2 * 2, "3")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
@@ -49,6 +50,7 @@ def test_a_mistake_is_named_before_training(command, project, arguments, words):
     assert "\nbaseline," not in result.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["adam", "adamw", "rmsprop", "sgd"])
 def test_any_argument_reaches_any_optimizer(command, project, optimizer):
     frozen = ["+optimizer.gradient_accumulation_steps=100", f"optimizer={optimizer}", "optimizer.global_clipnorm=1.0"]
@@ -64,6 +66,7 @@ def test_a_schedule_follows_the_runs_length(command, project, task):
     assert rates == pytest.approx([1e-3, 1e-3, 1e-4, 1e-5])
 
 
+@pytest.mark.slow
 def test_an_audit_logs_each_epoch_and_ends_both_runs_where_float32_stopped(command, project):
     stopping = ["callbacks=early_stopping", "callbacks.early_stopping.min_delta=100", "train.epochs=9"]
     metrics = "train.metrics=[mae,{_target_:keras.metrics.RootMeanSquaredError,name:rmse}]"
@@ -111,6 +114,7 @@ def test_sweeping_it_is_an_error_unless_the_builder_is_given_it(command, project
     ]
 
 
+@pytest.mark.slow
 def test_keys_that_the_task_or_the_data_leaves_unread_warn(command, project):
     project.add(
         "def batches():\n    import tensorflow as tf\n    return tf.data.Dataset.from_tensor_slices(data()).batch(64)\n"
@@ -124,6 +128,7 @@ def test_keys_that_the_task_or_the_data_leaves_unread_warn(command, project):
     assert "Warning" not in command(*SMALL, FLOAT32, "train.batch_size=8").err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["audit", "train"])
 def test_a_metric_that_the_models_own_step_drops_warns(command, project, task):
     project.add(
@@ -137,6 +142,7 @@ def test_a_metric_that_the_models_own_step_drops_warns(command, project, task):
     assert "does not log mae" in command(*metrics, "model.source=net.py:terse").err
 
 
+@pytest.mark.slow
 def test_a_fault_is_found_and_repaired_with_callbacks_acting(command, project):
     acting = ["callbacks=[early_stopping,reduce_on_plateau]", "callbacks.reduce_on_plateau.min_delta=100"]
     acting += ["callbacks.early_stopping.min_delta=100", "train.epochs=9", "dataset.source=net.py:split"]
@@ -147,6 +153,7 @@ def test_a_fault_is_found_and_repaired_with_callbacks_acting(command, project):
         assert [rate for _, rate in curve(project, run, "learning_rate")] == pytest.approx([0.02] * 3 + [0.01])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["audit", "train"])
 @pytest.mark.parametrize(("generator", "status"), [("np.random.default_rng()", 1), ("np.random", 0)])
 def test_jobs_that_should_share_data_and_do_not_are_an_error(command, project, task, generator, status):
@@ -157,6 +164,7 @@ def test_jobs_that_should_share_data_and_do_not_are_an_error(command, project, t
     assert len(prints) == 1 + status
 
 
+@pytest.mark.slow
 def test_mlflows_variables_choose_the_experiment_and_the_run(command, project, monkeypatch):
     monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "nightly")
     assert command("task=train", *SMALL).status == 0

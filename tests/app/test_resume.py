@@ -32,7 +32,7 @@ def finished_at(project):
     return {file.parent.name: json.loads(file.read_text())["finished"] for file in files}
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_it_names_the_missing_jobs_and_resuming_runs_only_those(project, command, number):
     project.add(COUNTED)
@@ -60,6 +60,7 @@ def test_it_names_the_missing_jobs_and_resuming_runs_only_those(project, command
     assert [one["seeds"] for one in project.read("summary.json")[-1]["comparisons"]] == [[0, 1]] * 2
 
 
+@pytest.mark.slow
 def test_errors_are_redone_and_values_may_be_added_but_not_changed(project, command):
     project.add(COUNTED)
     (project.folder / "raise-at-1").touch()
@@ -77,6 +78,7 @@ def test_errors_are_redone_and_values_may_be_added_but_not_changed(project, comm
     assert finished_at(project) == after
 
 
+@pytest.mark.slow
 def test_a_failure_is_a_result_and_is_kept(project, command):
     faulty = ["-m", "task=train", *CUSTOM, "model.source=net.py:faulty", "hydra.sweep.dir=multirun", "resume=true"]
     assert command(*faulty).status == 3
@@ -105,6 +107,7 @@ def test_a_cut_short_sweep_without_a_roster_is_no_pass_either(project, command):
     assert command("task=compare").status == 0
 
 
+@pytest.mark.slow
 def test_a_sweep_that_was_deleted_in_mlflow_starts_again_and_says_so(project, command):
     sweep = ["-m", "task=train", *BARE, "hydra.sweep.dir=multirun", "resume=true"]
     assert command(*sweep).status == 0

@@ -22,6 +22,7 @@ def plan(*overrides):
     return plan_sweep(hydra, hydra.compose(list(overrides), sweep=True))
 
 
+@pytest.mark.slow
 def test_three_by_three_is_nine_children_and_compare_agrees(command, project):
     result = command(*GRID, *SMALL, "train.execution=auto")
     assert result.status == 0, result.err
@@ -44,6 +45,7 @@ def test_three_by_three_is_nine_children_and_compare_agrees(command, project):
     assert project.read("summary.json")[1]["comparisons"] == summary["comparisons"]
 
 
+@pytest.mark.slow
 def test_an_unlisted_baseline_is_trained_once_and_seeds_can_be_added(command, project):
     assert command("-m", "policy=mixed_float16,mixed_bfloat16", *SMALL).status == 0
     assert len(roles(project.runs(), "baseline")) == 1
@@ -101,6 +103,7 @@ def test_data_that_changes_during_a_sweep_gets_a_new_baseline(command, project):
     assert project.read("report.json")[1]["baseline_run_id"] == baseline.info.run_id
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("policies", ["float32,float16,bfloat16", "float16,bfloat16,float32", "float16,bfloat16"])
 def test_the_first_wave_is_one_job_a_baseline(policies):
     planned = plan("model=mlp", "seed=0,1", f"policy={policies}")

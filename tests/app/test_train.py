@@ -51,6 +51,7 @@ def test_it_keeps_a_model_with_its_dtypes_and_logs_every_epoch(command, project)
     assert {one.tags[0].value for one in run.inputs.dataset_inputs} == {"training", "validation"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", ["none", "128"])
 def test_pins_and_the_loss_scale_are_in_the_saved_model(command, project, scale):
     assert command(*TRAIN, "policy.keep_float32=[first]", f"policy.loss_scale={scale}").status == 0
@@ -59,6 +60,7 @@ def test_pins_and_the_loss_scale_are_in_the_saved_model(command, project, scale)
     assert model.optimizer.loss_scale_factor == (None if scale == "none" else 128)
 
 
+@pytest.mark.slow
 def test_the_saved_model_can_be_audited(command, project):
     assert command(*TRAIN, "policy=mixed_bfloat16", "hydra.run.dir=kept").status == 0
     assert command(*CUSTOM, "model.source=kept/model.keras").status == 0
@@ -66,6 +68,7 @@ def test_the_saved_model_can_be_audited(command, project):
     assert max(outcome["curves"]["loss_scale"]) > 1
 
 
+@pytest.mark.slow
 def test_a_run_that_is_not_finite_exits_3_and_leaves_no_model_to_mistake_for_its_own(command, project):
     assert command("task=train", *CUSTOM, "hydra.run.dir=outputs").status == 0
     result = command("task=train", *CUSTOM, "model.source=net.py:faulty", "hydra.run.dir=outputs")
@@ -77,6 +80,7 @@ def test_a_run_that_is_not_finite_exits_3_and_leaves_no_model_to_mistake_for_its
     assert project.files("model.keras") == [project.folder / "outputs/previous-1/model.keras"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layer", "warning", "file"),
     [
@@ -106,6 +110,7 @@ def test_a_model_that_will_not_load_as_it_trained_says_so_and_keeps_its_weights(
     assert loss < project.read("training.json")[0]["epochs"][0]["loss"] / 2
 
 
+@pytest.mark.slow
 def test_a_schedule_without_a_config_stops_neither_an_audit_nor_the_saving(command, project):
     project.add(
         "class Slowing(keras.optimizers.schedules.LearningRateSchedule):\n"
@@ -178,6 +183,7 @@ def test_resume_needs_a_folder(command):
         assert (result.status, key in result.err) == (1, True)
 
 
+@pytest.mark.slow
 def test_a_sweep_ranks_a_builders_argument_and_names_the_best_model(command, project):
     result = command("-m", *TRAIN, "optimizer.learning_rate=0.02", "+model.args.width=1,32", "seed=0,1")
     assert result.status == 0, result

@@ -12,6 +12,8 @@ MODEL = ["model=custom", f"model.source={DRIFTING}:build"]
 INFINITE = """
 from keras import ops
 
+pytestmark = pytest.mark.slow
+
 
 class Applied(keras.layers.Layer):
     def __init__(self, function, **options):

@@ -79,6 +79,7 @@ def test_on_its_device_float32_keeps_its_digits():
     assert cautions == set() and ACTIVE.uses_tensor_float32()
 
 
+@pytest.mark.slow
 def test_the_code_that_it_gives_turns_tensor_float32_off():
     program = (
         f"import {keras.backend.backend()}, sys; tf = sys.modules.get('tensorflow'); from mpexp.backend import active\n"

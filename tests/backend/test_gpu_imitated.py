@@ -56,6 +56,7 @@ def audit_on(device, build, rows, policy="mixed_bfloat16", repair=True, epochs=4
     return run_audit(trainer, Policy(policy), STANDARD, repair, Silent())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", [backend.Device("cpu", "cpu"), AMPERE], ids=["cpu", "ampere"])
 def test_a_repair_that_needs_more_than_ten_bits_says_so(device):
     report = audit_on(device, differences, readings(8000))
@@ -65,6 +66,7 @@ def test_a_repair_that_needs_more_than_ten_bits_says_so(device):
     assert report.to_dict()["repair"]["needs_true_float32"]
 
 
+@pytest.mark.slow
 def test_a_repair_that_ten_bits_serve_is_plainly_confirmed():
     def loud():
         return stack(layers.Lambda(lambda x: ops.square(1e3 * x) / 1e6, name="energy"))
@@ -73,6 +75,7 @@ def test_a_repair_that_ten_bits_serve_is_plainly_confirmed():
     assert (report.confirmation, report.repair.needs_true_float32) == ("confirmed by training", False)
 
 
+@pytest.mark.slow
 def test_a_float32_layer_that_needs_more_warns_on_a_cpu_and_fails_on_a_gpu():
     on_cpu = mpexp.audit(lambda: differences("float32"), readings(8000), "mixed_bfloat16", epochs=4, device="cpu")
     (caution,) = [one.message for one in on_cpu.findings if one.check == "device"]
@@ -85,6 +88,7 @@ def test_a_float32_layer_that_needs_more_warns_on_a_cpu_and_fails_on_a_gpu():
     np.testing.assert_array_equal(on_gpu.evidence.baseline.losses, on_cpu.evidence.baseline.losses)
 
 
+@pytest.mark.slow
 def test_a_subclassed_model_warns_too():
     class Net(keras.Model):
         def __init__(self):
@@ -154,6 +158,7 @@ def noisy_sums(fault):
     return stack(Unordered(name="unordered"), energy)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [False, True])
 def test_sums_without_a_fixed_order_change_no_verdict(fault):
     load, counts = Runner.load, iter(range(10**6))
@@ -194,6 +199,7 @@ def test_a_memory_limit_does_not_stop_an_audit():
         assert backend.select_device().name == "L4"
 
 
+@pytest.mark.slow
 @tensorflow_only
 @pytest.mark.parametrize(("execution", "culprits"), [("xla", []), ("graph", [("total", "lost resolution")])])
 def test_a_sum_that_a_gpu_adds_up_in_half_precision_too_is_not_excused(execution, culprits):
@@ -206,6 +212,7 @@ def test_a_sum_that_a_gpu_adds_up_in_half_precision_too_is_not_excused(execution
     assert blamed(mpexp.audit(build, data(64), "mixed_bfloat16", epochs=1, execution=execution)) == culprits
 
 
+@pytest.mark.slow
 def test_on_the_cpu_a_recurrent_layer_does_not_take_the_path_of_a_gpu_beside_it():
     asked = mock.Mock(return_value=True)
 

@@ -7,6 +7,8 @@ from keras import layers, ops
 import mpexp
 from tests.small import blamed, compiled, data, line_of, stack
 
+pytestmark = pytest.mark.slow
+
 
 def overflows(x):
     energy = ops.sum(ops.square(300 * x), axis=-1, keepdims=True)

@@ -10,6 +10,8 @@ from keras import layers, ops
 import mpexp
 from tests.small import blamed, compiled, data, stack, statuses, tensorflow_only
 
+pytestmark = pytest.mark.slow
+
 
 class Unit(layers.Layer):
     def call(self, x):

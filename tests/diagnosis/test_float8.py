@@ -16,6 +16,8 @@ from mpexp.keras_support.quantization import quantized_layers, without_scales
 from mpexp.testing import calibrate
 from tests.small import blamed, compiled, data, stack, statuses
 
+pytestmark = pytest.mark.slow
+
 
 def normed():
     return stack(layers.LayerNormalization(name="norm"), layers.Dense(16, "gelu", name="second"))

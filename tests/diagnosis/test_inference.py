@@ -8,6 +8,8 @@ from keras import layers, ops
 import mpexp
 from tests.small import blamed, compiled, data, line_of, stack, statuses, tensorflow_only
 
+pytestmark = pytest.mark.slow
+
 X = data()[0]
 REGRESSION = X, X[:, :1] - X[:, 1:2]
 

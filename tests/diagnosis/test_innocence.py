@@ -17,6 +17,8 @@ from mpexp.errors import ModelError, OutOfMemoryError
 from mpexp.report import Finding
 from tests.small import data, stack, statuses
 
+pytestmark = pytest.mark.slow
+
 
 def audit(build, **options):
     return mpexp.audit(build, data(), **{"epochs": 1, "execution": "graph", **options})

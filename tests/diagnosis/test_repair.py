@@ -15,6 +15,8 @@ from mpexp.settings import Policy
 from tests.checks.evidence import evidence, run
 from tests.small import blamed, data, line_of, stack
 
+pytestmark = pytest.mark.slow
+
 
 class Unit(layers.Layer):
     def call(self, x):
@@ -32,6 +34,7 @@ def repaired():
     return mpexp.audit(loaded, data(), epochs=2, repair=True)
 
 
+@pytest.mark.exhaustive
 def test_layers_of_one_class_share_one_pin(repaired):
     assert (repaired.repair.keep_float32, repaired.repair.verified) == (("Unit",), True)
     model = mpexp.build_model(loaded, keep_float32=repaired.repair.keep_float32)

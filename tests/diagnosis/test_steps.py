@@ -9,6 +9,8 @@ import mpexp
 from mpexp.keras_support.logs import logged_loss
 from tests.small import blamed, data, line_of, statuses, tensorflow_only
 
+pytestmark = pytest.mark.slow
+
 X = data()[0]
 DATA = X, X[:, :1] - X[:, 1:2]
 

@@ -5,9 +5,12 @@
 
 from pathlib import Path
 
+import pytest
+
 STORED = Path(__file__).with_name("incident")
 
 
+@pytest.mark.slow
 def test_a_stored_incident_is_diagnosed(command, project):
     result = command("task=diagnose", "model=custom", "model.source=net.py:faulty", f"incident={STORED}")
     (report,) = project.read("report.json")

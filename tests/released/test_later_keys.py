@@ -35,6 +35,8 @@ INVENTED_KEY = '    invented: int = key(3, "Does nothing.", effect=Effect.MEASUR
 PRINT_SETTINGS = """
 import json, sys
 from mpexp.app.config import composer
+
+pytestmark = pytest.mark.slow
 hydra = composer.Composer(composer.parse_arguments([]))
 requests = {line: hydra.preview(hydra.compose(line.split(), sweep=False)) for line in sys.argv[1:]}
 print(json.dumps({line: [one.settings, one.overridden] for line, one in requests.items()}))

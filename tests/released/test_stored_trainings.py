@@ -39,7 +39,7 @@ STOPPED += ["+callbacks.csv._target_=keras.callbacks.CSVLogger", "+callbacks.csv
 SPIKED = ["task=train", *OWN, "dataset.source=net.py:spiked"]
 VERSION_2 = Path(__file__).with_name("training-2")
 
-pytestmark = tensorflow_only
+pytestmark = [pytest.mark.slow, tensorflow_only]
 
 
 @pytest.fixture

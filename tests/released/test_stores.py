@@ -47,6 +47,7 @@ def test_every_stored_run_opens_whole(stored):
     assert [(run.execution, len(run.losses)) for run in baselines] == [("graph", 8)] * 2
 
 
+@pytest.mark.slow
 @tensorflow_only
 def test_a_new_seed_joins_the_stored_ones(command, stored):
     assert command(*SWEEP, "seed=2").status == 0

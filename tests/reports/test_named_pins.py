@@ -114,6 +114,7 @@ def test_a_shell_reads_a_repair_as_the_arguments_that_were_confirmed(change, wid
     assert shlex.split(rerun_arguments(report, repair)) == arguments
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("task", "stem"), [("audit", "report"), ("train", "training")])
 def test_a_command_records_the_pins_of_its_policy(task, stem, command, project):
     small = "model=mlp", "dataset.rows=128", "train.epochs=1", "train.execution=graph"

@@ -44,6 +44,7 @@ def test_a_reused_model_and_a_stored_baseline_change_no_loss(tmp_path):
     assert reused.measurements == fresh.measurements
 
 
+@pytest.mark.slow
 def test_a_model_that_differs_is_not_reused_under_the_same_key():
     models = CompiledModels()
     first, second = (evidence(trainer(0, models, rate), "float32").baseline.losses for rate in (0.3, 0.6))

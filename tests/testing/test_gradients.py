@@ -23,6 +23,7 @@ FRAMEWORKS = [
 on_tensorflow = pytest.mark.skipif(ACTIVE != "tensorflow", reason="only TensorFlow has sparse gradients")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_every_framework_gets_the_same_values(framework, dtype):

@@ -82,6 +82,7 @@ def test_a_folder_store_is_refused_with_the_way_out(uri):
         open_store(uri, "mpexp")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("scheme", "listening"), [("http", False), ("http", True), ("postgresql", False)])
 def test_an_unreachable_server_is_named_without_its_password(scheme, listening):
     with dead_port(listening) as port, pytest.raises(MpexpError, match=rf"127\.0\.0\.1:{port} is unreachable") as error:

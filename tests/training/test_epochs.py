@@ -38,6 +38,7 @@ def plateau():
     ]
 
 
+@pytest.mark.slow
 def test_callbacks_act_on_the_baseline_as_in_a_plain_fit():
     baseline = audit(plateau).baseline
     keras.utils.set_random_seed(0)
@@ -68,6 +69,7 @@ def test_the_candidate_takes_the_same_steps_at_the_same_rates():
     assert baseline.epochs[0]["val_loss"] != candidate.epochs[0]["val_loss"]
 
 
+@pytest.mark.slow
 def test_validating_each_epoch_leaves_the_training_as_it_was():
     class AlwaysDropping(keras.layers.Dropout):
         def call(self, inputs):

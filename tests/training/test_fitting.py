@@ -125,11 +125,13 @@ def assert_resumes_alike(folder, data, stop_at, **options):
     return result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", SOURCES)
 def test_a_run_stopped_inside_an_epoch_ends_with_the_same_weights_and_logs(tmp_path, source):
     assert_resumes_alike(tmp_path, SOURCES[source], 13)
 
 
+@pytest.mark.slow
 def test_callbacks_go_on_where_they_were(tmp_path):
     def callbacks():
         return [
@@ -142,10 +144,12 @@ def test_callbacks_go_on_where_they_were(tmp_path):
     assert result.metrics["val_loss"] == pytest.approx(result.epochs[0]["val_loss"])
 
 
+@pytest.mark.slow
 def test_half_precision_weights_and_grouped_steps_resume_too(tmp_path):
     assert_resumes_alike(tmp_path, SOURCES["arrays"], 15, policy="bfloat16", make=lambda: build(steps_per_execution=2))
 
 
+@pytest.mark.slow
 def test_a_stateful_recurrent_layer_resumes_too(tmp_path):
     def stateful():
         layers = [keras.layers.Reshape((4, 1)), keras.layers.SimpleRNN(4, stateful=True), keras.layers.Dense(1)]
@@ -162,6 +166,7 @@ def test_a_finished_run_resumes_to_itself_without_a_step(tmp_path):
     assert again[2] == []
 
 
+@pytest.mark.slow
 def test_an_inexact_resume_reads_only_the_epochs_that_are_left(tmp_path):
     read = itertools.count()
 

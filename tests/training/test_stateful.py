@@ -8,7 +8,7 @@ import mpexp
 from mpexp.training.first_call import call_once
 from tests.small import blamed, tensorflow_only
 
-pytestmark = tensorflow_only
+pytestmark = [pytest.mark.slow, tensorflow_only]
 
 WAVE = np.sin(np.arange(4097, dtype="float32") / 10)
 X, Y = WAVE[:-1].reshape(512, 8, 1), WAVE[8::8, None]

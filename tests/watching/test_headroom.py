@@ -57,6 +57,7 @@ def test_underflow_is_the_share_of_the_scaled_gradient_that_is_subnormal():
     assert step["underflow"] == step["underflow/only"] == pytest.approx(2 / 6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("group", [1, 3])
 def test_with_everything_on_the_weights_end_as_without_a_monitor(group, tmp_path):
     watched = watch(squaring, data(), epochs=3, group=group, per_layer=True, per_weight=True, incident_dir=tmp_path)
@@ -70,6 +71,7 @@ def test_with_everything_on_the_weights_end_as_without_a_monitor(group, tmp_path
     assert "headroom" not in watched.model.fit(*data(), verbose=0).history
 
 
+@pytest.mark.slow
 def test_it_warns_once_with_the_layer_the_step_and_the_pin():
     x, y = data(1)
     gains = 2 ** (np.arange(200, dtype="float32") / 20)

@@ -12,6 +12,8 @@ from mpexp.watching.incident import Incident
 from tests.small import blamed, data, stack
 from tests.watching.runs import spiked, squaring, watch
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def spike(tmp_path_factory):

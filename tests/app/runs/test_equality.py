@@ -94,6 +94,7 @@ def assert_resumes_alike(command, project, monkeypatch):
     return check
 
 
+@pytest.mark.slow
 @given(st.sampled_from(CASES).flatmap(lambda case: st.tuples(st.just(case), st.sampled_from(case.places))))
 @example((Case(True, True, "none"), f"step {STEPS_PER_EPOCH - 1}"))
 @example((Case(False, False, "silent"), f"step {STEPS - 1}"))

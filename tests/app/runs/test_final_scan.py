@@ -6,6 +6,8 @@ import pytest
 from tests.app.runs.folders import NET, RESUMED, TRAIN, training
 from tests.app.runs.net import data
 
+pytestmark = pytest.mark.slow
+
 RECURRENT = ["+model.args.fronts=[cell]", "+dataset.args.scale=300", "+dataset.args.validation_scale=300"]
 
 
@@ -48,7 +50,7 @@ def test_the_sample_is_bounded_and_holds_the_largest_rows(command, project):
     assert command(*large, "+model.args.fronts=[norm]").status == 3
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_an_overflow_inside_a_recurrent_cell_fails_on_jax(project):
     pytest.importorskip("jax")
     result = project.run("-m", *TRAIN, *RECURRENT, "backend=jax", "policy=float32,mixed_float16")

@@ -31,6 +31,7 @@ def test_a_refused_command_changes_nothing(command, project, monkeypatch):
     assert (contents(project.folder / "run"), stored(project)) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", [[*UNSCANNED, *CSV], AUDIT], ids=["train", "audit"])
 def test_a_rerun_sets_every_earlier_file_aside(command, project, task):
     assert command(*task, "hydra.run.dir=run").status == 0
@@ -49,6 +50,7 @@ def test_a_model_is_trained_on_in_the_folder_where_it_lies(command, project):
     assert len(list(project.folder.glob("run/**/model.keras"))) == 2
 
 
+@pytest.mark.slow
 def test_more_epochs_keep_the_earlier_result_on_disk_and_in_the_run(command, project):
     assert command(*UNSCANNED, *RESUMED).status == 0
     before = training(project)
@@ -58,6 +60,7 @@ def test_more_epochs_keep_the_earlier_result_on_disk_and_in_the_run(command, pro
     assert training(project, "run/previous-1") == json.loads(kept.read_text()) == before
 
 
+@pytest.mark.slow
 def test_the_ranking_names_the_model_that_it_ranked(command, project):
     sweep = ["-m", *UNSCANNED, "train.epochs=12", "hydra.sweep.dir=widths"]
     assert command(*sweep, "+model.args.width=64,1").status == command(*sweep, "+model.args.width=2").status == 0
@@ -84,6 +87,7 @@ def test_a_sweep_in_the_default_folder_stays_in_it_and_resumes_as_it_says(comman
     assert (folder / "summary.html").exists()
 
 
+@pytest.mark.slow
 def test_a_second_process_is_refused_until_the_owner_is_killed(command, project):
     owner = project.start("-m", *WAITING, "hydra.sweep.dir=sweep", env={"WAIT": "1"})
     wait_until((project.folder / "waiting").exists, owner)

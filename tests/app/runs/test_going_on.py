@@ -23,6 +23,8 @@ from tests.app.runs.folders import (
     weights,
 )
 
+pytestmark = pytest.mark.slow
+
 
 def printed_way_on(result):
     return shlex.split(result.out.partition("rerun the command with: ")[2].splitlines()[0])
@@ -119,7 +121,6 @@ def test_a_checkpoint_gives_a_callback_no_text(command, project):
     np.testing.assert_equal(*(weights(project.folder / "run" / name) for name in ("best.keras", "model.keras")))
 
 
-@pytest.mark.slow
 def test_an_edited_learning_rate_is_used_and_recorded(project):
     copy_net(project)
     assert project.run(*UNSCANNED, *IN_THE_PROJECT, *RESUMED, "train.epochs=1").status == 0
@@ -131,7 +132,6 @@ def test_an_edited_learning_rate_is_used_and_recorded(project):
     assert run.data.tags["changed.optimizer.learning_rate"] == "0.0001"
 
 
-@pytest.mark.slow
 def test_a_fix_in_an_imported_module_is_noticed(project):
     copy_net(project)
     (project.folder / "outer.py").write_text("from net import build, stream\n")
@@ -143,7 +143,6 @@ def test_a_fix_in_an_imported_module_is_noticed(project):
     assert (result.status, "resuming after epoch 2" in result.out) == (0, True), result
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("edit", "words"),
     [(("import os", "import os  # A comment."), "have changed"), (("width=8", "width=9"), "from the beginning")],

@@ -32,6 +32,7 @@ def ranking(project):
     return project.read("summary.json")[-1]["ranking"]
 
 
+@pytest.mark.slow
 def test_the_name_of_an_output_does_not_turn_an_accuracy_round(command, project):
     project.add(TWO_OUTPUTS)
     assert command(*WIDTHS, "rank.metric=val_error_type_accuracy").status == 0
@@ -47,6 +48,7 @@ def test_a_direction_that_nothing_tells_is_asked_for_before_training(command, pr
     assert (result.status, "Add rank.mode=max" in result.out, project.files("checkpoint.npz")) == (1, True, []), result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("metrics", "ranked_by"), [("[mse]", "val_mse"), ("[]", None)])
 def test_different_losses_are_ranked_by_a_shared_metric_or_not_at_all(command, project, metrics, ranked_by):
     result = command(*LOSSES, f"train.metrics={metrics}")

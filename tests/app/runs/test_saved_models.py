@@ -21,6 +21,7 @@ def test_a_config_that_drops_an_argument_gives_the_weights_and_how_to_load_them(
     assert loss == pytest.approx(training(project)["metrics"]["val_loss"], rel=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fronts", "file"),
     [("nested", "model.keras"), ("sampling", "model.keras"), ("sampling,forgetful", "model.weights.h5")],
@@ -30,6 +31,7 @@ def test_neither_nested_models_nor_random_draws_pass_for_a_difference(command, p
     assert training(project)["model"] == file
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", [["policy=float8"], ["policy.keep_float32=['*/query']"]], ids=["float8", "pin"])
 def test_the_transformer_loads_with_the_dtypes_inside_its_attention(command, project, precision):
     transformer = ["model=transformer", "dataset.rows=64", "train.epochs=1", "monitor.scan=false"]

@@ -27,6 +27,7 @@ def test_slurm_queues_a_job_again_by_default(overrides, requeues):
     assert sweep.hydra.launcher.max_num_timeout == requeues
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["SIGUSR1", "SIGUSR2", "SIGHUP"])
 def test_a_warning_signal_stops_a_training_at_a_checkpoint(command, project, monkeypatch, request, name):
     # Under nohup the signal is ignored, and mpexp leaves it so.
@@ -48,7 +49,7 @@ def test_a_training_that_reaches_the_limit_is_queued_again_and_goes_on(command, 
     np.testing.assert_equal(*(weights(project.folder / name / "model.keras") for name in ("sweep/0", "whole")))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_without_requeuing_the_job_is_interrupted_and_can_be_resumed(project, command):
     sweep = [*SUBMITIT, "++hydra.launcher.max_num_timeout=0", *AUDIT, *STOP]
     result = project.run(*sweep, env=AT_THE_LIMIT)

@@ -26,6 +26,7 @@ def files_with(text, folder):
     return [file.name for file in files if any(form in part for part in parts(file) for form in forms)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("given", "stored"),
     [
@@ -52,6 +53,7 @@ def test_swept_secrets_are_told_apart_without_being_shown(command, project):
     assert files_with(SECRET, project.folder) == files_with(OTHER, project.folder) == []
 
 
+@pytest.mark.slow
 def test_runs_whose_secrets_differ_neither_pool_nor_resume_as_equal(command, project, monkeypatch):
     monkeypatch.setenv("HUB_TOKEN", SECRET)
     assert command(*UNSCANNED, FROM_THE_ENVIRONMENT, *RESUMED).status == 0

@@ -21,6 +21,7 @@ def assert_refused(result, *words):
     assert all(word in output for word in words), output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "cause"), REFUSED)
 def test_real_files_are_refused_with_their_cause(run, real_data, name, cause):
     assert_refused(run(real_data / "pointclouds/formats" / name), name, cause)
