@@ -5,6 +5,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import keras
@@ -121,14 +122,20 @@ def _of_batches(data: Any, training: Training, steps: int | None, key: str, augm
     source, seen = data, list[Batch]()
     if once:
         peeked, rest = itertools.tee(data)
-        data = _remembering(rest, seen)
+        source = data = _remembering(rest, seen)
     first = read_epoch(peeked, training.batch_size, training.seed, 1, key).batches[0]
     length = steps or (None if length is None else int(length))
     if augment:
         data, steps = _augmented(data, once, augment, training.seed), length
-    return Stream(
-        data, first, first, length, steps, lambda: Schedule(seen, len(seen)) if once else source, _is_fixed(source)
-    )
+    sample = partial(_first_batches, source, seen) if once else lambda: source
+    return Stream(data, first, first, length, steps, sample, _is_fixed(source))
+
+
+def _first_batches(batches: Iterator[Any], seen: list[Batch]) -> Schedule:
+    """Reads on where the training read too few, so that the sample does not depend on where it was resumed."""
+    for _ in itertools.islice(batches, SAMPLED_BATCHES - len(seen)):
+        pass
+    return Schedule(seen, len(seen))
 
 
 def _remembering(batches: Iterator[Any], seen: list[Batch]) -> Iterator[Any]:

@@ -89,7 +89,14 @@ def assert_resumes_alike(command, project, monkeypatch):
         resumed = command(*case.arguments, f"hydra.run.dir={name}")
         assert "resuming" in resumed.out, resumed
         assert resumed.status == unbroken[case][0] == (0 if case.fault.startswith("none") else 3), resumed
-        np.testing.assert_equal(visible(project, name), unbroken[case][1])
+        found, expected = visible(project, name), unbroken[case][1]
+        if (case.fault, place) == ("NaN", f"step {SPIKE}"):
+            # The stopped attempt had saved its incident already. Nothing is deleted, so that one is set aside.
+            assert found["incidents"] == expected["incidents"] * 2
+            found["incidents"].pop()
+            for kind in ("files", "artifacts"):
+                found[kind] = {file for file in found[kind] if not file.startswith("previous-1")}
+        np.testing.assert_equal(found, expected)
 
     return check
 
