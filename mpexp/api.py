@@ -17,7 +17,7 @@ from mpexp.errors import MpexpError
 from mpexp.keras_support.building import Builder, require_builder
 from mpexp.report import Report
 from mpexp.reports.messages import ProgressBar
-from mpexp.settings import Policy, Training, chosen_execution
+from mpexp.settings import Policy, Training, chosen_execution, require_seconds
 from mpexp.subject.keras_subject import KerasSubject
 from mpexp.watching.incident import Incident
 
@@ -45,16 +45,19 @@ def audit(
     progress: bool = True,
     keep_bfloat16: Sequence[str] = (),
     memory: bool = False,
+    search_seconds: float | None = None,
 ) -> Report:
     """Trains `build()` in float32 and under `policy`, and reports whether the policy is safe, and if not, why.
 
     `build` takes no arguments and returns a new Keras model. If that is not compiled, it gets `loss` and a copy of
     `optimizer`. `data` is `x`, `(x, y)` or `(x, y, sample_weight)`, as `fit` takes them. `checks` takes the command
     line's names, and callables. `progress` shows only in a terminal or a notebook. `memory` adds XLA's analysis of
-    the step's memory on TensorFlow, which compiles it once more.
+    the step's memory on TensorFlow, which compiles it once more. `search_seconds` bounds the search for a culprit or
+    a repair.
     Raises `MpexpError` for unusable data, and for a model that does not run even in float32.
     """
     require_builder(build)
+    require_seconds("search_seconds", search_seconds)
     selected = select(checks)
     precision = Policy(policy, loss_scale, keep_float32, keep_bfloat16)  # type: ignore[arg-type]
 
@@ -69,7 +72,7 @@ def audit(
     dataset = Dataset(data, validation_data, None, None, None, steps_per_epoch, validation_steps, class_weight)
     trainer = KerasSubject(compiled, dataset, training, select_device(device))
     with ProgressBar(f"audit of {policy}", animate=progress, log_stages=False) as bar:
-        return run_audit(trainer, precision, selected, repair, bar, memory=memory)
+        return run_audit(trainer, precision, selected, repair, bar, memory=memory, search_seconds=search_seconds)
 
 
 def scan(
@@ -87,6 +90,7 @@ def scan(
     steps: int | None = None,
     progress: bool = True,
     keep_bfloat16: Sequence[str] = (),
+    search_seconds: float | None = None,
 ) -> Report:
     """Reports whether `build()`, with the weights that it comes with, predicts every row under `policy` as in float32.
 
@@ -94,12 +98,13 @@ def scan(
     arguments are `audit`'s.
     """
     require_builder(build)
+    require_seconds("search_seconds", search_seconds)
     selected = select(checks)
     precision = Policy(policy, "auto", keep_float32, keep_bfloat16)  # type: ignore[arg-type]
     training = Training(seed, 1, batch_size, chosen_execution("execution", execution))
     trainer = KerasSubject(build, Dataset(data, steps_per_epoch=steps), training, select_device(device), trains=False)
     with ProgressBar(f"scan of {policy}", animate=progress, log_stages=False) as bar:
-        return run_audit(trainer, precision, selected, repair, bar)
+        return run_audit(trainer, precision, selected, repair, bar, search_seconds=search_seconds)
 
 
 def diagnose(
@@ -109,14 +114,16 @@ def diagnose(
     repair: bool = True,
     device: str = "auto",
     progress: bool = True,
+    search_seconds: float | None = None,
 ) -> Report:
     """Replays the step that a `PrecisionMonitor` saved, in float32 and under the run's policy, and names the cause.
 
     `build` is the run's builder. The verdict is `fail` with a culprit, or `error` where the precision is not the cause.
     """
     require_builder(build)
+    require_seconds("search_seconds", search_seconds)
     if incident is None:
         raise MpexpError("There is no incident to diagnose: no step went wrong, or the monitor had no incident_dir.")
     saved = Incident.load(Path(incident).expanduser())
     with ProgressBar(f"diagnosis of step {saved.step:,}", animate=progress, log_stages=False) as bar:
-        return diagnose_incident(build, saved, select_device(device), repair, bar)
+        return diagnose_incident(build, saved, select_device(device), repair, bar, search_seconds)

@@ -1,5 +1,6 @@
 """All that an audit observed, as plain values. Checks, blame and reports read nothing else."""
 
+import math
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -17,6 +18,13 @@ State = dict[str, np.ndarray]
 
 RECURRENT = "/recurrent/"
 """The names of those recurrent states begin with this."""
+
+CURVE_POINTS = 100
+
+
+def stretch_starts(steps: int) -> np.ndarray:
+    """Cuts a training into at most `CURVE_POINTS` stretches of steps, and gives the first step of each."""
+    return np.arange(0, steps, math.ceil(steps / CURVE_POINTS))
 
 
 @dataclass(frozen=True)
@@ -53,6 +61,12 @@ class Run:
     @property
     def finite(self) -> bool:
         return not breaks_loss(self.losses).any()
+
+    @property
+    def loss_curve(self) -> list[float]:
+        """The mean loss of each stretch of steps."""
+        starts = stretch_starts(len(self.losses))
+        return (np.add.reduceat(self.losses, starts) / np.diff(starts, append=len(self.losses))).tolist()
 
     @property
     def first_applied(self) -> int | None:
@@ -162,6 +176,8 @@ class Evidence:
     """Every replay, snapshot by snapshot."""
     paths: tuple[str, ...] = ()
     """The paths of the float32 model's layers, which are known even after a crash."""
+    created: dict[str, str] = field(default_factory=dict)
+    """The user's `file:line` that made each layer, the `loss` and the `optimizer`."""
     crash: Crash | None = None
     heads: dict[str, str] = field(default_factory=dict)
     """The dtype of each model output, by the layer that produces it."""

@@ -108,6 +108,8 @@ class Quantity(StrEnum):
     # Of training.
     STEP_LOSS = "loss"  # float32's first loss
     UPDATE = "update"  # the change in the trained weights
+    OWN_UPDATE = "own update"  # the change in one weight, when both optimizers get the same gradients
+    SCALE_GROWTH = "scale growth"  # none: the factor by which a quantized layer's scale changes at each step
     UPDATE_SIZE = "update size"  # float32's change, of which the candidate's is this multiple
     LOST_UPDATE = "lost update"  # float32's last update, of which this share rounds away
     GRADIENT_SIZE = "gradient size"  # none: the factor between the two sides' first gradients
@@ -131,13 +133,23 @@ class Doubt(StrEnum):
     DEVICE = "This device adds up in half precision outside XLA."
 
 
+NO_CAUSE = "cause not found"
+HIDDEN_LOGITS = "hidden logits"
+
+
 @dataclass(frozen=True)
 class Mechanism:
-    """What goes wrong inside a stage."""
+    """What an experiment showed to go wrong. If none did, the cause is `NO_CAUSE`."""
 
     cause: str
     detail: str
     source: str | None = None
+    where: str | None = None
+    """The layer in which it happens, if the experiment was on the code around the layers."""
+    remedy: str | None = None
+    """What to change, if that is not to compute in float32."""
+    before: tuple[tuple[str, "Mechanism"], ...] = ()
+    """For a stage that magnifies the rounding of its inputs, how each layer before it rounds them."""
 
 
 @dataclass(frozen=True)
@@ -168,6 +180,8 @@ class Replay:
     worst_channel_error: float | None = None
     inside: tuple[str, ...] = ()
     """The layers that ran as a part of it, such as a recurrent layer's cell."""
+    cost: float = 0.0
+    """The sum of the squares of each output's error times the loss's gradient there. It ranks stages for a search."""
 
     @property
     def probe(self) -> str:

@@ -48,6 +48,10 @@ class Culprit:
     message: str
     source: str | None = None
     """`file:line` in the user's code."""
+    created_at: str | None = None
+    """The user's `file:line` that made the layer, the loss or the optimizer."""
+    remedy: str | None = None
+    """What to change, where the cause calls for something else than float32."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,12 @@ class Repair:
     """The tensors that its pins have cast in a forward pass."""
     change: str | None = None
     """The override that changes the policy or the loss scale, without the pins."""
+    metrics: dict[str, float] = field(default_factory=dict)
+    """Those of the training that confirmed it."""
+    losses: tuple[float, ...] = ()
+    """That training's `Run.loss_curve`."""
+    predictions: str | None = None
+    """How `predict` did in the scan that confirmed it."""
 
 
 @dataclass(frozen=True)

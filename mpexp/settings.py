@@ -52,6 +52,11 @@ def require_integer(key: str, value: object, least: int, most: float = math.inf)
         raise MpexpError(f"{key}={value!r} is not valid. Give a whole number, {rule}.")
 
 
+def require_seconds(key: str, value: object) -> None:
+    if value is not None and (isinstance(value, bool) or not isinstance(value, Real) or not float(value) >= 0):
+        raise MpexpError(f"{key}={value!r} is not valid. Give a number of seconds, at least 0.")
+
+
 @dataclass(frozen=True)
 class Policy:
     name: str = "mixed_float16"

@@ -1,20 +1,30 @@
 """The rules that an audit judges by, and the further audits that a search makes under them."""
 
+import copy
+import math
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 
 from mpexp.checks import LossCurve
 from mpexp.checks.check import Check, apply_checks
 from mpexp.diagnosis.blame import find_culprits
-from mpexp.diagnosis.halving import Diagnosis
-from mpexp.engine.bench import Bench, Observer
+from mpexp.diagnosis.trials import Diagnosis, SearchEnded
+from mpexp.engine.bench import Bench, Observer, Scene
 from mpexp.engine.limits import StageLimits
-from mpexp.engine.observing import Shortcut, observe
+from mpexp.engine.observers.metrics import observe_metrics
+from mpexp.engine.observers.predictions import observe_predictions
+from mpexp.engine.observers.steps import take_one_step
+from mpexp.engine.observing import Screening, observe, screen
 from mpexp.engine.progress import Silent
-from mpexp.engine.subject import Subject
+from mpexp.engine.subject import AuditedSubject
 from mpexp.evidence import Evidence
 from mpexp.report import failed_checks
 from mpexp.settings import LOSS_MARGIN, Policy
+
+SCREENS: dict[str, Observer] = {"predictions": observe_predictions, "metrics": observe_metrics}
+"""These can show a check's failure again without training, at float32's trained weights."""
+SCREENS_OF_CRASHES: dict[str, Observer] = {"in the training step": take_one_step, "in predict": observe_predictions}
 
 
 class Rules:
@@ -36,38 +46,89 @@ class Rules:
 
 
 class Attempts:
-    """Audits other policies from the same baseline. Each stops at its first failure."""
+    """The search's `Trials`: audits of other policies from the same baseline."""
 
     def __init__(
-        self,
-        subject: Subject,
-        rules: Rules,
-        observers: Sequence[Observer],
-        start: Evidence,
-        first: Diagnosis,
-        bench: Bench | None,
+        self, subject: AuditedSubject, rules: Rules, observers: Sequence[Observer], start: Evidence, seconds: float
     ) -> None:
         self._subject, self._rules, self._observers, self._start = subject, rules, observers, start
-        self._done: dict[tuple[bool, Policy], Diagnosis] = {}
-        failures = {one.observation.snapshot for one in rules.stage_limits.failures(first.evidence)}
-        harmed = [scene for snapshot, scene in bench.scenes.items() if snapshot in failures] if bench else []
+        self._seconds, self._deadline = seconds, time.monotonic() + seconds
+        self._screening = Screening()
+        self._screened: dict[Policy, Diagnosis] = {}
+        self._audited: dict[Policy, Diagnosis] = {}
+        self._switched: Attempts | None = None
+        self.can_screen = False
+
+    def learn_from(self, failed: Diagnosis, bench: Bench | None) -> bool:
+        """Adds what showed this harm to every later screening. Tells whether that is anything."""
+        evidence, scenes, shown = failed.evidence, list[Scene](), set()
+        for failure in self._rules.stage_limits.failures(evidence):
+            place, scene = failure.observation.place, bench and bench.scenes.get(failure.observation.snapshot)
+            if scene and place not in shown and not any(scene is one for one in scenes):
+                scenes.append(scene)
+            shown.add(place)
+        observers = [observer for check, observer in SCREENS.items() if check in failed.failed and not scenes]
+        if evidence.crash and evidence.crash.phase in SCREENS_OF_CRASHES:
+            observers.append(SCREENS_OF_CRASHES[evidence.crash.phase])
         # A pin changes what later quantized layers get, so their scales are set anew.
-        scenes = [replace(scene, state=subject.without_scales(scene.state)) for scene in harmed]
-        predicts_first = "predictions" in first.failed and not scenes and not first.evidence.is_scan
-        self._shortcut = Shortcut(rules.shows_harm, scenes, predicts_first)
+        unscaled = [replace(scene, state=self._subject.without_scales(scene.state)) for scene in scenes]
+        known = self._screening
+        self._screening = Screening((*known.scenes, *unscaled), tuple(dict.fromkeys((*known.observers, *observers))))
+        return bool(scenes or observers or (evidence.crash and evidence.crash.phase not in SCREENS_OF_CRASHES))
 
-    def run(self, tensor_float32: bool, policy: Policy) -> Diagnosis:
-        if (tensor_float32, policy) not in self._done:
-            self._done[tensor_float32, policy] = self._audit(tensor_float32, policy)
-        return self._done[tensor_float32, policy]
+    def screen(self, policy: Policy) -> Diagnosis:
+        if policy not in self._screened:
+            self._require_time()
+            first = self._start.policy
+            # The scenes hold the first policy's loss scales, which say nothing about a policy that scales otherwise.
+            scales_alike = (policy.name, policy.loss_scale) == (first.name, first.loss_scale)
+            screening = self._screening if scales_alike else Screening()
+            evidence = screen(self._subject, replace(self._start, policy=policy), screening, self._rules.shows_harm)
+            is_harmed = evidence.crash or self._rules.shows_harm(evidence)
+            found = self._rules.diagnose(evidence) if is_harmed else Diagnosis(evidence, (), ())
+            self._screened[policy] = replace(found, is_screening=True)
+        return self._screened[policy]
 
-    def _audit(self, tensor_float32: bool, policy: Policy) -> Diagnosis:
-        first = self._start.policy
-        # The scenes hold the first policy's loss scales, which say nothing about a policy that scales otherwise.
-        scales_alike = (policy.name, policy.loss_scale) == (first.name, first.loss_scale)
-        shortcut = self._shortcut if scales_alike else Shortcut(self._rules.shows_harm)
-        start = replace(self._start, policy=policy, tensor_float32=tensor_float32)
-        found = self._rules.diagnose(observe(self._subject, start, self._observers, Silent(), shortcut).evidence)
+    def audit(self, policy: Policy) -> Diagnosis:
+        if policy not in self._audited:
+            screened = self.screen(policy)
+            if not screened.harmless:
+                return screened
+            self._require_time()
+            self._audited[policy] = self._as_written(screened.evidence)
+        return self._audited[policy]
+
+    def confirm(self, policy: Policy) -> Diagnosis:
+        deadline, self._deadline = self._deadline, math.inf
+        try:
+            return self.audit(policy)
+        finally:
+            self._deadline = deadline
+
+    def switched(self) -> "Attempts":
+        if self._switched is None:
+            other = self._switched = copy.copy(self)
+            other._start = replace(self._start, tensor_float32=not self._start.tensor_float32)
+            other._screened, other._audited, other._switched = {}, {}, self
+        return self._switched
+
+    def _as_written(self, screened: Evidence) -> Diagnosis:
+        subject, start = self._subject, replace(self._start, policy=screened.policy)
+        written = subject.written(self._start.policy, screened)
+        observed = observe(subject, start, self._observers, Silent(), self._rules.shows_harm, written.candidate)
+        found, bench = self._rules.diagnose(observed.evidence), observed.bench
+        feels = (
+            found.passed
+            and bench
+            and subject.feels_tensor_float32(bench.candidate, bench.last_weights()[1], found.evidence)
+        )
+        if not found.harmless:
+            self.learn_from(found, bench)
         # A search makes many attempts, and needs none of their weights.
         run = found.evidence.candidate and replace(found.evidence.candidate, final_state={}, last_update={})
-        return replace(found, evidence=replace(found.evidence, candidate=run))
+        evidence = replace(found.evidence, candidate=run)
+        return replace(found, evidence=evidence, written=written.lines, feels_tensor_float32=bool(feels))
+
+    def _require_time(self) -> None:
+        if time.monotonic() >= self._deadline:
+            raise SearchEnded(f"The search was cut short by search_seconds, after {self._seconds:,.0f} s.")

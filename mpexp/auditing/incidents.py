@@ -40,7 +40,14 @@ NOT_THE_CAUSE = "so the precision is not the cause"
 SAME_MODEL = "Give the builder that the run used, with the same arguments and optimizer."
 
 
-def diagnose_incident(build: Builder, incident: Incident, device: Device, repair: bool, progress: Progress) -> Report:
+def diagnose_incident(
+    build: Builder,
+    incident: Incident,
+    device: Device,
+    repair: bool,
+    progress: Progress,
+    search_seconds: float | None = None,
+) -> Report:
     """Never a pass: the run did fail."""
     policy, event = incident.policy, f"The run had a {incident.reason} at step {incident.step:,}"
     unexplained = Report("error", policy.name, 0, device.name, keras.backend.backend())
@@ -53,7 +60,13 @@ def diagnose_incident(build: Builder, incident: Incident, device: Device, repair
             check_finite(name, array)
         trainer = IncidentTrainer(build, incident, batch, device)
         report = run_audit(
-            trainer, policy, select([*CHECKS, error_with_harm]), repair, progress, observers=OF_AN_INCIDENT
+            trainer,
+            policy,
+            select([*CHECKS, error_with_harm]),
+            repair,
+            progress,
+            observers=OF_AN_INCIDENT,
+            search_seconds=search_seconds,
         )
     except DataError as error:
         return replace(unexplained, error=f"{event}. Its batch fails in float32 too, {NOT_THE_CAUSE}. {error}")
@@ -71,7 +84,7 @@ def diagnose_incident(build: Builder, incident: Incident, device: Device, repair
     where = trainer.path_of(incident.overflowed["where"])
     message = f"In the run, {incident.overflowed['what']} was the first value not to be finite."
     findings = Finding(INCIDENT, "fail", unseen, where=where), *report.findings
-    culprits = (Culprit(where, "overflow", message),)
+    culprits = (Culprit(where, "overflow", message, created_at=trainer.outline.created.get(where)),)
     pin = Repair((), False, advice=(f'Build {where} with dtype="float32", or pin it with keep_float32.',))
     report = replace(report, verdict="fail", error=None, findings=findings, culprits=culprits)
     return replace(report, repair=pin) if repair else report

@@ -1,5 +1,6 @@
 """One audit or scan, from a subject to a report: observe, judge, blame and search."""
 
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -10,8 +11,9 @@ import numpy as np
 from mpexp.auditing.attempts import Attempts, Rules
 from mpexp.checks.check import Check, observers_of
 from mpexp.diagnosis.blame import merge_repeats
-from mpexp.diagnosis.halving import Diagnosis, SearchEnded, bounded, locate_by_pins
+from mpexp.diagnosis.search import locate_by_pins
 from mpexp.diagnosis.tensor_float32 import caution_for_a_gpu, repair_for_a_gpu
+from mpexp.diagnosis.trials import Diagnosis, SearchEnded
 from mpexp.engine.accounting import unaccounted, why_no_pass
 from mpexp.engine.bench import Bench, Observer
 from mpexp.engine.observing import OF_A_SCAN, OF_AN_AUDIT, observe
@@ -20,11 +22,13 @@ from mpexp.engine.subject import AuditedSubject, Outline
 from mpexp.errors import MpexpError
 from mpexp.evidence import Evidence, Run
 from mpexp.observations import Unexamined
-from mpexp.report import Coverage, Finding, Report
+from mpexp.report import Coverage, Finding, Repair, Report
 from mpexp.settings import SCAN_OF_FLOAT32, Execution, Policy
 from mpexp.worth import Cost
 
 STOPPED = "The audit stopped at a fault before it."
+LEAST_SEARCH_SECONDS, SEARCH_TIMES = 300.0, 10
+"""By default a search may take the first, and the second times as long as the baseline and the verdict did."""
 
 
 def run_audit(
@@ -36,6 +40,7 @@ def run_audit(
     obtain_baseline: Callable[[Callable[[], Run]], Run] = lambda train: train(),
     memory: bool = False,
     observers: Sequence[Observer] | None = None,
+    search_seconds: float | None = None,
 ) -> Report:
     """`obtain_baseline` gets the function that trains it, and may return another job's instead.
 
@@ -43,7 +48,7 @@ def run_audit(
     """
     if policy.name == "float32" and not subject.trains:
         raise MpexpError(SCAN_OF_FLOAT32)
-    rules = Rules(checks)
+    rules, began = Rules(checks), time.monotonic()
     observers = [*(observers or (OF_AN_AUDIT if subject.trains else OF_A_SCAN)), *observers_of(checks)]
     with subject.isolated():
         progress.begin("building", None)
@@ -58,20 +63,20 @@ def run_audit(
         start = Evidence(policy, baseline, None, loss_margin=rules.loss_margin, tensor_float32=subject.tensor_float32)
         observed = observe(subject, start, observers, progress)
         diagnosis = rules.diagnose(observed.evidence)
-        attempts = Attempts(subject, rules, observers, start, diagnosis, observed.bench)
+        seconds = LEAST_SEARCH_SECONDS + SEARCH_TIMES * (time.monotonic() - began)
+        attempts = Attempts(subject, rules, observers, start, seconds if search_seconds is None else search_seconds)
         on_a_gpu = None
         if diagnosis.passed and observed.bench:
             diagnosis = _with_memory(diagnosis, subject, observed.bench, memory)
             if subject.feels_tensor_float32(
                 observed.bench.candidate, observed.bench.last_weights()[1], diagnosis.evidence
             ):
-                on_a_gpu = caution_for_a_gpu(diagnosis, attempts.run, subject)
+                on_a_gpu = caution_for_a_gpu(diagnosis, attempts, subject)
+        attempts.can_screen = bool(diagnosis.failed) and attempts.learn_from(diagnosis, observed.bench)
         del observed  # It holds the candidate, whose memory a search needs.
-        if diagnosis.failed:
-            diagnosis = _with_culprit(diagnosis, attempts, subject, progress)
-        if diagnosis.failed and repair:
-            progress.begin("repair", None)
-            report = replace(report, repair=repair_for_a_gpu(diagnosis, attempts.run, subject))
+        if diagnosis.failed and not diagnosis.evidence.is_reference:
+            diagnosis, found = _searched(diagnosis, attempts, subject, progress, repair)
+            report = replace(report, repair=found)
         cautions = [Finding("device", "warn", caution) for caution in (*subject.cautions(policy), on_a_gpu) if caution]
         if subject.widened and diagnosis.evidence.is_reference:
             cautions.append(Finding("reference", "warn", f"{subject.widened} This run kept that in float32."))
@@ -103,17 +108,35 @@ def _with_memory(passed: Diagnosis, subject: AuditedSubject, bench: Bench, asked
     return replace(passed, evidence=replace(passed.evidence, baseline=baseline, candidate=run))
 
 
-def _with_culprit(failed: Diagnosis, attempts: Attempts, subject: AuditedSubject, progress: Progress) -> Diagnosis:
-    """Rules out the builder, and searches by pins if no observation names a culprit."""
-    evidence = failed.evidence
-    if evidence.is_reference or failed.failed == {"dtypes"}:
-        return failed
-    subject.require_repeatable(evidence)
-    if not failed.culprits and "dtypes" not in failed.failed:
+def _searched(
+    failed: Diagnosis, attempts: Attempts, subject: AuditedSubject, progress: Progress, repair: bool
+) -> tuple[Diagnosis, Repair | None]:
+    """Rules out the builder, and searches: for a culprit if no observation names one, and for a repair if asked."""
+    if failed.failed != {"dtypes"}:
+        subject.require_repeatable(failed.evidence)
+    if "dtypes" in failed.failed and not failed.culprits:
+        return failed, None
+    if repair or not failed.culprits:
+        progress.tell(_verdict_so_far(failed))
+    if not failed.culprits:
         progress.begin("search", None)
         with suppress(SearchEnded):
-            return locate_by_pins(failed, bounded(partial(attempts.run, evidence.tensor_float32), evidence))
-    return failed
+            failed = locate_by_pins(failed, attempts, subject)
+    if not repair:
+        return failed, None
+    progress.begin("repair", None)
+    outcome = repair_for_a_gpu(failed, attempts, subject)
+    return replace(failed, culprits=(*failed.culprits, *outcome.further_culprits)), outcome.repair
+
+
+def _verdict_so_far(failed: Diagnosis) -> str:
+    policy = failed.evidence.policy.name
+    if not failed.culprits:
+        return f"{policy} fails {', '.join(sorted(failed.failed))}. Searching for the culprit."
+    culprit = failed.culprits[0]
+    source = culprit.source or failed.evidence.created.get(culprit.where)
+    place = f"{culprit.where} ({source})" if source else culprit.where
+    return f"{policy} fails at {place}: {culprit.cause}. Searching for a repair."
 
 
 def _conclude(report: Report, diagnosis: Diagnosis, outline: Outline, cautions: list[Finding]) -> Report:
@@ -126,7 +149,9 @@ def _conclude(report: Report, diagnosis: Diagnosis, outline: Outline, cautions: 
             "candidate": evidence.candidate.metrics if evidence.candidate else {},
         },
         findings=(*diagnosis.findings, *cautions),
-        culprits=merge_repeats(diagnosis.culprits),
+        culprits=tuple(
+            replace(one, created_at=evidence.created.get(one.where)) for one in merge_repeats(diagnosis.culprits)
+        ),
         evidence=evidence,
         coverage=_coverage(evidence, [part for part in missing if part not in outline.layers]),
         cost=Cost(work.misfits, work.casts, work.cast_values) if work else None,

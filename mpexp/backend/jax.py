@@ -3,7 +3,7 @@
 import math
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -13,13 +13,14 @@ import numpy as np
 from jax._src.lax import lax as lowerings
 from jax.extend import core
 
+from mpexp.backend import jax_trace
 from mpexp.backend.jax_taps import LogsTap, StateStepper, jaxprs_in_params, probed, probed_eagerly
 from mpexp.backend.probes import Probes
 from mpexp.backend.protocol import MOVES, Around, Backend, Function, Gpu, GradientTap, Memory, Stepper
-from mpexp.engine.stages import Operation
+from mpexp.engine.causes.trace import Trace
 from mpexp.formats.floats import is_narrow
 from mpexp.keras_support import internals
-from mpexp.keras_support.internals import passes_through_layer, replaced, without_distribution
+from mpexp.keras_support.internals import replaced, without_distribution
 from mpexp.keras_support.tensors import keep_mask
 from mpexp.parts.sources import stack_lines, telling_line
 from mpexp.settings import Execution
@@ -41,7 +42,7 @@ class JaxBackend:
     accumulates_in_half = False
     analyses_freely = True
     splits_evenly = True
-    builds_in_step = False
+    is_stateless = True
 
     def first_gpu(self) -> Gpu | None:
         unset = PREALLOCATE not in os.environ
@@ -180,22 +181,18 @@ class JaxBackend:
         gradients, extra = jax.grad(function, has_aux=True)(primals)
         return extra, gradients
 
-    def operations(self, function: Callable[[], Any], most: int) -> list[Operation]:
-        traced = jax.make_jaxpr(function)()
-        values = dict(zip(traced.jaxpr.constvars, traced.consts, strict=True))
-        seen, callers = [], set(stack_lines())
-        for equation in traced.jaxpr.eqns[:most]:
-            inputs = [atom.val if isinstance(atom, core.Literal) else values[atom] for atom in equation.invars]
-            variables = list(dict.fromkeys(atom for atom in equation.invars if not isinstance(atom, core.Literal)))
-            single = traced.jaxpr.replace(constvars=[], invars=variables, outvars=equation.outvars, eqns=[equation])
-            outputs = jax.core.eval_jaxpr(single, [], *(values[atom] for atom in variables))
-            values.update(zip(equation.outvars, outputs, strict=True))
-            name = str(equation.params.get("name") or equation.primitive.name).replace("_", "")
-            frames = equation.source_info.traceback.frames if equation.source_info.traceback else []
-            lines = [(frame.file_name, frame.line_num) for frame in frames]
-            place = telling_line(lines, callers), passes_through_layer(lines, callers)
-            seen.append(Operation(name, _numbers(inputs), _numbers(outputs), *place))
-        return seen
+    def trace(self, function: Callable[[], list[Any]], named: Sequence[tuple[Any, str]] = ()) -> Trace:
+        return jax_trace.trace(function, named)
+
+    def labelled(self, label: str) -> AbstractContextManager[Any]:
+        return jax_trace.labelled(label)
+
+    def drawing_as(self, execution: Execution) -> AbstractContextManager[None]:
+        """Does nothing, because every mode draws alike."""
+        return nullcontext()
+
+    def restart_streams(self, seed: int) -> None:
+        """Does nothing, since JAX has no global seed."""
 
     def multiply_adds(self, function: Callable[[], Any]) -> Counter[str]:
         return _multiply_adds(jax.make_jaxpr(function)().jaxpr)
@@ -240,8 +237,9 @@ class JaxBackend:
 
         return step
 
-    def eager_train_step(self, model: keras.Model, batch: tuple) -> dict[str, Any]:
-        return model.train_step(_state_of(model), batch)[0]
+    def eager_train_step(self, model: keras.Model, batch: tuple) -> tuple[dict[str, Any], list[Any]]:
+        logs, state = model.train_step(_state_of(model), batch)
+        return logs, state[1]
 
     def eager_test_step(self, model: keras.Model, batch: tuple) -> dict[str, Any]:
         groups = model.trainable_variables, model.non_trainable_variables, model.metrics_variables
@@ -349,7 +347,3 @@ def _multiply_adds(program: core.Jaxpr) -> Counter[str]:
             for dtype, count in _multiply_adds(inner).items():
                 counts[dtype] += count * equation.params.get("length", 1)
     return counts
-
-
-def _numbers(values: list[Any]) -> list[np.ndarray]:
-    return [np.asarray(v) for v in values if jax.numpy.issubdtype(jax.numpy.result_type(v), jax.numpy.number)]

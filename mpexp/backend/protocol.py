@@ -1,7 +1,7 @@
 """What a framework must provide. tests/backend/test_contract.py holds each backend to it."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -10,7 +10,7 @@ import keras
 import numpy as np
 
 from mpexp.backend.probes import Probes
-from mpexp.engine.stages import Operation
+from mpexp.engine.causes.trace import Trace
 from mpexp.settings import Execution
 
 Function = Callable[..., Any]
@@ -97,9 +97,8 @@ class Backend(Protocol):
     """Whether `compiled_memory` can read a step that has run, without compiling it again."""
     splits_evenly: bool
     """Whether each device must get the same number of a batch's rows."""
-
-    builds_in_step: bool
-    """Whether a training step can create the weights of the layers that it calls."""
+    is_stateless: bool
+    """Whether a step is a function of its state, and so can neither create nor assign variables."""
 
     def first_gpu(self) -> Gpu | None: ...
 
@@ -173,11 +172,17 @@ class Backend(Protocol):
     def differentiate(self, function: Callable[[list], tuple], primals: list) -> tuple[Any, list]:
         """Runs `function`, which returns a scalar and a by-product. Gives the by-product and the scalar's gradients."""
 
-    def operations(self, function: Callable[[], Any], most: int) -> list[Operation]:
-        """Gives the first primitives that `function` runs.
+    def trace(self, function: Callable[[], list[Any]], named: Sequence[tuple[Any, str]] = ()) -> Trace:
+        """Gives the primitives from which `function` computes its tensors. `named` says what some given tensors are."""
 
-        Those of a backward pass have the line of the forward one.
-        """
+    def labelled(self, label: str) -> AbstractContextManager[Any]:
+        """A trace puts the primitives inside down to the layer with this path, or takes them for a `DRAW`."""
+
+    def drawing_as(self, execution: Execution) -> AbstractContextManager[None]:
+        """Inside it, eager code draws from a seed the numbers that a step in this mode does."""
+
+    def restart_streams(self, seed: int) -> None:
+        """Does what `reseed` does, and also restarts the streams inside compiled steps, which may be slow."""
 
     def multiply_adds(self, function: Callable[[], Any]) -> Counter[str]:
         """Counts the multiply-adds of the products and convolutions that `function` runs, by their operands' dtype."""
@@ -206,8 +211,8 @@ class Backend(Protocol):
     def fresh_logs(self, model: keras.Model, train_step: Function) -> Function:
         """Gives a training step that logs its own loss instead of the running mean."""
 
-    def eager_train_step(self, model: keras.Model, batch: tuple) -> dict[str, Any]:
-        """Gives the logs of one step. It may change the model's variables."""
+    def eager_train_step(self, model: keras.Model, batch: tuple) -> tuple[dict[str, Any], list[Any]]:
+        """Gives the logs of one step, and the new values of the variables that are not trained. It may assign them."""
 
     def eager_test_step(self, model: keras.Model, batch: tuple) -> dict[str, Any]:
         """Gives the logs of one step."""

@@ -2,9 +2,8 @@
 
 import logging
 import math
-import traceback
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import cache, partial
 from typing import Any
@@ -13,20 +12,25 @@ import keras
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context
-from tensorflow.python.ops import gen_math_ops
+from tensorflow.python.ops import gen_math_ops, stateless_random_ops
 
-from mpexp.backend import tensorflow_kernels
+from mpexp.backend import tensorflow_kernels, tensorflow_trace, tracing
 from mpexp.backend.probes import Probes
 from mpexp.backend.protocol import MOVES, Around, Backend, Function, Gpu, GradientTap, Memory, Stepper
 from mpexp.backend.tensorflow_taps import IteratorStepper, VariableTap, agreed, op_callback, probed
-from mpexp.engine.stages import Operation
+from mpexp.engine.causes.trace import Trace
 from mpexp.errors import MpexpError
 from mpexp.formats.floats import is_narrow
 from mpexp.keras_support import internals
-from mpexp.keras_support.internals import DirectFeed, passes_through_layer, replaced
+from mpexp.keras_support.internals import DirectFeed, replaced
 from mpexp.keras_support.tensors import as_tensors
 from mpexp.parts.sources import stack_lines, telling_line
 from mpexp.settings import Execution
+
+STATELESS_DRAWS = (
+    *((tf.random, f"stateless_{name}") for name in ("uniform", "normal", "truncated_normal")),
+    (stateless_random_ops, "stateless_random_uniform"),  # Dropout draws its mask here.
+)
 
 
 class TensorFlowBackend:
@@ -37,7 +41,7 @@ class TensorFlowBackend:
     accumulates_in_half = True
     analyses_freely = False
     splits_evenly = False
-    builds_in_step = True
+    is_stateless = False
 
     def first_gpu(self) -> Gpu | None:
         gpus = tf.config.get_visible_devices("GPU")
@@ -176,27 +180,22 @@ class TensorFlowBackend:
             scalar, extra = function(primals)
         return extra, tape.gradient(scalar, primals, unconnected_gradients=tf.UnconnectedGradients.ZERO)
 
-    def operations(self, function: Callable[[], Any], most: int) -> list[Operation]:
-        seen: list[Operation] = []
-        callers = set(stack_lines())
-        forward: list[tuple[str, tuple, str]] = []
+    def trace(self, function: Callable[[], list[Any]], named: Sequence[tuple[Any, str]] = ()) -> Trace:
+        return tensorflow_trace.trace(function, named)
 
-        def numbers(tensors: tuple) -> list[np.ndarray]:
-            concrete = filter(self.is_concrete, tf.nest.flatten(tensors))
-            return [tensor.numpy() for tensor in concrete if tensor.dtype.is_floating or tensor.dtype.is_integer]
+    def labelled(self, label: str) -> AbstractContextManager[Any]:
+        return tracing.labelled(label)
 
-        def note(kind: str, inputs: tuple, attrs: Any, outputs: tuple, op_name: Any = None, graph: Any = None) -> None:
-            if graph is None and len(seen) < most:
-                lines, backward = stack_lines(), _forward_line(forward)
-                source = backward or telling_line(lines, callers)
-                if source is not None:
-                    forward.append((kind, (*inputs, *outputs), source))
-                name, in_layer = kind.removesuffix("V2").lower(), bool(backward) or passes_through_layer(lines, callers)
-                seen.append(Operation(name, numbers(inputs), numbers(outputs), source, in_layer))
+    @contextmanager
+    def drawing_as(self, execution: Execution) -> Iterator[None]:
+        """XLA has a generator of its own."""
+        with ExitStack() as hooks:
+            for owner, name in STATELESS_DRAWS if execution == Execution.XLA else ():
+                hooks.enter_context(replaced(owner, name, _compiled_draw))
+            yield
 
-        with op_callback(note):
-            function()
-        return seen
+    def restart_streams(self, seed: int) -> None:
+        tf.random.set_seed(seed)
 
     def multiply_adds(self, function: Callable[[], Any]) -> Counter[str]:
         counts: Counter[str] = Counter()
@@ -261,8 +260,8 @@ class TensorFlowBackend:
 
         return step
 
-    def eager_train_step(self, model: keras.Model, batch: tuple) -> dict[str, Any]:
-        return model.train_step(batch)
+    def eager_train_step(self, model: keras.Model, batch: tuple) -> tuple[dict[str, Any], list[Any]]:
+        return model.train_step(batch), [variable.value for variable in model.non_trainable_variables]
 
     def eager_test_step(self, model: keras.Model, batch: tuple) -> dict[str, Any]:
         return model.test_step(batch)
@@ -304,15 +303,20 @@ def _mirrored(devices: tuple[Any, ...]) -> Any:
     return tf.distribute.MirroredStrategy(devices)
 
 
-def _forward_line(forward: list[tuple[str, tuple, str]]) -> str | None:
-    """Gives the line of the latest forward operation that fits what the tape kept, or None outside a backward pass."""
-    frames = (frame for frame, _ in traceback.walk_stack(None))
-    taped = next((frame.f_locals for frame in frames if frame.f_code.co_name == "_gradient_function"), None)
-    if taped is None:
-        return None
-    kept = {id(tensor) for tensor in (*(taped["inputs"] or ()), *(taped["outputs"] or ()))}
-    same = [(len(kept & set(map(id, used))), line) for kind, used, line in forward[::-1] if kind == taped["op_name"]]
-    return max(same, key=lambda match: match[0])[1] if same else None
+def _compiled_draw(draw: Function) -> Function:
+    compiled: dict[str, Function] = {}
+
+    def drawing(shape: Any, seed: Any, *args: Any, **kwargs: Any) -> Any:
+        if not tf.executing_eagerly():
+            return draw(shape, seed, *args, **kwargs)
+        sizes = np.asarray(shape).tolist()
+        key = repr((sizes, args, kwargs))
+        if key not in compiled:
+            function = tf.function(lambda seed: draw(sizes, seed, *args, **kwargs), autograph=False, jit_compile=True)
+            compiled[key] = function.get_concrete_function(seed)
+        return compiled[key](seed)
+
+    return drawing
 
 
 def _multiply_adds(kind: str, inputs: tuple, attrs: tuple | None, outputs: tuple) -> int:

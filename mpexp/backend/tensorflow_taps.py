@@ -74,7 +74,9 @@ class VariableTap:
                 return apply(grads, trainable_variables)
             self.updates.add(tuple(given))
             scale, whole = gradients.loss_scale(optimizer), _of_all_replicas(list(given.values()))
-            rows = gradients.measure_gradients(list(map(_dense, whole)), scale, self._tiny)
+            watched = list(self.weights.values())
+            dense = [_dense(gradient, watched[slot]) for slot, gradient in zip(given, whole, strict=True)]
+            rows = gradients.measure_gradients(dense, scale, self._tiny)
             result = apply(grads, trainable_variables)
             skipped = gradients.was_skipped(rows, scale, gradients.loss_scale(optimizer))
             record, places = self._record.read_value(), gradients.places_of(list(given), self._tiny)
@@ -119,13 +121,17 @@ def agreed(check_finite: Function) -> Function:
     return on_all
 
 
-def _dense(gradient: Any) -> Any:
-    """Adds up repeated rows of a sparse gradient, without allocating the rows it leaves out."""
+def _dense(gradient: Any, weight: keras.Variable) -> Any:
+    """Adds up repeated rows of a sparse gradient, in no more rows than it or its weight has."""
     if not isinstance(gradient, tf.IndexedSlices):
         return gradient
-    # The size of `tf.unique`'s result depends on the data, so a GPU would wait for the host in the middle of the step.
-    rows = tf.searchsorted(tf.sort(gradient.indices), gradient.indices)
-    return tf.math.unsorted_segment_sum(tf.cast(gradient.values, tf.float32), rows, tf.size(rows))
+    rows, count = gradient.indices, weight.shape[0]
+    if count > (rows.shape[0] or 0):
+        # Each row goes to the place where it first comes. `tf.unique` would have a GPU wait for the host in the middle
+        # of the step, and `tf.searchsorted` is quadratic under XLA.
+        first = tf.math.unsorted_segment_min(tf.range(tf.size(rows)), rows, count)
+        rows, count = tf.gather(first, rows), tf.size(rows)
+    return tf.math.unsorted_segment_sum(tf.cast(gradient.values, tf.float32), rows, count)
 
 
 def probed(train_step: Function, probes: Probes) -> Function:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -12,10 +12,11 @@ import torch
 from keras import ops
 from torch.utils.flop_counter import flop_registry
 
+from mpexp.backend import torch_trace, tracing
 from mpexp.backend.probes import Probes
 from mpexp.backend.protocol import MOVES, Around, Backend, Function, Gpu, GradientTap, Memory, Stepper
-from mpexp.backend.torch_taps import ListStepper, OptimizerTap, Primitives, array_of, name_of, operands_of, probed
-from mpexp.engine.stages import Operation
+from mpexp.backend.torch_taps import ListStepper, OptimizerTap, Primitives, array_of, name_of, probed
+from mpexp.engine.causes.trace import Trace
 from mpexp.errors import MpexpError
 from mpexp.formats.floats import is_narrow
 from mpexp.keras_support import internals
@@ -39,7 +40,7 @@ class TorchBackend:
     accumulates_in_half = False
     analyses_freely = False
     splits_evenly = False
-    builds_in_step = True
+    is_stateless = False
 
     def first_gpu(self) -> Gpu | None:
         if not torch.cuda.is_available():
@@ -191,29 +192,18 @@ class TorchBackend:
             map(self.as_tensor, torch.autograd.grad(scalar, primals, None, True, materialize_grads=True))
         )
 
-    def operations(self, function: Callable[[], Any], most: int) -> list[Operation]:
-        seen: list[Operation] = []
-        callers = set(stack_lines())
-        forward: dict[int, str | None] = {}
+    def trace(self, function: Callable[[], list[Any]], named: Sequence[tuple[Any, str]] = ()) -> Trace:
+        return torch_trace.trace(function, named)
 
-        def note(primitive: Any, args: tuple, kwargs: dict) -> Any:
-            if len(seen) >= most or primitive.is_view:
-                return primitive(*args, **kwargs)
-            inputs, outputs = _numbers(operands_of(primitive, args)), primitive(*args, **kwargs)
-            lines, node = stack_lines(), torch._C._current_autograd_node()
-            source = forward.get(node._sequence_nr()) if node else telling_line(lines, callers)
-            # Autograd numbers an operation's node just before it gets here.
-            forward.setdefault(torch.autograd._get_sequence_nr() - 1, source)
-            name = name_of(primitive, args)
-            in_layer = node is not None or internals.passes_through_layer(lines, callers)
-            seen.append(
-                Operation(name, inputs[:1] if name == "square" else inputs, _numbers([outputs]), source, in_layer)
-            )
-            return outputs
+    def labelled(self, label: str) -> AbstractContextManager[Any]:
+        return tracing.labelled(label)
 
-        with Primitives(note):
-            function()
-        return seen
+    def drawing_as(self, execution: Execution) -> AbstractContextManager[None]:
+        """Does nothing, because there is one mode."""
+        return nullcontext()
+
+    def restart_streams(self, seed: int) -> None:
+        self.reseed(seed)
 
     def multiply_adds(self, function: Callable[[], Any]) -> Counter[str]:
         counts: Counter[str] = Counter()
@@ -262,8 +252,8 @@ class TorchBackend:
 
         return step
 
-    def eager_train_step(self, model: keras.Model, batch: tuple) -> dict[str, Any]:
-        return model.train_step(batch)
+    def eager_train_step(self, model: keras.Model, batch: tuple) -> tuple[dict[str, Any], list[Any]]:
+        return model.train_step(batch), [variable.value for variable in model.non_trainable_variables]
 
     def eager_test_step(self, model: keras.Model, batch: tuple) -> dict[str, Any]:
         return model.test_step(batch)
@@ -347,14 +337,3 @@ def _multiply_adds(primitive: Any, args: tuple, kwargs: dict, outputs: Any) -> i
         query, key, value = args[:3]
         return math.prod(query.shape[:-1]) * key.shape[-2] * (query.shape[-1] + value.shape[-1])
     return 0
-
-
-def _numbers(values: list[Any]) -> list[np.ndarray]:
-    """Copies the real-valued tensors and the plain numbers among `values` into arrays, each in its own dtype."""
-    arrays = []
-    for leaf in keras.tree.flatten(values):
-        if isinstance(leaf, torch.Tensor) and not leaf.is_meta and not leaf.is_complex() and leaf.dtype != torch.bool:
-            arrays.append(array_of(leaf))
-        elif type(leaf) in (int, float):
-            arrays.append(np.asarray(leaf))
-    return arrays

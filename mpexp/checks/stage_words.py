@@ -40,7 +40,7 @@ def describe(judged: Judgement, evidence: Evidence) -> str:
         return f"{told.format(name=evidence.quantization.name, share=observation.error)} {snapshot}."
     subject, roundoffs = SUBJECTS[observation.quantity], roundoffs_of(judged, evidence)
     if roundoffs == math.inf:
-        return f"{subject} is not finite {snapshot}, although it is in float32."
+        return f"{subject} is not finite {snapshot}, although it is in float32. {observation.detail}".strip()
     limit = judged.limit.warn / evidence.format.roundoff
     sentences = [
         f"{subject} is {roundoffs:,.0f} roundoffs from float32 {snapshot} (limit {limit:,.0f}).",

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from mpexp.diagnosis.in_stages import most_suspect, of_stages
-from mpexp.diagnosis.in_updates import of_collapse, of_update
+from mpexp.diagnosis.in_updates import RUNAWAY, of_collapse, of_update
 from mpexp.diagnosis.outside import outside_layers
 from mpexp.engine.limits import StageLimits
 from mpexp.engine.observers.scaling import LOSS_SCALING, SKIPPED_STEP
@@ -14,7 +14,7 @@ from mpexp.observations import Doubt, Quantity
 from mpexp.report import Culprit, Finding
 from mpexp.settings import Execution
 
-DTYPE_MISMATCH = "dtype mismatch"
+DTYPE_MISMATCH, CRASH = "dtype mismatch", "crash"
 MOST_NAMED = 3
 
 
@@ -34,10 +34,16 @@ def find_culprits(evidence: Evidence, findings: Sequence[Finding], limits: Stage
     only_fade = all(
         one.observation.quantity == Quantity.GRADIENT and one.observation.error < math.inf for one in failures
     )
-    if update and (not failures or (only_fade and update.cause in (LOSS_SCALING, SKIPPED_STEP))):
+    if update and (
+        not failures or update.cause == RUNAWAY or (only_fade and update.cause in (LOSS_SCALING, SKIPPED_STEP))
+    ):
         return [update]
     if failures:
-        return of_stages(failures, suspects, evidence, limits)
+        # The step's use of the loss scale is tried in float32, so a fault there is one of its own.
+        second = (
+            [update] if update and "step_scaling" in failed and update.cause in (LOSS_SCALING, SKIPPED_STEP) else []
+        )
+        return [*of_stages(failures, suspects, evidence, limits), *second]
     # An error that is plainly a step's or a metric's own outranks a stage that is only suspect.
     outside = outside_layers(evidence, failed, suspected=bool(suspects))
     if outside:
@@ -65,7 +71,7 @@ def merge_repeats(culprits: Sequence[Culprit]) -> tuple[Culprit, ...]:
 def _of_crash(crash: Crash, evidence: Evidence) -> Culprit:
     about_types = any(word in crash.error.lower() for word in ("float", "half", "type"))
     message = f"It runs in float32, but crashes under {evidence.policy.name} {crash.phase}. {crash.error}"
-    return Culprit(crash.where, DTYPE_MISMATCH if about_types else "crash", message, crash.source)
+    return Culprit(crash.where, DTYPE_MISMATCH if about_types else CRASH, message, crash.source)
 
 
 def _of_the_device(evidence: Evidence) -> list[Culprit]:

@@ -3,10 +3,11 @@
 import math
 
 from mpexp.checks.stage_words import OF_A_QUANTIZED_LAYER, OF_THE_OUTPUT, describe, roundoffs_of
+from mpexp.engine.causes.explaining import NO_EXPERIMENT
 from mpexp.engine.judge import Judgement
 from mpexp.evidence import Evidence
 from mpexp.formats.floats import Format, format_of
-from mpexp.observations import Kind, Mechanism, Observation, Quantity, Replay
+from mpexp.observations import NO_CAUSE, Kind, Mechanism, Observation, Quantity, Replay
 from mpexp.report import Culprit
 
 MOSTLY_LOST = 0.25
@@ -21,7 +22,7 @@ def replay_of(judged: Judgement) -> Replay:
 
 def explain(judged: Judgement, evidence: Evidence) -> Culprit:
     observation, replay, format_ = judged.observation, replay_of(judged), evidence.format
-    mechanism = observation.mechanism or Mechanism("lost resolution", "")
+    mechanism = observation.mechanism or Mechanism(NO_CAUSE, NO_EXPERIMENT)
     if observation.quantity in OF_A_QUANTIZED_LAYER:
         return _of_a_quantized_layer(judged, mechanism, evidence)
     cause, detail = _cause(judged, mechanism, evidence)
@@ -30,9 +31,13 @@ def explain(judged: Judgement, evidence: Evidence) -> Culprit:
     if math.isfinite(share):
         sentences.append(f"That is {share:.0%} of its size.")
     sentences.append(detail)
-    if observation.quantity in OF_THE_OUTPUT and (replay.worst_channel_error or 0) > 2 * replay.output_error:
+    if (
+        replay.role != Kind.INPUT
+        and observation.quantity in OF_THE_OUTPUT
+        and (replay.worst_channel_error or 0) > 2 * replay.output_error
+    ):
         sentences.append(f"Channel {replay.worst_channel} is worst, at {replay.worst_channel_error:,.0f} roundoffs.")
-    return Culprit(replay.where, cause, " ".join(sentences), mechanism.source)
+    return Culprit(replay.where, cause, " ".join(sentences), mechanism.source, remedy=mechanism.remedy)
 
 
 def _of_a_quantized_layer(judged: Judgement, mechanism: Mechanism, evidence: Evidence) -> Culprit:
@@ -51,12 +56,13 @@ def _cause(judged: Judgement, mechanism: Mechanism, evidence: Evidence) -> tuple
     in_float32 = any(layer.where == replay.where and layer.compute == "float32" for layer in evidence.dtypes)
     if judged.is_own and evidence.tensor_float32 and in_float32 and math.isfinite(observation.error):
         return "lost resolution", "It computes in float32, but TensorFloat-32 leaves its products 10 bits."
+    is_found = mechanism.cause != NO_CAUSE
     from_ranges = _from_ranges(observation, replay, format_)
-    if from_ranges:
+    if from_ranges and (not is_found or replay.largest_input > format_.largest):
         return from_ranges
-    if not judged.is_own:
-        return "lost resolution", f"{_magnified(replay, format_)} {mechanism.detail}".strip()
-    return mechanism.cause, mechanism.detail or _unspecific(observation, format_)
+    if is_found or judged.is_own:
+        return mechanism.cause, mechanism.detail
+    return "lost resolution", _magnified(replay, format_)
 
 
 def _from_ranges(observation: Observation, replay: Replay, format_: Format) -> tuple[str, str] | None:
@@ -66,9 +72,7 @@ def _from_ranges(observation: Observation, replay: Replay, format_: Format) -> t
         return "overflow", f"Its input reaches {replay.largest_input:.5g}, and {limit}."
     if observation.quantity not in OF_THE_OUTPUT:
         return None
-    # A block's largest value may be one that it hands to a layer inside it, and then its mechanism says more.
-    is_told = replay.role == Kind.BLOCK and observation.mechanism and observation.mechanism.cause == "overflow"
-    if replay.largest > format_.largest and not is_told:
+    if replay.largest > format_.largest:
         subject = "The data reaches" if replay.role == Kind.INPUT else "In float32 its output reaches"
         return "overflow", f"{subject} {replay.largest:.5g}, and {limit}."
     if replay.underflow_share > MOSTLY_LOST:
@@ -80,17 +84,13 @@ def _from_ranges(observation: Observation, replay: Replay, format_: Format) -> t
 
 
 def _magnified(replay: Replay, format_: Format) -> str:
+    """Float32 itself was seen to move as far on rounded operands."""
+    if replay.role == Kind.INPUT:
+        spacing = 2 * format_.roundoff * replay.largest
+        return f"The data reaches {replay.largest:.4g}, where {format_.name} rounds to steps of up to {spacing:.2g}."
     subject = "inputs or weights" if replay.role == Kind.LAYER else "inputs"
     message = f"It depends on digits that its {subject} lose when rounded to {format_.name}."
-    size = replay.largest if replay.role == Kind.INPUT else replay.largest_input
+    size = replay.largest_input
     if size:
         message += f" Its inputs reach {size:.4g}, where values are up to {2 * format_.roundoff * size:.2g} apart."
     return message
-
-
-def _unspecific(observation: Observation, format_: Format) -> str:
-    if observation.error == math.inf:
-        return f"A value inside it leaves the range of {format_.name}."
-    if observation.quantity == Quantity.STATE:
-        return f"It updates a running value in {format_.name}, where the small change of each step is rounded away."
-    return f"{format_.name} keeps about {-math.log10(format_.roundoff):.1f} digits, and its arithmetic needs more."

@@ -9,7 +9,7 @@ from mpexp.engine.judge import Judgement
 from mpexp.engine.limits import StageLimits
 from mpexp.engine.observers.quantized import SATURATED
 from mpexp.evidence import Evidence
-from mpexp.observations import INPUT, Kind, Quantity, Replay
+from mpexp.observations import HIDDEN_LOGITS, INPUT, Kind, Mechanism, Quantity, Replay
 from mpexp.report import Culprit
 
 TRAINED_WELL = 1.5
@@ -31,8 +31,7 @@ def of_stages(
         if not (has_overflowed and max(replay.largest_input, replay.largest) > largest):
             culprit, origin = explain(judged, evidence), _origin(judged, evidence, limits)
             if origin != culprit.where:
-                message = f"Its rounding to {evidence.format.name} shows in {culprit.where}. {culprit.message}"
-                culprit = replace(culprit, where=origin, message=message)
+                culprit = _moved_to(origin, culprit, judged, evidence)
             culprits.setdefault(culprit.where, culprit)
         has_overflowed |= replay.largest > largest
     return list(culprits.values())
@@ -48,6 +47,22 @@ def most_suspect(suspects: list[Judgement], evidence: Evidence) -> Judgement:
         return is_state == trained_well, judged.is_own, judged.observation.place != INPUT, judged.excess
 
     return max(suspects, key=rank)
+
+
+def _moved_to(origin: str, culprit: Culprit, judged: Judgement, evidence: Evidence) -> Culprit:
+    """Blames the place whose rounding a stage magnifies, with the operation that rounds there."""
+    observation = judged.observation
+    rounding = dict(observation.mechanism.before).get(origin) if observation.mechanism else None
+    if origin == INPUT.path:
+        casts = (one for one in evidence.observations if one.place == INPUT and one.snapshot == observation.snapshot)
+        rounding = Mechanism(culprit.cause, next((one.detail for one in casts), ""))
+    rounding = rounding or Mechanism(culprit.cause, "")
+    message = (
+        f"{rounding.detail} Its rounding to {evidence.format.name} shows in {culprit.where}. {culprit.message}".strip()
+    )
+    if culprit.cause == HIDDEN_LOGITS:
+        message = f"Its output is {evidence.format.name}, which the {culprit.where} casts. {culprit.message}"
+    return replace(culprit, where=origin, message=message, source=rounding.source or culprit.source)
 
 
 def _innermost(judged: Judgement, suspects: list[Judgement]) -> Judgement:

@@ -5,17 +5,24 @@ import math
 import numpy as np
 
 from mpexp.checks.updates import gradient_ratio
+from mpexp.engine.causes.explaining import NO_EXPERIMENT
 from mpexp.engine.judge import Limit, judge
-from mpexp.engine.observers.scaling import LOSS_SCALING, NEVER_SCALES
+from mpexp.engine.observers.scaling import LOSS_SCALING, NEVER_SCALES, SKIPPED_STEP
 from mpexp.evidence import Evidence, Run
-from mpexp.observations import OPTIMIZER, TRAIN_STEP, Kind, Quantity
+from mpexp.observations import NO_CAUSE, OPTIMIZER, TRAIN_STEP, Kind, Mechanism, Quantity
 from mpexp.report import Culprit, Finding
 
 STALLED = "stalled updates"
-TOO_LARGE = 1.25
-"""Rounding a weight loses as much of an update as it adds, so updates beyond this factor have another cause."""
+RUNAWAY = "runaway scale"
+MOST_GROWTH = 1.25
+"""A scale that is added up at least doubles at each step, and a sound one does not grow."""
 
 Failed = dict[str, Finding]
+
+
+def is_of_update(culprit: Culprit) -> bool:
+    """No pin reaches such a culprit."""
+    return culprit.where == OPTIMIZER.path or culprit.cause in (LOSS_SCALING, SKIPPED_STEP, RUNAWAY)
 
 
 def of_update(evidence: Evidence, failed: Failed) -> Culprit | None:
@@ -23,12 +30,12 @@ def of_update(evidence: Evidence, failed: Failed) -> Culprit | None:
     if run is None:
         return None
     return (
-        _of_broken_weight(evidence)
+        _of_runaway_scales(evidence)
+        or _of_the_optimizer(evidence)
         or _of_missing_scale(run, failed)
         or _of_gradient_size(evidence, failed)
         or _of_scaling_trial(evidence, failed)
         or _of_fixed_scale(evidence, run)
-        or _of_inflated_updates(evidence)
         or _of_lost_values(evidence, failed)
     )
 
@@ -46,20 +53,41 @@ def of_collapse(evidence: Evidence) -> Culprit | None:
     return Culprit(worst.place.path, "overflow", message)
 
 
-def _of_broken_weight(evidence: Evidence) -> Culprit | None:
-    weight = next((one.place.part for one in evidence.observed(Quantity.FINITE_WEIGHT) if one.origin), None)
-    if weight is None:
+def _of_the_optimizer(evidence: Evidence) -> Culprit | None:
+    """Where only a layer's own dtype makes its weights narrow, that layer is the place to mend it."""
+    update = next(iter(evidence.observed(Quantity.OWN_UPDATE)), None)
+    broken = next((one for one in evidence.observed(Quantity.FINITE_WEIGHT) if one.origin), None)
+    if update and update.mechanism:
+        weight, mechanism = update.place.part, update.mechanism
+        off = "is not finite" if update.error == math.inf else f"is {update.error:.0%} off float32's"
+        sentences = [f"From the same weights and gradients, its update of {weight} {off}.", update.detail]
+    elif broken:
+        weight, mechanism = broken.place.part, Mechanism(NO_CAUSE, NO_EXPERIMENT, evidence.step_source)
+        sentences = [f"With finite gradients, an update made {weight} non-finite."]
+    else:
         return None
-    message = f"With finite gradients, an update made {weight} non-finite."
     dtype = evidence.weight_dtypes[weight]
-    if dtype == "float32":
-        return Culprit(OPTIMIZER.path, "overflow", message, evidence.step_source)
-    message += (
-        f" The optimizer computes in the weight's dtype, and in {dtype} squared gradients and a small epsilon round to "
-        "zero."
+    is_the_layers_choice = dtype != "float32" and evidence.policy.variable_dtype == "float32"
+    if dtype != "float32":
+        sentences.append(f"The optimizer computes in the weight's dtype, {dtype}.")
+    where = weight.rpartition("/")[0] if is_the_layers_choice else OPTIMIZER.path
+    message = " ".join(filter(None, [*sentences, mechanism.detail]))
+    return Culprit(where, mechanism.cause, message, mechanism.source, remedy=mechanism.remedy)
+
+
+def _of_runaway_scales(evidence: Evidence) -> Culprit | None:
+    """Keras itself adds up the scales of a layer that is called twice, and that layer's replay says so."""
+    growths = [one for one in evidence.observed(Quantity.SCALE_GROWTH) if one.error > MOST_GROWTH]
+    if not growths or len(growths) < len(evidence.observed(Quantity.SCALE_GROWTH)):
+        return None
+    worst = max(growths, key=lambda one: one.error)
+    message = (
+        f"The scales of {worst.place.part} grow {worst.error:.2g}-fold at each step, although its values do not. What "
+        "Keras hands over as a scale's gradient is its next value, so a step that adds those up or multiplies them "
+        "makes it run away."
     )
-    is_the_layers_choice = evidence.policy.variable_dtype == "float32"
-    return Culprit(weight.rpartition("/")[0] if is_the_layers_choice else OPTIMIZER.path, "underflow", message)
+    remedy = "For a weight with overwrite_with_gradient, take the maximum of its gradients, and do not scale them."
+    return Culprit(TRAIN_STEP.path, RUNAWAY, message, evidence.step_source, remedy=remedy)
 
 
 def _of_missing_scale(run: Run, failed: Failed) -> Culprit | None:
@@ -107,18 +135,6 @@ def _of_fixed_scale(evidence: Evidence, run: Run) -> Culprit | None:
         f"in {overflows[0].place.path}, and nothing skips that update."
     )
     return Culprit(OPTIMIZER.path, LOSS_SCALING, message)
-
-
-def _of_inflated_updates(evidence: Evidence) -> Culprit | None:
-    ratio = next((one.error for one in evidence.observed(Quantity.UPDATE_SIZE)), 0.0)
-    if not TOO_LARGE < ratio < math.inf or evidence.policy.variable_dtype != "float16":
-        return None
-    message = (
-        f"From the same weights, its first updates are {ratio:.3g} times as large as float32's. It computes in "
-        "float16, where squared gradients round to zero, and its epsilon is too small to guard the division by them. "
-        "Raise the epsilon to 1e-3, or use the mixed policy."
-    )
-    return Culprit(OPTIMIZER.path, "underflow", message)
 
 
 def _of_lost_values(evidence: Evidence, failed: Failed) -> Culprit | None:

@@ -26,6 +26,8 @@ class Scene:
     state: State
     batch: Batch
     loss_scale: float = 1.0
+    draws_as: Execution = Execution.EAGER
+    """The mode whose random numbers it gets. A step that failed is replayed with those that it drew."""
 
 
 class CandidateCrashed(Exception):

@@ -24,6 +24,8 @@ METRIC = 0.02
 """A metric may differ from float32's by this share."""
 DRIFT = 0.25
 """A state that is off by this share of its change keeps two correct bits."""
+OWN_UPDATE = Limit(DRIFT, DRIFT)
+"""An optimizer is held to the same share of its update."""
 MIN_ERROR_TO_INVESTIGATE = 0.5
 """An error gets a floor and a cause only once it is this share of its default limit."""
 

@@ -1,6 +1,7 @@
 """The figures of a replay, from plain arrays. Errors are relative."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -34,22 +35,30 @@ def worst_channel(reference: np.ndarray, candidate: np.ndarray) -> tuple[int, fl
     return channel, relative_error(reference[..., channel], candidate[..., channel])
 
 
+class Influence(NamedTuple):
+    weighted: float
+    """The error, with each value weighted by the loss's gradient."""
+    moved: float
+    """A first-order bound on how far it moves the loss."""
+    cost: float
+    """The sum of the squares of those moves."""
+
+
 def influence(
     references: list[np.ndarray], candidates: list[np.ndarray], cotangents: list[np.ndarray]
-) -> tuple[float, float] | None:
-    """The error with each value weighted by the loss's gradient, and a first-order bound on how far it moves the loss.
-
-    None where the gradient says nothing: behind a stopped gradient or an index, or for a NaN, which spreads anyway.
-    """
+) -> Influence | None:
+    """Gives None where the gradient says nothing: behind a stopped gradient or an index, or for a NaN."""
     if not any(cotangent.any() for cotangent in cotangents) or any(np.isnan(c).any() for c in candidates):
         return None
-    weighted, moved = 0.0, 0.0
+    weighted, moved, cost = 0.0, 0.0, 0.0
     for reference, candidate, cotangent in zip(references, candidates, cotangents, strict=True):
         used = (cotangent != 0) & np.isfinite(cotangent)
         reference, candidate = reference[used] * cotangent[used], candidate[used] * cotangent[used]
         weighted = max(weighted, relative_error(reference, candidate))
-        moved += float(np.abs(difference(reference, candidate)).sum())
-    return weighted, moved
+        moves = difference(reference, candidate)
+        moved += float(np.abs(moves).sum())
+        cost += float(np.square(moves).sum())
+    return Influence(weighted, moved, cost)
 
 
 def unit_gradient(outputs: list[np.ndarray], cotangents: list[np.ndarray], primal_norm: float) -> float:

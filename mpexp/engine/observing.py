@@ -1,21 +1,25 @@
 """Observes one policy: builds the candidate, trains it, and runs every observer."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from mpexp.engine.accounting import unaccounted_layers
 from mpexp.engine.bench import Bench, CandidateCrashed, Observer, Scene, candidate_runs
+from mpexp.engine.limits import StageLimits
 from mpexp.engine.measures import without_masks
 from mpexp.engine.observers.losses import observe_losses
 from mpexp.engine.observers.metrics import observe_metrics
+from mpexp.engine.observers.optimizer import observe_optimizer
 from mpexp.engine.observers.predictions import observe_predictions
 from mpexp.engine.observers.scaling import observe_scaling
 from mpexp.engine.observers.scenes import observe_stages, replay
 from mpexp.engine.observers.steps import observe_step
 from mpexp.engine.observers.updates import observe_updates
-from mpexp.engine.progress import Progress
+from mpexp.engine.progress import Progress, Silent
 from mpexp.engine.subject import FirstPass, Side, Subject
 from mpexp.evidence import Evidence
 from mpexp.formats.closeness import difference
@@ -29,22 +33,31 @@ OF_AN_AUDIT: tuple[Observer, ...] = (
     observe_predictions,
     observe_metrics,
     observe_losses,
+    observe_optimizer,
 )
 """They run in this order, the cheapest first, and each can read what the earlier ones observed."""
 OF_A_SCAN: tuple[Observer, ...] = (observe_predictions,)
-OF_AN_INCIDENT: tuple[Observer, ...] = (observe_stages, observe_updates, observe_step, observe_scaling)
+OF_AN_INCIDENT: tuple[Observer, ...] = (
+    observe_stages,
+    observe_updates,
+    observe_step,
+    observe_scaling,
+    observe_optimizer,
+)
 """These mean something without a fresh start or a whole epoch."""
 
 
-@dataclass(frozen=True)
-class Shortcut:
-    """How a search ends an attempt at its first failure. An audit itself takes none, and observes everything."""
+HasFailed = Callable[[Evidence], bool]
+BEFORE_THE_STEP_IS_KNOWN = (observe_stages, observe_updates, observe_step)
+"""After these, a harm that no stage explains may still be the step's, which only the next observers can tell."""
 
-    has_failed: Callable[[Evidence], bool]
-    scenes: Sequence[Scene] = ()
-    """These showed the harm, so they are replayed before any training."""
-    predicts_first: bool = False
-    """Whether `predict` showed it, and is compared at float32's trained weights before any training."""
+
+@dataclass(frozen=True)
+class Screening:
+    """What showed a harm, and can be repeated without training."""
+
+    scenes: tuple[Scene, ...] = ()
+    observers: tuple[Observer, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -59,21 +72,52 @@ def observe(
     start: Evidence,
     observers: Sequence[Observer],
     progress: Progress,
-    shortcut: Shortcut | None = None,
+    has_failed: HasFailed | None = None,
+    candidate: Side | None = None,
 ) -> Observed:
-    """Fills in `start`, which holds only the policy, the baseline and the settings."""
-    outline = subject.outline
+    """Fills in `start`, which holds only the policy, the baseline and the settings.
+
+    A search stops as soon as `has_failed`. An audit itself observes everything.
+    """
     if start.is_reference:
         first = subject.first_pass(subject.reference, start.policy)
         evidence = _with_first_pass(replace(start, candidate=start.baseline), first)
         return Observed(replace(evidence, spoils_first_outputs=bool(evidence.non_finite_outputs)))
-    start = replace(start, paths=outline.paths, own_step=outline.own_step, step_source=outline.step_source)
+    return _on_a_bench(subject, start, progress, candidate, partial(_fill, observers, has_failed))
+
+
+def screen(subject: Subject, start: Evidence, screening: Screening, has_failed: HasFailed) -> Evidence:
+    """Repeats the parts of the screening, up to the first that fails."""
+
+    def repeat(bench: Bench) -> None:
+        before = bench.evidence
+        replays = [replay(bench, [scene]) for scene in screening.scenes]
+        for records in itertools.chain(replays, (observer(bench) for observer in screening.observers)):
+            bench.record(records)
+            if has_failed(bench.with_replays()):
+                return
+            bench.evidence = before
+
+    return _on_a_bench(subject, start, Silent(), None, repeat).evidence
+
+
+def _on_a_bench(
+    subject: Subject, start: Evidence, progress: Progress, candidate: Side | None, work: Callable[[Bench], None]
+) -> Observed:
+    outline = subject.outline
+    start = replace(
+        start, paths=outline.paths, created=outline.created, own_step=outline.own_step, step_source=outline.step_source
+    )
     bench = None
     try:
         with candidate_runs("while building"):
-            candidate: Side = subject.candidate(start.policy, start.tensor_float32)
-        bench = Bench(subject, candidate, start, progress)
-        _fill(bench, observers, shortcut)
+            bench = Bench(subject, candidate or subject.candidate(start.policy, start.tensor_float32), start, progress)
+        with candidate_runs("in the forward pass"):
+            first = subject.first_pass(bench.candidate, start.policy)
+        bench.evidence = _with_first_pass(bench.evidence, first)
+        if bench.evidence.non_finite_outputs:
+            bench.evidence = replace(bench.evidence, spoils_first_outputs=_spoils_outputs(bench, first))
+        work(bench)
     except CandidateCrashed as crashed:
         error, phase = crashed.__cause__, crashed.phase
     else:
@@ -83,15 +127,8 @@ def observe(
     return Observed(replace(bench.with_replays() if bench else start, crash=subject.locate(error, phase)), bench)
 
 
-def _fill(bench: Bench, observers: Sequence[Observer], shortcut: Shortcut | None) -> None:
+def _fill(observers: Sequence[Observer], has_failed: HasFailed | None, bench: Bench) -> None:
     subject, baseline = bench.subject, bench.baseline
-    with candidate_runs("in the forward pass"):
-        first = subject.first_pass(bench.candidate, bench.evidence.policy)
-    bench.evidence = _with_first_pass(bench.evidence, first)
-    if bench.evidence.non_finite_outputs:
-        bench.evidence = replace(bench.evidence, spoils_first_outputs=_spoils_outputs(bench, first))
-    if shortcut and _fails_before_training(bench, shortcut):
-        return
     if bench.evidence.is_scan:
         bench.progress.begin("scan", None)
     else:
@@ -102,25 +139,13 @@ def _fill(bench: Bench, observers: Sequence[Observer], shortcut: Shortcut | None
         bench.progress.begin("replay", None)
     for observer in observers:
         bench.record(observer(bench))
-        if shortcut and shortcut.has_failed(bench.with_replays()):
+        may_stop = observer not in BEFORE_THE_STEP_IS_KNOWN or StageLimits().failures(bench.evidence)
+        if has_failed and may_stop and has_failed(bench.with_replays()):
+            if observe_optimizer in observers and observer is not observe_optimizer:
+                bench.record(observe_optimizer(bench))
             return
     bench.record(unaccounted_layers(bench.evidence, subject.outline))
     bench.record(subject.outline.unexamined)
-
-
-def _fails_before_training(bench: Bench, shortcut: Shortcut) -> bool:
-    """Keeps what it observed only if that fails, so that a pass rests on the same observations as any audit."""
-    before = bench.evidence
-    trials = [replay(bench, [scene]) for scene in shortcut.scenes]
-    if shortcut.predicts_first:
-        trials.append(observe_predictions(bench))
-    for records in trials:
-        bench.evidence = before
-        bench.record(records)
-        if shortcut.has_failed(bench.with_replays()):
-            return True
-    bench.evidence = before
-    return False
 
 
 def _with_first_pass(evidence: Evidence, first: FirstPass) -> Evidence:

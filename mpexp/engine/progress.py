@@ -3,7 +3,7 @@
 from typing import Protocol
 
 
-class Progress(Protocol):
+class TrainingProgress(Protocol):
     def begin(self, stage: str, steps: int | None) -> None:
         """One of `building`, `scan`, `baseline`, `candidate`, `replay`, `noise floor`, `search` and `repair` starts."""
 
@@ -17,7 +17,15 @@ class Progress(Protocol):
         """An epoch ended with that step. The keys are `epoch`, `learning_rate` and those of `fit`'s logs."""
 
 
+class Progress(TrainingProgress, Protocol):
+    def tell(self, verdict: str) -> None:
+        """The verdict is known, and a search begins."""
+
+
 class Silent:
+    def tell(self, verdict: str) -> None:
+        pass
+
     def begin(self, stage: str, steps: int | None) -> None:
         pass
 

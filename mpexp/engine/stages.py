@@ -6,20 +6,8 @@ from typing import Protocol
 
 import numpy as np
 
-from mpexp.observations import Place, Unexamined
-
-
-@dataclass(frozen=True)
-class Operation:
-    """One primitive that ran."""
-
-    name: str
-    """It is in lower case, without underscores."""
-    inputs: list[np.ndarray]
-    outputs: list[np.ndarray]
-    source: str | None
-    in_layer: bool = True
-    """Whether a layer's call, or a backward pass that cannot tell, ran it."""
+from mpexp.engine.causes.trace import Trace
+from mpexp.observations import Mechanism, Place, Unexamined
 
 
 @dataclass(frozen=True)
@@ -46,6 +34,13 @@ class QuantizedProduct:
     """Why the scales are what they are, as a phrase."""
     in_float32: Callable[[np.ndarray, np.ndarray], np.ndarray]
     """Gives the float32 layer's output for an input and a kernel."""
+
+
+class TracedStage(Protocol):
+    def trace(self, of_candidate: bool) -> Trace: ...
+
+    def result_of(self, arrays: list[np.ndarray]) -> Result:
+        """Gives the `Result` that these values of the candidate's trace's results stand for."""
 
 
 class StagePair(Protocol):
@@ -100,6 +95,10 @@ class StagePair(Protocol):
     def holds_quantized(self) -> bool:
         """Whether the candidate's run includes a quantized layer."""
 
+    @property
+    def hidden_input(self) -> Mechanism | None:
+        """What float32's stage may read behind the values of its inputs, and the candidate's cannot."""
+
     def product(self) -> QuantizedProduct | None:
         """Gives None unless the stage is itself a quantized layer."""
 
@@ -115,7 +114,7 @@ class StagePair(Protocol):
     def run_changed(self, change: Callable[[np.ndarray], np.ndarray], backward: bool = False) -> Result:
         """Runs float32's stage with `change` applied to each of its inputs and trained weights."""
 
-    def operations(self, of_candidate: bool, backward: bool, scale: float) -> list[Operation]: ...
+    def traced(self, backward: bool, scale: float) -> TracedStage: ...
 
 
 Way = Callable[[], StagePair]
@@ -134,8 +133,11 @@ class PairedPass(Protocol):
     def stages(self) -> Iterator[tuple[str, list[Way]]]:
         """Gives the path of each call in the order they finished, with the ways to try in turn."""
 
-    def cast_inputs(self) -> list[np.ndarray]:
-        """Gives the model's inputs that the candidate casts to half precision."""
+    def last_call(self, where: str) -> StagePair | None:
+        """Gives the last call of this layer, or None if `where` is no layer that ran."""
+
+    def cast_inputs(self) -> list[tuple[str, np.ndarray]]:
+        """Gives the model's inputs that the candidate casts to half precision, each with its name if it has one."""
 
     def unexamined(self) -> list[Unexamined]:
         """Lists what the replays so far had to go without."""

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
 
+from mpexp.engine.causes.trace import Trace
 from mpexp.engine.progress import Progress
-from mpexp.engine.stages import Operation, PairedPass
+from mpexp.engine.stages import PairedPass
 from mpexp.evidence import Crash, Evidence, LayerDtypes, Run, State, Work
 from mpexp.observations import Unexamined, Weights
 from mpexp.settings import Execution, Policy
@@ -23,7 +24,7 @@ class Outline:
 
     name: str
     paths: tuple[str, ...]
-    """The paths of all its layers."""
+    """The paths of all its layers, and then of those inside its metrics."""
     layers: tuple[str, ...]
     """The innermost layers, each of which needs a replay or a reason."""
     metrics: tuple[str, ...] = ()
@@ -43,6 +44,8 @@ class Outline:
     """Whether it has a compiled loss, which holds its outputs against labels."""
     unexamined: tuple[Unexamined, ...] = ()
     """What no audit of this model examines."""
+    created: dict[str, str] = field(default_factory=dict)
+    """The user's `file:line` that made each layer, the `loss` and the `optimizer`."""
 
 
 @dataclass(frozen=True)
@@ -160,13 +163,23 @@ class Subject(Protocol):
     def paired_pass(self, candidate: Any, state: State, batch: Batch, training: bool) -> PairedPass:
         """Runs one batch eagerly through both sides, so that their stages can be replayed."""
 
+    def drawing_as(self, mode: Execution) -> AbstractContextManager[None]:
+        """Inside it, an eager pass draws from a seed the numbers that a step in this mode does."""
+
     def eager_loss(self, side: Any, batch: Batch, training: bool) -> float: ...
 
     def eager_outputs(self, side: Any, batch: Batch) -> list[np.ndarray]:
         """Gives the outputs of the model's `call` in inference mode."""
 
-    def operations(self, side: Any, step: str, batch: Batch) -> list[Operation]:
-        """Gives the primitives of one `train_step` or `predict_step`, which has no lasting effect."""
+    def trace_predict_step(self, side: Any, batch: Batch) -> Trace: ...
+
+    def trace_train_step(self, side: Any, batch: Batch, result: str, scale: float) -> Trace:
+        """`result` is `Quantity.STEP_LOSS`, `Quantity.GRADIENT`, or the name of a weight whose change is wanted."""
+
+    def optimizer_trial(self, candidate: Any, state: State) -> "OptimizerTrial": ...
+
+    def scale_growths(self, start: State, run: Run) -> dict[str, float]:
+        """Gives the factor by which each quantized layer's scale changed at each step, beyond what its kernel did."""
 
     def metrics_at(self, side: Any, state: State, mode: Execution) -> dict[str, np.ndarray]:
         """Loads the state, and gives its metrics on the `scored_batches`."""
@@ -186,8 +199,44 @@ class MetricTrace:
     """The line at which the metric is defined."""
     in_float32: Callable[[], tuple[np.ndarray, np.ndarray]]
     """Gives float32's metric of its own outputs, and of the candidate's."""
-    operations: Callable[[], list[Operation]]
-    """Gives the primitives of the candidate's metric."""
+    trace: Callable[[bool], Trace]
+    """Traces the candidate's metric, if given True, or else float32's."""
+
+
+@dataclass(frozen=True)
+class Withheld:
+    """A setting that the builder gave to the loss scaler, and not to the optimizer inside it."""
+
+    setting: str
+    source: str | None
+    changes: State
+    """The changes in the weights once the optimizer has it too."""
+
+
+class OptimizerTrial(Protocol):
+    """A few updates of both sides' optimizers, from the same weights and on float32's gradients."""
+
+    start: State
+    steps: int
+
+    @property
+    def settings(self) -> dict[str, float]: ...
+
+    def changes(self, of_candidate: bool) -> State: ...
+
+    def trace(self, weight: str, of_candidate: bool) -> Trace:
+        """Its result is the change in this weight."""
+
+    def withheld(self) -> Withheld | None: ...
+
+
+@dataclass(frozen=True)
+class Written:
+    """Pins in the form in which the user is told to make them."""
+
+    lines: tuple[str, ...]
+    candidate: Any = None
+    """The `Side` that results from following those lines. None stands for the usual build under the policy."""
 
 
 class AuditedSubject(Subject, Protocol):
@@ -237,5 +286,8 @@ class AuditedSubject(Subject, Protocol):
     def compiled_memory(self, side: Any, asked: bool) -> int | None:
         """Gives the bytes of a step by XLA's analysis. Unless it is `asked` for, only where that costs nothing."""
 
-    def advise_pins(self, paths: Sequence[str], patterns: Sequence[str], passed: Evidence) -> list[str]:
-        """Says how to make these pins in the user's own code."""
+    def written(self, given: Policy, pinned: Evidence) -> Written:
+        """Chooses how to make, in the user's own code, the pins that the `pinned` model has beyond the `given` ones."""
+
+    def read_by_crash(self, policy: Policy) -> list[str]:
+        """Lists the layers whose half-precision outputs the operation that crashes may read, the likeliest first."""

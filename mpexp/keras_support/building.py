@@ -2,13 +2,13 @@
 
 import difflib
 import functools
-import inspect
+import os
 import random
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import keras
@@ -17,8 +17,10 @@ import numpy as np
 from mpexp.errors import ModelError, MpexpError
 from mpexp.formats.floats import HALF
 from mpexp.keras_support import internals, quantization
-from mpexp.keras_support.paths import layer_paths
-from mpexp.parts.sources import is_users, user_line
+from mpexp.keras_support.loading import load_retyped
+from mpexp.keras_support.origins import Origin, origin_of
+from mpexp.keras_support.paths import layer_paths, pinnable_paths
+from mpexp.parts.sources import stack_lines, user_line
 from mpexp.pins import OUTSIDE_LAYERS, named_by
 from mpexp.settings import FLOAT32, Execution, Policy
 
@@ -28,29 +30,27 @@ Identity = tuple[str, str, int]
 
 
 _POLICIES: WeakKeyDictionary[keras.Model, Policy] = WeakKeyDictionary()
-
-
-class Origin(NamedTuple):
-    """An origin tells where in the user's code a layer is created."""
-
-    line: str | None
-    direct: bool
-    """Whether that line calls the layer's own constructor."""
+_SETTINGS = "_mpexp_settings"
 
 
 def build_model(
-    build: Builder,
+    build: Builder | str | os.PathLike[str],
     policy: str = "mixed_float16",
     keep_float32: Sequence[str] = (),
     loss_scale: str | float = "auto",
     keep_bfloat16: Sequence[str] = (),
+    module: str | None = None,
 ) -> keras.Model:
     """Calls `build` under `policy`, keeping the named layers and their sublayers in float32.
 
     A pin is a layer's path, a glob, a class name, `"input"` or `"loss"`. The global policy is left as it was, yet
     policy and pins also hold for sublayers that are only created at the first call. With pins, `build` is called twice.
     A policy that quantizes leaves out the layers in `keep_bfloat16`.
+
+    `build` may be the path of a `.keras` file, whose custom layers the file or module named in `module` defines.
     """
+    if isinstance(build, str | os.PathLike):
+        build = functools.partial(load_retyped, os.fspath(build), module)
     return Construction(Policy(policy, loss_scale, keep_float32, keep_bfloat16)).run(build)  # type: ignore[arg-type]
 
 
@@ -64,8 +64,8 @@ class Construction:
         self.identities: dict[int, Identity] = {}
         """The identity of everything made by this build, by `id`."""
         self.origins: dict[int, Origin] = {}
-        """The origin of each layer of a float32 build, by `id`."""
-        self._made: list[Any] = []
+        """The origin of each layer, loss and optimizer of a float32 build, by `id`."""
+        self.made: list[Any] = []
         self._made_by_builder: dict[int, Identity] = {}
         self._counts: Counter[tuple[str, str]] = Counter()
         self._names = internals.new_name_counters()
@@ -83,9 +83,9 @@ class Construction:
                 rehearsed = rehearsal.run(build) if rehearsal.model is None else rehearsal.model
             known = rehearsal._made_by_builder
             self._pinned = {
-                known[id(layer)] for layer in _covered(self.policy.keep_float32, rehearsed) if id(layer) in known
+                known[id(layer)] for layer in pinned_layers(self.policy.keep_float32, rehearsed) if id(layer) in known
             }
-        with self._scope(self.policy.keras_name):
+        with self._scope(self.policy.keras_name), _noting_scaler_settings():
             model, left_behind = build(), keras.config.dtype_policy().name
         if not isinstance(model, keras.Model):
             raise ModelError(f"The builder returned {type(model).__name__}, not a Keras model. Return the model.")
@@ -129,16 +129,16 @@ class Construction:
         kind = (type(made).__name__, made.name)
         identity = self.identities[id(made)] = (*kind, self._counts[kind])
         self._counts[kind] += 1
-        self._made.append(made)
+        self.made.append(made)
         # The reference must be float32 even where the builder asks for half precision by name.
         reference = self.policy.name == "float32"
+        if reference:
+            self.origins[id(made)] = origin_of(made, Construction.run.__code__)
         is_pinned_loss = isinstance(made, keras.Loss) and "loss" in self.policy.keep_float32
         if is_pinned_loss or (reference and isinstance(made, keras.Loss | keras.Metric)):
             if made.dtype in HALF:
                 internals.set_dtype(made, "float32")
         elif isinstance(made, keras.Layer):
-            if reference:
-                self.origins[id(made)] = _origin_of(made)
             if reference or identity in self._pinned:
                 pin_layer(made)
             internals.around_first_build(made, functools.partial(self._building, made, identity))
@@ -161,7 +161,7 @@ class Construction:
             if one.built and (quantization.is_quantized(one) or quantization.takes_quantization(one))
         ]
         pins = (*policy.keep_float32, *policy.keep_bfloat16)
-        kept = set(map(id, _covered(pins, self.model))) if pins and layers else set()
+        kept = set(map(id, pinned_layers(pins, self.model))) if pins and layers else set()
         for layer in layers:
             wanted = (
                 policy.name != "float32"
@@ -177,7 +177,7 @@ class Construction:
 
     def _pin_late_layers(self) -> list[keras.Layer]:
         layers = (
-            _covered(self.policy.keep_float32, self.model)
+            pinned_layers(self.policy.keep_float32, self.model)
             if self.model is not None and self.policy.keep_float32
             else []
         )
@@ -222,7 +222,7 @@ def _require_policy(policy: Policy, left_behind: str, model: keras.Model) -> Non
 
 
 def check_pins(policy: Policy, model: keras.Model) -> None:
-    kinds = _kinds(layer_paths(model))
+    kinds = _kinds(pinnable_paths(model))
     paths = list(kinds)
     pins = [("keep_float32", pin) for pin in policy.keep_float32 if pin not in OUTSIDE_LAYERS]
     for key, pin in [*pins, *(("keep_bfloat16", pin) for pin in policy.keep_bfloat16)]:
@@ -244,8 +244,8 @@ def preserved_random_state() -> Iterator[None]:
         np.random.set_state(numpy)
 
 
-def _covered(pins: Sequence[str], model: keras.Model) -> list[keras.Layer]:
-    layers = layer_paths(model)
+def pinned_layers(pins: Sequence[str], model: keras.Model) -> list[keras.Layer]:
+    layers = pinnable_paths(model)
     kinds = _kinds(layers)
     named = [layers[path] for pin in pins for path in named_by(pin, kinds)]
     if "input" in pins:
@@ -255,18 +255,6 @@ def _covered(pins: Sequence[str], model: keras.Model) -> list[keras.Layer]:
 
 def _kinds(layers: dict[str, keras.Layer]) -> dict[str, str]:
     return {path: type(layer).__name__ for path, layer in layers.items()}
-
-
-def _origin_of(layer: keras.Layer) -> Origin:
-    """Finds where the user's code creates the layer. Call it from inside the layer's constructor."""
-    lines: list[tuple[str, int]] = []
-    for frame, line in traceback.walk_stack(inspect.currentframe()):
-        if frame.f_code is Construction.run.__code__:
-            break
-        lines.append((frame.f_code.co_filename, line))
-        if frame.f_locals.get("self") is layer:
-            lines.clear()
-    return Origin(user_line(lines), bool(lines) and is_users(lines[0][0]))
 
 
 def pin_layer(layer: keras.Layer, dtype: str = "float32") -> None:
@@ -292,6 +280,28 @@ def policy_map(default: str, names: dict[str, str]) -> keras.dtype_policies.DTyp
     """Makes a map of policies. `names` holds their names, by the pattern of the Keras paths that get each."""
     policies = {pattern: keras.dtype_policies.get(name) for pattern, name in names.items()}
     return keras.dtype_policies.DTypePolicyMap(default, policies)
+
+
+def scaler_settings(optimizer: keras.Optimizer) -> dict[str, str | None]:
+    """Gives the attributes that a builder set on a finished loss scaler, each with the line that did so."""
+    return vars(optimizer).get(_SETTINGS, {})
+
+
+@contextmanager
+def _noting_scaler_settings() -> Iterator[None]:
+    def wrap(assign: Callable[..., None]) -> Callable[..., None]:
+        def noting(scaler: keras.Optimizer, name: str, value: Any) -> None:
+            assign(scaler, name, value)
+            methods = {
+                frame.f_code.co_name for frame, _ in traceback.walk_stack(None) if frame.f_locals.get("self") is scaler
+            }
+            if not methods & {"__init__", "build"}:
+                vars(scaler).setdefault(_SETTINGS, {})[name] = user_line(stack_lines())
+
+        return noting
+
+    with internals.replaced(keras.optimizers.LossScaleOptimizer, "__setattr__", wrap):
+        yield
 
 
 def _set_loss_scale(model: keras.Model, loss_scale: str | float) -> None:

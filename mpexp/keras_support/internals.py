@@ -7,7 +7,7 @@ import importlib
 import inspect
 import itertools
 import sys
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import ModuleType
@@ -16,7 +16,7 @@ from typing import Any
 import keras
 
 from mpexp.errors import MpexpError
-from mpexp.parts.sources import Line, is_users, stack_lines
+from mpexp.parts.sources import is_users, stack_lines
 
 try:
     from keras.src.backend import random as random_functions
@@ -183,6 +183,29 @@ def compiled_metrics(model: keras.Model) -> list[Any]:
     compiled = getattr(model, "_compile_metrics", None)
     given = (compiled._user_metrics, compiled._user_weighted_metrics) if compiled else ()
     return [metric for metric in keras.tree.flatten(given) if metric is not None]
+
+
+def held_metrics(model: keras.Layer) -> list[keras.Metric]:
+    """Gives the metrics that `compile` was given or a layer holds, also before they are built."""
+    held = [metric for layer in model._flatten_layers() for metric in layer._metrics]
+    return [metric for metric in (*compiled_metrics(model), *held) if isinstance(metric, keras.Metric)]
+
+
+def has_logits(tensor: Any) -> bool:
+    """Tells whether a softmax or a sigmoid left its input on this output, for a loss to find."""
+    return hasattr(tensor, "_keras_logits")
+
+
+@contextmanager
+def with_settings_of(scaler: keras.Optimizer, optimizer: keras.Optimizer, names: Iterable[str]) -> Iterator[None]:
+    """Gives the optimizer these attributes of the scaler's."""
+    before = dict(vars(optimizer))
+    vars(optimizer).update({name: copy.copy(vars(scaler)[name]) for name in names if name in vars(scaler)})
+    try:
+        yield
+    finally:
+        vars(optimizer).clear()
+        vars(optimizer).update(before)
 
 
 def best_of(metric: keras.Metric) -> str | None:
@@ -440,12 +463,6 @@ def operations_at_their_lines() -> Iterator[None]:
 
     with replaced(keras.Operation, "symbolic_call", wrap_wiring), replaced(keras.Operation, "__call__", wrap_call):
         yield
-
-
-def passes_through_layer(lines: Iterable[Line], callers: Container[Line]) -> bool:
-    """Tells whether a layer's call is among the `lines` of a stack, beyond the `callers` that started it."""
-    file = inspect.getfile(keras.Layer)
-    return any(line[0] == file and line not in callers for line in lines)
 
 
 def call_context() -> dict[str, Any]:

@@ -1,11 +1,13 @@
 """Names for layers and variables that are the same in every process. Keras's own paths collide between models."""
 
+import re
 from collections.abc import Container
+from typing import Any
 
 import keras
 
 from mpexp.evidence import RECURRENT
-from mpexp.keras_support.internals import own_variables, recurrent_states, sublayers
+from mpexp.keras_support.internals import graph_of, held_metrics, own_variables, recurrent_states, sublayers
 
 
 def layer_paths(model: keras.Layer) -> dict[str, keras.Layer]:
@@ -23,6 +25,36 @@ def layer_paths(model: keras.Layer) -> dict[str, keras.Layer]:
 
     visit(model, "")
     return found
+
+
+def pinnable_paths(model: keras.Layer) -> dict[str, keras.Layer]:
+    """Gives the `layer_paths`, and then the layers that its metrics hold, as `metric/<name>/<path>`."""
+    found = layer_paths(model)
+    seen = {id(model), *map(id, found.values())}
+    for metric in held_metrics(model):
+        attributes = [value if isinstance(value, list | tuple) else [value] for value in vars(metric).values()]
+        for layer in (one for values in attributes for one in values if isinstance(one, keras.Layer)):
+            path = _unused(f"metric/{metric.name}/{layer.name}", found)
+            inside = {f"{path}/{rest}": one for rest, one in layer_paths(layer).items()}
+            found |= {where: one for where, one in ({path: layer} | inside).items() if id(one) not in seen}
+            seen.update(map(id, found.values()))
+    return found
+
+
+def input_names(model: keras.Model, inputs: Any) -> list[tuple[str, Any]]:
+    """Names each numeric array of a batch's `x`: by its key, or else as the user named its `Input`, or by its place."""
+    leaves = keras.tree.flatten_with_path(inputs)
+    graph = graph_of(model)
+    layers = [tensor.name for tensor in graph.inputs] if graph and len(graph.inputs) == len(leaves) else []
+    named = []
+    for index, (path, array) in enumerate(leaves):
+        name = "/".join(map(str, path))
+        is_keyed = any(isinstance(key, str) for key in path)
+        if layers and not is_keyed and not re.fullmatch(r"(input_layer|keras_tensor)(_\d+)?", layers[index]):
+            name = layers[index]
+        if array is not None and array.dtype.kind in "fiub":
+            named.append((name, array))
+    return named
 
 
 def variable_paths(model: keras.Layer) -> dict[str, keras.Variable]:

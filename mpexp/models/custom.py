@@ -1,21 +1,13 @@
 """The user's own model, from a function or a saved file."""
 
-import json
-import zipfile
-from collections.abc import Iterator
-from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import keras
 
 from mpexp.data.dataset import Dataset
 from mpexp.errors import ModelError
-from mpexp.formats.floats import HALF
-from mpexp.keras_support import internals
-from mpexp.keras_support.paths import layer_paths
-from mpexp.parts.sources import load_function, load_module, with_arguments
-from mpexp.settings import POLICIES
+from mpexp.keras_support.loading import load_retyped
+from mpexp.parts.sources import load_function, with_arguments
 
 
 def custom(
@@ -32,7 +24,7 @@ def custom(
     `args` go to a function, and `module` defines the custom layers of a `.keras` file.
     """
     if source.lower().endswith(".keras"):
-        model = load_retyped(Path(source).expanduser(), load_module(module) if module else None)
+        model = load_retyped(source, module)
     else:
         model = with_arguments("model.args", source, args)()
     if not isinstance(model, keras.Model):
@@ -48,71 +40,3 @@ def _named_loss(name: str) -> object:
     except ValueError:
         names = [key for key in dir(keras.losses) if key.islower() and "_" in key.strip("_")]
         raise ModelError(f"model.loss={name} is not a Keras loss. Choose from: {', '.join(names)}.") from None
-
-
-def load_retyped(path: Path, module: ModuleType | None) -> keras.Model:
-    """Gives the model with its trained weights, its loss and a fresh optimizer, loaded in safe mode."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            config = json.loads(archive.read("config.json"))
-    except (OSError, KeyError, ValueError, zipfile.BadZipFile) as error:
-        raise ModelError(f"{path} is missing or not a .keras file ({error}). Write it with model.save().") from None
-    compile_config = config.pop("compile_config", None)
-    _retype(config, keras.config.dtype_policy().name)
-    objects = {name: item for name, item in vars(module).items() if callable(item)} if module else {}
-    try:
-        with keras.saving.custom_object_scope(objects):
-            model = keras.saving.deserialize_keras_object(config, safe_mode=True)
-            model.load_weights(path)
-            for layer in layer_paths(model).values():
-                internals.resolve_policy_map(layer)
-            if compile_config:
-                model.compile(**keras.saving.deserialize_keras_object(_unscaled(compile_config), safe_mode=True))
-    except (TypeError, ValueError) as error:
-        if "safe_mode" in str(error) or "unsafe_deserialization" in str(error):
-            raise ModelError(
-                f"{path} holds Python code (a Lambda layer), which safe mode does not run. "
-                "Build the model in a function, and use model.source=file.py:function."
-            ) from None
-        if "Could not locate" in str(error):
-            missing = str(error).rpartition("Could not locate")[2].partition(".")[0]
-            raise ModelError(
-                f"{path} needs the{missing}. Name the file or module that defines it: model.module=layers.py."
-            ) from None
-        raise
-    return model
-
-
-def _retype(config: dict[str, Any], target: str) -> None:
-    """A model saved in half precision keeps its float32 layers, since someone chose them."""
-    saved = []
-    for layer in _objects(config):
-        dtype = layer["config"].get("dtype")
-        if layer["class_name"] == "InputLayer":
-            layer["config"]["dtype"] = "float32" if dtype in HALF else dtype
-        elif isinstance(dtype, dict) and dtype["class_name"] == "DTypePolicyMap":
-            dtype["config"]["default_policy"] = target
-        elif isinstance(dtype, dict) or layer.get("module") == "keras.layers":
-            name = dtype["config"].get("name") if isinstance(dtype, dict) else dtype
-            if name in POLICIES:
-                saved.append((layer["config"], name))
-    mixed = any(name != "float32" for _, name in saved)
-    for layer_config, name in saved:
-        layer_config["dtype"] = "float32" if mixed and name == "float32" else target
-
-
-def _objects(node: Any) -> Iterator[dict[str, Any]]:
-    """Yields every serialised object in a config."""
-    if isinstance(node, dict) and "class_name" in node and isinstance(node.get("config"), dict):
-        yield node
-    if isinstance(node, dict | list):
-        for child in node.values() if isinstance(node, dict) else node:
-            yield from _objects(child)
-
-
-def _unscaled(compile_config: dict[str, Any]) -> dict[str, Any]:
-    """Takes the loss scaler out of a compile config. `compile` adds loss scaling again where the policy needs it."""
-    optimizer = compile_config.get("optimizer")
-    if isinstance(optimizer, dict) and optimizer["class_name"] == "LossScaleOptimizer":
-        optimizer = optimizer["config"]["inner_optimizer"]
-    return {**compile_config, "optimizer": optimizer, "auto_scale_loss": True}

@@ -125,6 +125,13 @@ class ProgressBar:
     def epoch(self, step: int, metrics: dict[str, float]) -> None:
         """The bar counts steps."""
 
+    def tell(self, verdict: str) -> None:
+        if self._in_notebook:
+            self._write_over("")
+            print(printable(verdict), flush=True)
+        elif self._animate or self._log_stages:
+            self._bar.console.print(literal(verdict), soft_wrap=True, highlight=False)
+
     def _write_over(self, line: str) -> None:
         if self._in_notebook:
             print(f"\r{line:{len(self._line)}}\r{line}", end="", flush=True)

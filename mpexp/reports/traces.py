@@ -6,15 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from mpexp.evidence import Evidence, LayerDtypes
+from mpexp.evidence import Evidence, LayerDtypes, stretch_starts
 from mpexp.reports.gradients import GradientFigures, gradient_figures
-
-CURVE_POINTS = 100
 
 
 @dataclass(frozen=True)
 class Curves:
-    """The curves of both trainings are cut into at most `CURVE_POINTS` stretches of steps.
+    """The curves of both trainings are cut at the `stretch_starts`.
 
     They hold NaN where the candidate has no value.
     """
@@ -60,19 +58,15 @@ def traces_of(evidence: Evidence) -> Traces:
     names = [item.name for item in fields(StageFigures)]
     stages = tuple(StageFigures(*(getattr(replay, name) for name in names)) for replay in evidence.replays)
     count = len(evidence.baseline.losses)
-    gradients = gradient_figures(evidence.baseline, evidence.candidate, _starts(count)) if count else None
+    gradients = gradient_figures(evidence.baseline, evidence.candidate, stretch_starts(count)) if count else None
     return Traces(_curves(evidence), gradients, stages, evidence.dtypes)
-
-
-def _starts(steps: int) -> np.ndarray:
-    return np.arange(0, steps, math.ceil(steps / CURVE_POINTS))
 
 
 def _curves(evidence: Evidence) -> Curves | None:
     count, candidate = len(evidence.baseline.losses), evidence.candidate
     if not count:
         return None
-    starts = _starts(count)
+    starts = stretch_starts(count)
     sizes = np.diff(starts, append=count)
 
     def padded(values: Any) -> np.ndarray:

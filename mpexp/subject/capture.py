@@ -217,7 +217,7 @@ class Capture:
             return _size_of(self.runner.eager_predict(batch))
         self.runner.set_loss_scale(1.0)
         with noting_objectives(self.runner.model) as objectives:
-            logs = self.runner.eager_step(batch)
+            logs = self.runner.dry_step(batch).logs
         return sum(objectives) if objectives else logged_loss(logs)
 
     def again(self, layer: keras.Layer, call: Call) -> None:

@@ -1,14 +1,17 @@
 """Makes half precision draw the same random numbers as float32. Left alone, a seeded dropout mask differs by dtype."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import keras
 from keras import ops
 
+from mpexp import backend
+from mpexp.engine.causes.trace import DRAW
 from mpexp.formats.floats import HALF, format_of
 from mpexp.keras_support.internals import random_functions, replaced
+from mpexp.keras_support.tensors import is_float
 
 
 @contextmanager
@@ -16,11 +19,23 @@ def paired_draws(masks_in: Callable[[], str] = lambda: "float32") -> Iterator[No
     """While `masks_in` gives a half dtype, both sides get the dropout masks that a run in that precision drew."""
     with (
         replaced(random_functions, "dropout", lambda draw: _dropout(draw, masks_in)),
-        replaced(random_functions, "uniform", _uniform),
-        replaced(random_functions, "normal", _normal),
-        replaced(random_functions, "truncated_normal", _normal),
+        replaced(random_functions, "uniform", lambda draw: _labelled(_uniform(draw))),
+        replaced(random_functions, "normal", lambda draw: _labelled(_normal(draw))),
+        replaced(random_functions, "truncated_normal", lambda draw: _labelled(_normal(draw))),
     ):
         yield
+
+
+def _labelled(draw: Callable[..., Any]) -> Callable[..., Any]:
+    """A trace then takes the draw for one operation."""
+
+    def labelled(*args: Any, **kwargs: Any) -> Any:
+        # A draw around a computed mean, or with a computed spread, passes their errors on.
+        is_computed = any(is_float(argument) for argument in (*args[1:], *kwargs.values()))
+        with nullcontext() if is_computed else backend.active().labelled(DRAW):
+            return draw(*args, **kwargs)
+
+    return labelled
 
 
 def _half(dtype: Any) -> str | None:

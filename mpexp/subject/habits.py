@@ -28,7 +28,7 @@ def warm_up(model: keras.Model, feed: Feed, known: Habits | None) -> Habits:
     """Creates what the first step of `fit` would. Without `known` habits, it finds whether `call` takes the batch."""
     batch, labelled = feed.schedule[0], [*feed.schedule.batches, *feed.validation] if feed.trains else None
     own_step = internals.overrides(model, "train_step" if feed.trains else "predict_step")
-    if own_step and feed.trains and backend.active().builds_in_step and not _is_built(model):
+    if own_step and feed.trains and not backend.active().is_stateless and not _is_built(model):
         _build_in_step(model, feed)
     has_call = internals.has_call(model)
     has_loss = internals.has_loss(model) if feed.trains else has_call
@@ -92,7 +92,7 @@ def _build_in_step(model: keras.Model, feed: Feed) -> None:
 def _of_train_step(reference: Runner, start: State) -> Habits:
     habits, batch = reference.habits, reference.feed.schedule[0]
     with noting_objectives(reference.model) as objectives:
-        logs = dry_train_step(reference.model, as_tensors(batch), reference.feed.bare)
+        logs = dry_train_step(reference.model, as_tensors(batch), reference.feed.bare).logs
     reference.load(start)
     habits = replace(habits, loss_names=_lowered(logs or {}, objectives))
     if not habits.has_loss:

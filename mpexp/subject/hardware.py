@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import keras
@@ -17,6 +18,7 @@ from mpexp.evidence import Crash, Evidence, State
 from mpexp.formats.closeness import relative_error
 from mpexp.formats.floats import HALF
 from mpexp.keras_support import internals
+from mpexp.keras_support.building import pinned_layers
 from mpexp.subject.capture import Capture
 from mpexp.subject.crashes import definition_of
 from mpexp.subject.paired import PairedTrainer
@@ -27,16 +29,29 @@ CUDNN = "On a GPU, JAX gives an LSTM to cuDNN, and only in float32. Build it wit
 
 
 def feels_tensor_float32(trainer: PairedTrainer, candidate: Runner, state: State, evidence: Evidence) -> bool:
-    """A pin is there because float32 is needed. Any other float32 product must show that it matters, on one batch."""
+    """A pinned product is there because float32 is needed. Any other must show that it matters, on one batch."""
     if evidence.tensor_float32 or not backend.active().uses_tensor_float32():
         return False
-    if evidence.policy.keep_float32:
-        return True
     try:
-        return _moves_with_ten_bits(trainer, candidate, state, evidence)
+        return _pins_hold_products(trainer, candidate, evidence) or _moves_with_ten_bits(
+            trainer, candidate, state, evidence
+        )
     except Exception as error:
         raise_if_out_of_memory(error)
         return True  # Outputs need not line up, as with a detector's boxes. A whole audit then decides.
+
+
+def _pins_hold_products(trainer: PairedTrainer, candidate: Runner, evidence: Evidence) -> bool:
+    """A pinned part that the pass does not show, such as the loss or a layer that only `predict` calls, may."""
+    pins = evidence.policy.keep_float32
+    if not pins or "loss" in pins:
+        return bool(pins)
+    capture = Capture(candidate, trainer.schedule[0], not evidence.is_scan)
+    calls = {id(candidate.layers[path]): call for (path, _), call in capture.calls.items() if path in candidate.layers}
+    for layer in pinned_layers(pins, candidate.model):
+        if id(layer) not in calls or backend.active().multiply_adds(partial(capture.again, layer, calls[id(layer)])):
+            return True
+    return False
 
 
 def _moves_with_ten_bits(trainer: PairedTrainer, candidate: Runner, state: State, evidence: Evidence) -> bool:

@@ -1,7 +1,7 @@
 """Everything that the engine asks of a model, answered for Keras."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import cached_property
 
@@ -9,29 +9,31 @@ import keras
 import numpy as np
 
 from mpexp import backend
+from mpexp.engine.causes.trace import Trace
 from mpexp.engine.progress import Progress, Silent
-from mpexp.engine.stages import Operation
-from mpexp.engine.subject import Batch, FirstPass, MetricTrace, Outline, ScalerRuns
+from mpexp.engine.subject import Batch, FirstPass, MetricTrace, Outline, ScalerRuns, Written
 from mpexp.errors import MpexpError, raise_if_out_of_memory
 from mpexp.evidence import Crash, Evidence, Run, State
 from mpexp.keras_support.building import check_pins
 from mpexp.keras_support.quantization import without_scales
-from mpexp.keras_support.tensors import as_tensors, to_array
+from mpexp.keras_support.tensors import to_array
 from mpexp.observations import Unexamined
 from mpexp.settings import Execution, Policy
-from mpexp.subject import advice, builder, hardware, scales
+from mpexp.subject import builder, hardware, scales, tracing
 from mpexp.subject.capture import Capture
+from mpexp.subject.crash_operands import read_by_crash
 from mpexp.subject.crashes import locate_crash
 from mpexp.subject.first_pass import first_pass_of
 from mpexp.subject.isolation import isolated
 from mpexp.subject.metrics import trace_metric
+from mpexp.subject.optimizers import OptimizerPair
 from mpexp.subject.outline import metrics_in, outline_of
 from mpexp.subject.paired import PairedTrainer
 from mpexp.subject.passes import CapturePair
 from mpexp.subject.runner import Runner
 from mpexp.subject.scaler import scaler_runs
-from mpexp.subject.stage import MOST_OPERATIONS
 from mpexp.subject.work import count_work
+from mpexp.subject.written import written_pins
 
 
 class KerasSubject(PairedTrainer):
@@ -52,7 +54,7 @@ class KerasSubject(PairedTrainer):
 
     @cached_property
     def _outline(self) -> Outline:
-        outline = outline_of(self.reference)
+        outline = replace(outline_of(self.reference), created=self.created())
         if not self.unwatched:
             return outline
         unwatched = Unexamined("reference", f"Its operations could not be seen to be float32. {self.unwatched}")
@@ -90,8 +92,11 @@ class KerasSubject(PairedTrainer):
     def require_repeatable(self, evidence: Evidence) -> None:
         builder.require_repeatable(self, evidence)
 
-    def advise_pins(self, paths: Sequence[str], patterns: Sequence[str], passed: Evidence) -> list[str]:
-        return advice.advise_pins(paths, patterns, passed, self)
+    def written(self, given: Policy, pinned: Evidence) -> Written:
+        return written_pins(self, given, pinned)
+
+    def read_by_crash(self, policy: Policy) -> list[str]:
+        return read_by_crash(self, policy)
 
     @contextmanager
     def _in_float32(self) -> Iterator[None]:
@@ -140,10 +145,17 @@ class KerasSubject(PairedTrainer):
     def eager_outputs(self, side: Runner, batch: Batch) -> list[np.ndarray]:
         return list(map(to_array, Capture(side, batch, False).outputs))
 
-    def operations(self, side: Runner, step: str, batch: Batch) -> list[Operation]:
-        run, tensors = side.eager_step if step == "train_step" else side.eager_predict, as_tensors(batch)
-        side.set_loss_scale(1.0)
-        return backend.active().operations(lambda: run(tensors), MOST_OPERATIONS)
+    def drawing_as(self, mode: Execution) -> AbstractContextManager[None]:
+        return backend.active().drawing_as(mode)
+
+    def trace_predict_step(self, side: Runner, batch: Batch) -> Trace:
+        return tracing.trace_predict_step(side, batch)
+
+    def trace_train_step(self, side: Runner, batch: Batch, result: str, scale: float) -> Trace:
+        return tracing.trace_train_step(side, batch, result, scale)
+
+    def optimizer_trial(self, candidate: Runner, state: State) -> OptimizerPair:
+        return OptimizerPair(self.reference, candidate, state, self.schedule[0])
 
     def trace_metric(self, candidate: Runner, name: str) -> MetricTrace:
         return trace_metric(self.reference, candidate, self.scored_batches, name)
@@ -152,6 +164,9 @@ class KerasSubject(PairedTrainer):
 
     def with_scales(self, side: Runner, state: State, batches: Sequence[Batch], training: bool) -> State:
         return scales.with_scales(state, self.reference, side, batches, training)
+
+    def scale_growths(self, start: State, run: Run) -> dict[str, float]:
+        return scales.scale_growths(start, run)
 
     def without_scales(self, state: State) -> State:
         return without_scales(state)

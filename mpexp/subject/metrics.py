@@ -7,14 +7,13 @@ import keras
 import numpy as np
 from keras import ops, tree
 
-from mpexp import backend
-from mpexp.engine.stages import Operation
+from mpexp.engine.causes.trace import Trace
 from mpexp.engine.subject import Batch, MetricTrace
 from mpexp.keras_support import internals
 from mpexp.keras_support.tensors import as_tensors, is_float, to_array
 from mpexp.subject.crashes import line_of
 from mpexp.subject.runner import Runner
-from mpexp.subject.stage import MOST_OPERATIONS
+from mpexp.subject.tracing import trace_in_layers
 
 MOST_BATCHES = 16
 
@@ -35,12 +34,13 @@ def trace_metric(reference: Runner, candidate: Runner, batches: list[Batch], nam
         exact, found = (to_array(_scores(reference, tensors, given)[name]) for given in (outputs(reference), widened))
         return exact, found
 
-    def operations() -> list[Operation]:
-        given = outputs(candidate)
-        return backend.active().operations(lambda: _scores(candidate, tensors, given), MOST_OPERATIONS)
+    def trace(of_candidate: bool) -> Trace:
+        runner = candidate if of_candidate else reference
+        given = outputs(runner)
+        return trace_in_layers(runner, lambda: [ops.convert_to_tensor(_scores(runner, tensors, given)[name])])
 
     source = line_of(internals.metric_function(metrics[0]) if metrics else type(candidate.model).test_step)
-    return MetricTrace(source, in_float32, operations)
+    return MetricTrace(source, in_float32, trace)
 
 
 def _scores(runner: Runner, batches: list[Batch], outputs: list[Any]) -> dict[str, Any]:

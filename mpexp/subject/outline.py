@@ -10,6 +10,7 @@ from mpexp import backend
 from mpexp.engine.subject import Outline
 from mpexp.keras_support import internals
 from mpexp.keras_support.logs import loss_names
+from mpexp.keras_support.paths import pinnable_paths
 from mpexp.observations import Unexamined
 from mpexp.settings import Execution
 from mpexp.subject.crashes import definition_of, line_of
@@ -25,7 +26,7 @@ def outline_of(reference: Runner) -> Outline:
     can_evaluate = trains and not (habits.cannot_evaluate_training is not None and not reference.feed.validation)
     return Outline(
         model.name,
-        tuple(reference.layers),
+        tuple(pinnable_paths(model)),
         tuple(_innermost(reference.layers)),
         own_step=trains and internals.overrides(model, "train_step"),
         step_source=line_of(type(model).train_step),

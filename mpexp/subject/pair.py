@@ -8,22 +8,27 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras import ops
+from keras import ops, tree
 
 from mpexp import backend
 from mpexp.engine import measures
-from mpexp.engine.stages import Operation, QuantizedProduct, Result
+from mpexp.engine.causes.trace import Trace
+from mpexp.engine.stages import QuantizedProduct, Result
 from mpexp.errors import raise_if_out_of_memory
 from mpexp.formats.closeness import SAME, norm
 from mpexp.formats.floats import HALF, format_of
 from mpexp.keras_support import internals
 from mpexp.keras_support.quantization import is_quantized, quantized_layers
 from mpexp.keras_support.tensors import dtype_of, flat, floats_in, is_float, tensors_in, to_array
-from mpexp.observations import Kind, Place
+from mpexp.observations import HIDDEN_LOGITS, Kind, Mechanism, Place
 from mpexp.subject.capture import LOSS, MODEL, Call, Capture
 from mpexp.subject.crashes import definition_of
 from mpexp.subject.scales import product_of
 from mpexp.subject.stage import Stage
+
+FINDS_LOGITS = "In float32 Keras takes the logits from behind the softmax or sigmoid. Here a cast hides them from it,"
+TWICE = "so with from_logits=True the loss applies that activation a second time."
+CLIPS = "so the loss gets the probabilities, and clips them."
 
 
 class CallPair:
@@ -104,6 +109,15 @@ class CallPair:
     def holds_quantized(self) -> bool:
         return self._path != LOSS and self.whole and bool(is_quantized(self.layer) or quantized_layers(self.layer))
 
+    @property
+    def hidden_input(self) -> Mechanism | None:
+        if self._path != LOSS or not any(map(internals.has_logits, self.inputs)):
+            return None
+        losses = internals.compiled_losses(self._source.runner.model)
+        if any(loss.get_config().get("from_logits") for _, loss in losses):
+            return Mechanism(HIDDEN_LOGITS, f"{FINDS_LOGITS} {TWICE}", remedy="Give the loss from_logits=False.")
+        return Mechanism(HIDDEN_LOGITS, f"{FINDS_LOGITS} {CLIPS}")
+
     def product(self) -> QuantizedProduct | None:
         if not is_quantized(self.layer):
             return None
@@ -153,9 +167,9 @@ class CallPair:
             list(map(changed, self.inputs)), self._cotangents if backward else None, weights=weights
         )
 
-    def operations(self, of_candidate: bool, backward: bool, scale: float) -> list[Operation]:
-        stage, inputs = (self._candidate, self._given) if of_candidate else (self._reference, self.inputs)
-        return stage.operations(inputs, self._cotangents if backward else None, scale)
+    def traced(self, backward: bool, scale: float) -> "TracedCall":
+        cotangents = self._cotangents if backward else None
+        return TracedCall((self._reference, self._candidate), self.inputs, self._dtypes, cotangents, scale)
 
     def _place(self) -> Place:
         if self._path == MODEL:
@@ -181,3 +195,30 @@ class CallPair:
     def _given(self) -> list[Any]:
         """Each input, in the dtype in which it really reaches the candidate's layer."""
         return [ops.cast(tensor, dtype) for tensor, dtype in zip(self.inputs, self._dtypes, strict=True)]
+
+
+class TracedCall:
+    """The engine's `TracedStage`."""
+
+    def __init__(
+        self,
+        stages: tuple[Stage, Stage],
+        inputs: list[Any],
+        dtypes: list[str],
+        cotangents: list[Any] | None,
+        scale: float,
+    ) -> None:
+        self._stages, self._inputs, self._dtypes = stages, inputs, dtypes
+        self._cotangents, self._scale = cotangents, scale
+
+    def trace(self, of_candidate: bool) -> Trace:
+        if not of_candidate:
+            return self._stages[0].trace(
+                self._inputs, list(map(dtype_of, self._inputs)), self._cotangents, self._scale
+            )[0]
+        trace, self._structure = self._stages[1].trace(self._inputs, self._dtypes, self._cotangents, self._scale)
+        return trace
+
+    def result_of(self, arrays: list[np.ndarray]) -> Result:
+        computed = tree.pack_sequence_as(self._structure, arrays)
+        return self._stages[1].result_of(computed, self._cotangents is not None, self._scale)

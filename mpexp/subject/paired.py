@@ -18,8 +18,8 @@ from mpexp.engine.progress import Progress, Silent
 from mpexp.errors import ModelError, raise_if_out_of_memory
 from mpexp.evidence import Run, State
 from mpexp.keras_support import internals
-from mpexp.keras_support.building import Builder, Construction, Identity, Origin
-from mpexp.keras_support.paths import layer_paths
+from mpexp.keras_support.building import Builder, Construction, Identity
+from mpexp.keras_support.paths import layer_paths, pinnable_paths
 from mpexp.monitor import PrecisionMonitor
 from mpexp.observations import Weights
 from mpexp.settings import FLOAT32, Execution, Policy, Training
@@ -82,7 +82,8 @@ class PairedTrainer:
         construction = self._rehearsal
         fresh = self._built(construction, False)
         model = fresh.model
-        paths = {construction.identities[id(layer)]: path for path, layer in layer_paths(model).items()}
+        made = [pair for pair in pinnable_paths(model).items() if id(pair[1]) in construction.identities]
+        paths = {construction.identities[id(layer)]: path for path, layer in made}
         paths[construction.identities[id(model)]] = model.name
         _require_new_modules(model, self._build)
         start = self._first_state(fresh)
@@ -123,12 +124,29 @@ class PairedTrainer:
     def scored_batches(self) -> list[Batch]:
         return self.batches if self.reference.evaluates_training else self.feed.validation
 
-    def origin(self, path: str) -> Origin:
-        return self._rehearsal.origins[id(layer_paths(self._rehearsal.model)[path])]
+    @property
+    def rehearsal(self) -> Construction:
+        """The first build, which knows where the user's code made each part."""
+        return self._rehearsal
+
+    def created(self) -> dict[str, str]:
+        model, origins = self._rehearsal.model, self._rehearsal.origins
+        parts: dict[str, Any] = dict(pinnable_paths(model))
+        for where, made in ("loss", internals.given_losses(model)[0]), ("optimizer", optimizers_of(model)):
+            others = [getattr(one, "inner_optimizer", one) for one in keras.tree.flatten(made)]
+            parts |= {where: others[0]} if len(others) == 1 else {}
+        lines = {where: origins[id(part)].line for where, part in parts.items() if id(part) in origins}
+        return {where: line for where, line in lines.items() if line}
 
     def build_again(self, policy: Policy, tensor_float32: bool = False) -> Runner:
         """Builds a model that shares nothing with the others."""
         return self._built(Construction(policy, self._rehearsal), tensor_float32)
+
+    def edited_candidate(self, policy: Policy, tensor_float32: bool, edit: Callable[[Builder], keras.Model]) -> Runner:
+        """Builds the candidate that `edit` makes with the user's builder."""
+        construction = Construction(policy, self._rehearsal)
+        self._identities = construction.identities
+        return self._built(construction, tensor_float32, partial(edit, self._build))
 
     def candidate(self, policy: Policy, tensor_float32: bool = False) -> Runner:
         is_usual = tensor_float32 == self.device.tensor_float32
@@ -291,9 +309,9 @@ class PairedTrainer:
     def _first_state(self, fresh: Runner) -> State:
         return fresh.state()
 
-    def _built(self, construction: Construction, tensor_float32: bool) -> Runner:
+    def _built(self, construction: Construction, tensor_float32: bool, build: Builder | None = None) -> Runner:
         keras.utils.set_random_seed(int(self.training.seed))
-        model = construction.run(self._build)
+        model = construction.run(build or self._build)
         if self.feed.trains:
             require_compiled(model)
         _require_new(model, construction)

@@ -11,6 +11,7 @@ from mpexp.engine.stages import Way
 from mpexp.engine.subject import Batch
 from mpexp.evidence import State
 from mpexp.keras_support import internals
+from mpexp.keras_support.paths import input_names
 from mpexp.keras_support.tensors import to_array
 from mpexp.observations import Unexamined
 from mpexp.subject.capture import LOSS, Call, Capture
@@ -27,6 +28,7 @@ class CapturePair:
         self._capture_candidate = partial(_captured, candidate, state, batch, training)
         self.rows, self.reference_loss = self._reference.rows, self._reference.loss
         self._cast_inputs: dict[int, np.ndarray] = {}
+        self._inputs = batch[0]
 
     @property
     def candidate_loss(self) -> float:
@@ -44,8 +46,21 @@ class CapturePair:
             if call.key[0] == LOSS or not _only_wires_layers(whole.layer):
                 yield whole.place.path, self._ways(whole)
 
-    def cast_inputs(self) -> list[np.ndarray]:
-        return list(self._cast_inputs.values())
+    def last_call(self, where: str) -> CallPair | None:
+        calls = [
+            call for key, call in self._reference.calls.items() if key[0] == where and key in self._candidate.calls
+        ]
+        return self._pair(calls[-1]) if calls else None
+
+    def cast_inputs(self) -> list[tuple[str, np.ndarray]]:
+        """An input is known by its values, since Keras may have converted or reshaped it."""
+        named = input_names(self._reference.runner.model, self._inputs)
+
+        def name_of(values: np.ndarray) -> str:
+            same = (name for name, given in named if np.array_equal(np.ravel(given).astype(np.float32), values.ravel()))
+            return next(same, "")
+
+        return [(name_of(values), values) for values in self._cast_inputs.values()]
 
     def unexamined(self) -> list[Unexamined]:
         failure = self._reference.no_gradients

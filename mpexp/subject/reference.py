@@ -85,7 +85,7 @@ def _passes(reference: Runner) -> list[Callable[[], Any]]:
     passes: list[Callable[[], Any]] = []
     if trains:
         own_step = internals.overrides(model, "train_step")
-        passes.append((lambda: reference.eager_step(batch)) if own_step else (lambda: forward(True)))
+        passes.append((lambda: reference.dry_step(batch)) if own_step else (lambda: forward(True)))
     if habits.has_call:
         passes.append(lambda: forward(False))
     if trains and internals.overrides(model, "test_step"):

@@ -24,7 +24,7 @@ from mpexp.keras_support.logs import logged_loss, loss_names
 from mpexp.keras_support.paths import layer_paths, recurrent_paths, trained_paths, variable_paths
 from mpexp.keras_support.quantization import scale_paths
 from mpexp.settings import Execution
-from mpexp.subject.eager import dry_train_step
+from mpexp.subject.eager import DryStep, dry_train_step
 from mpexp.subject.recorders import AfterSteps, BeforeSteps, EvaluationRecorder, TrainingRecorder
 from mpexp.training.batches import Batch, rows_of
 from mpexp.training.epochs import Epochs, as_validation
@@ -129,8 +129,8 @@ class Runner:
         finally:
             self.load(state)
 
-    def eager_step(self, batch: Batch) -> dict[str, Any]:
-        """Gives the logs of one training step, which may change the weights that are not trained."""
+    def dry_step(self, batch: Batch) -> DryStep:
+        """Takes one eager training step, which may change the weights that are not trained."""
         self._optimizers_are_used = True
         with self.arithmetic():
             return dry_train_step(self.model, batch, self.feed.bare)
@@ -180,7 +180,7 @@ class Runner:
         self.steps_taken = 0
         self._use(execution)
         self.load(start, schedule.seed)
-        self._reset_optimizers(scale)
+        self.reset_optimizers(scale)
         names = tuple(self.weights)
         averages = any(getattr(one, "inner_optimizer", one).use_ema for one in self._optimizers)
         before_last: State = {}
@@ -327,6 +327,14 @@ class Runner:
             optimizer.dynamic_scale.assign(scale * ratio**index)
             self._optimizers_are_used = True
 
+    def reset_optimizers(self, loss_scale: float | None = None) -> None:
+        if self._optimizers_are_used:
+            for variable, value in self._optimizer_start:
+                variable.assign(np.zeros(variable.shape, variable.dtype) if value is None else value)
+        self._optimizers_are_used = True
+        if loss_scale is not None:
+            self.set_loss_scale(loss_scale)
+
     def undoing(self, steps: Container[int]) -> Callable[[int], None]:
         """Gives a `between` that takes back the updates of these steps, as a loss scaler that skips them would."""
         variables = [*self.weights.values(), *(variable for variable, _ in self._optimizer_start)]
@@ -351,14 +359,6 @@ class Runner:
         # Most of an optimizer's state starts at zero, and needs no copy.
         starts = ((variable, value_of(variable)) for optimizer in self._optimizers for variable in optimizer.variables)
         self._optimizer_start = [(variable, value if value.any() else None) for variable, value in starts]
-
-    def _reset_optimizers(self, loss_scale: float | None) -> None:
-        if self._optimizers_are_used:
-            for variable, value in self._optimizer_start:
-                variable.assign(np.zeros(variable.shape, variable.dtype) if value is None else value)
-        self._optimizers_are_used = True
-        if loss_scale is not None:
-            self.set_loss_scale(loss_scale)
 
     def _empty_slots(self) -> None:
         """Nothing reads an optimizer's moments after a training. On a CPU they can share one array of zeros."""

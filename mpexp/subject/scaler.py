@@ -6,6 +6,9 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
+from mpexp import backend
 from mpexp.backend.gradients import is_dynamic, optimizers_of
 from mpexp.engine.progress import Silent
 from mpexp.engine.subject import ScalerRuns
@@ -28,8 +31,11 @@ def scaler_runs(trainer: PairedTrainer, policy: Policy, mode: Execution, scores:
     pin_layer(runner.model)
     runner.arithmetic = trainer.reference.arithmetic
     start, batches, seed = trainer.start, [trainer.schedule[0]], trainer.schedule.seed
+    draws_in_step = False
 
     def train(steps: int = STEPS, between: Callable[[int], None] | None = None) -> Run:
+        if draws_in_step:
+            backend.active().restart_streams(seed)
         run = runner.train(Schedule(batches, steps, seed), start, mode, Silent(), 1.0, between)
         if not scores or not any(map(run.changed, run.state_names)):
             return run
@@ -52,9 +58,14 @@ def scaler_runs(trainer: PairedTrainer, policy: Policy, mode: Execution, scores:
         for scaler in scalers:
             hooks.enter_context(internals.replaced(scaler, "scale_loss", lambda method: _noting(method, called)))
         plain = train()
+    again = train()
+    # Draws that no variable holds the state of, such as `tf.random`'s, would bury the effect of the scale in noise.
+    draws_in_step = not np.array_equal(plain.losses, again.losses, equal_nan=True)
+    if draws_in_step:
+        plain, again = train(), train()
     return ScalerRuns(
         plain,
-        again=train(),
+        again,
         scaled=train(between=scale_up),
         skipping=train(STEPS + 1, overflow_once),
         shortened=train(STEPS // 4),

@@ -9,7 +9,7 @@ import numpy as np
 from keras import ops
 
 from mpexp.engine.stages import QuantizedProduct
-from mpexp.evidence import State
+from mpexp.evidence import Run, State
 from mpexp.formats.floats import format_of
 from mpexp.formats.precisions import FLOAT8
 from mpexp.keras_support.quantization import quantized_layers
@@ -58,6 +58,18 @@ def with_scales(state: State, reference: Runner, candidate: Runner, batches: Ite
             scales[f"{path}/{tensor}_scale"] = np.array(size / format_of(limit).largest or 1.0, np.float32)
             scales[f"{path}/{tensor}_amax_history"] = np.full_like(history, size)
     return state | scales
+
+
+def scale_growths(start: State, run: Run) -> dict[str, float]:
+    """A kernel's scale follows the kernel's largest value, so in a sound step the two change by the same factor."""
+    growths = {}
+    for name in (name for name in start if name.endswith("/kernel_scale") and name not in run.weight_names):
+        where = name.rpartition("/")[0]
+        kernel = f"{where}/kernel"
+        if kernel in run.weight_names and _largest(start[kernel]) and len(run.losses):
+            expected = float(start[name]) * max(_largest(run.final_state[kernel]) / _largest(start[kernel]), 1.0)
+            growths[where] = (float(run.final_state[name]) / expected) ** (1 / len(run.losses))
+    return growths
 
 
 def product_of(layer: keras.Layer, reference: Stage, inputs: Any, is_shared: bool) -> QuantizedProduct:

@@ -9,15 +9,14 @@ from keras import ops, tree
 
 from mpexp import backend
 from mpexp.backend.protocol import Function
-from mpexp.engine.stages import Operation, Result
+from mpexp.engine.causes.trace import Trace
+from mpexp.engine.stages import Result
 from mpexp.errors import raise_if_out_of_memory
 from mpexp.formats.closeness import difference
 from mpexp.keras_support import internals
 from mpexp.keras_support.paths import is_trained
 from mpexp.keras_support.tensors import dtype_of, flat, floats_in, is_float, keep_mask, tensors_in, to_array
 from mpexp.subject.capture import LOSS, MODEL, Call, Capture, Key, protected
-
-MOST_OPERATIONS = 3000
 
 
 class Stage:
@@ -46,10 +45,13 @@ class Stage:
     ) -> Result:
         """`inputs` replace the call's float arguments, and `weights` the values of variables, by `id`."""
         compute = self._computation(inputs, cotangents, scale, weights or {})
-        (outputs, added_loss, state), gradients = self._placed(wrap(compute) if wrap else compute)
+        return self.result_of(self._placed(wrap(compute) if wrap else compute), cotangents is not None, scale)
+
+    def result_of(self, computed: tuple, has_gradients: bool, scale: float) -> Result:
+        (outputs, added_loss, state), gradients = computed
         # Training never asks for the gradient of an input that no weight lies behind.
         needed = [gradient for gradient, learned in zip(gradients, self.call.learned, strict=False) if learned]
-        pooled = [needed, gradients[len(inputs) :]] if cotangents is not None else []
+        pooled = [needed, gradients[len(self.call.learned) :]] if has_gradients else []
         changes = {index: difference(flat([self.non_trainable[index].value]), flat([state[index]])) for index in state}
         return Result(
             [to_array(output) for output in outputs],
@@ -58,9 +60,22 @@ class Stage:
             {index: change for index, change in changes.items() if change.any()},
         )
 
-    def operations(self, inputs: list[Any], cotangents: list[Any] | None, scale: float) -> list[Operation]:
-        compute = self._computation(inputs, cotangents, scale, {})
-        return self._placed(lambda: backend.active().operations(compute, MOST_OPERATIONS))
+    def trace(
+        self, inputs: list[Any], dtypes: list[str], cotangents: list[Any] | None, scale: float
+    ) -> tuple[Trace, Any]:
+        """Begins with the cast of the `inputs` to `dtypes`. Also gives the structure of the trace's results."""
+        framework, structures = backend.active(), []
+        weights = {id(one): framework.as_tensor(one.value) for one in (*self.trainable, *self.non_trainable)}
+        named = [(weights[id(one)], f"its weight `{one.name}`") for one in (*self.trainable, *self.non_trainable)]
+
+        def results() -> list[Any]:
+            given = [ops.cast(tensor, dtype) for tensor, dtype in zip(inputs, dtypes, strict=True)]
+            computed = self._computation(given, cotangents, scale, weights)()
+            structures.append(tree.map_structure(lambda _: 0, computed))
+            return list(map(framework.as_tensor, tree.flatten(computed)))
+
+        named += [(tensor, "its input") for tensor in inputs]
+        return self._placed(lambda: framework.trace(results, named)), structures[-1]
 
     def _computation(
         self, inputs: list[Any], cotangents: list[Any] | None, scale: float, weights: dict[int, Any]

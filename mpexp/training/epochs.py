@@ -7,7 +7,7 @@ import keras
 import numpy as np
 
 from mpexp.backend.gradients import optimizers_of
-from mpexp.engine.progress import Progress
+from mpexp.engine.progress import TrainingProgress
 from mpexp.errors import ModelError, MpexpError
 from mpexp.keras_support.logs import logged_loss, loss_names
 from mpexp.training.batches import rows_of
@@ -59,7 +59,7 @@ def require_monitored(callbacks: Sequence[keras.callbacks.Callback], logs: Mappi
 class EpochLog:
     """Records each epoch of an audit or a training in one form, and tells the progress of it."""
 
-    def __init__(self, callbacks: Sequence[keras.callbacks.Callback], progress: Progress) -> None:
+    def __init__(self, callbacks: Sequence[keras.callbacks.Callback], progress: TrainingProgress) -> None:
         self._callbacks, self._progress = tuple(callbacks), progress
         self.rate: Logs = {}
         """The learning rate with which the current epoch began."""
@@ -94,7 +94,7 @@ class Epochs(keras.callbacks.Callback):
         callbacks: list[keras.callbacks.Callback],
         leader: list[Logs] | None,
         validate: Callable[[], Logs],
-        progress: Progress,
+        progress: TrainingProgress,
     ) -> None:
         super().__init__()
         self._rows, self._steps = [rows_of(batch) for batch in schedule.batches], len(schedule)

@@ -8,7 +8,7 @@ import numpy as np
 from keras import ops
 
 from mpexp import backend
-from mpexp.engine.progress import Progress
+from mpexp.engine.progress import TrainingProgress
 from mpexp.errors import CannotResumeError
 from mpexp.monitor import PrecisionMonitor
 from mpexp.training import callback_state, variable_state
@@ -20,7 +20,7 @@ STREAM, EPOCH_STREAM = "/stream", "/epoch_stream"
 """The framework's own random stream, and as it was when the epoch drew its order from it."""
 
 
-class ResumableObserver(Progress, Protocol):
+class ResumableObserver(TrainingProgress, Protocol):
     def state(self) -> dict[str, Any]:
         """Gives what it needs from a checkpoint, as plain values and arrays."""
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import keras
 
-from mpexp.engine.progress import Progress
+from mpexp.engine.progress import TrainingProgress
 from mpexp.errors import DataError
 from mpexp.formats.finiteness import breaks_loss
 from mpexp.keras_support.logs import logged_loss
@@ -16,7 +16,7 @@ from mpexp.training.epochs import EpochLog, Logs
 class Watcher(keras.callbacks.Callback):
     """Tells the progress of each step and epoch."""
 
-    def __init__(self, callbacks: list[keras.callbacks.Callback], progress: Progress) -> None:
+    def __init__(self, callbacks: list[keras.callbacks.Callback], progress: TrainingProgress) -> None:
         super().__init__()
         self._progress, self._log = progress, EpochLog(callbacks, progress)
         self.steps = self._steps_before = 0

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from mpexp.engine.mechanisms import find_mechanism
 
 from mpexp.backend.protocol import Operation
 from mpexp.engine import measures
-from mpexp.engine.mechanisms import find_mechanism
 from mpexp.formats.closeness import relative_error
 from mpexp.formats.floats import HALF, format_of
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from mpexp.evidence import Evidence, LayerDtypes
+from mpexp.evidence import CURVE_POINTS, Evidence, LayerDtypes
 from mpexp.report import Culprit, Repair
-from mpexp.reports.traces import CURVE_POINTS, StageFigures
+from mpexp.reports.traces import StageFigures
 from mpexp.settings import Policy
 from mpexp.sweeps.outcome import Outcome
 from tests.checks import evidence

@@ -58,7 +58,14 @@ def _audit(job: Job) -> Report:
         return baseline
 
     report = run_audit(
-        trainer, config.policy.policy(), request.checks, config.repair, job, obtain_baseline, config.memory
+        trainer,
+        config.policy.policy(),
+        request.checks,
+        config.repair,
+        job,
+        obtain_baseline,
+        config.memory,
+        search_seconds=config.search_seconds,
     )
     job.run.log_metrics(report.metrics.get("candidate", {}))
     if report.evidence:

@@ -23,7 +23,7 @@ def _diagnose(job: Job) -> Report:
     parts = Parts(job, Dataset(incident.batch) if is_custom else data.load_dataset(job))
     parts.steps, job.params = incident.planned_steps, job.params | {"policy": incident.policy.name}
     repair = config.repair or "repair" not in map(key_of, job.overrides)
-    return diagnose_incident(parts.model, incident, job.device, repair, job)
+    return diagnose_incident(parts.model, incident, job.device, repair, job, config.search_seconds)
 
 
 TASK = replace(audit.TASK, run=_diagnose)

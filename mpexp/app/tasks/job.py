@@ -163,6 +163,9 @@ class Job:
         if self._logging_to:
             self._logging_to.log_metrics(of_the_epoch(metrics), step)
 
+    def tell(self, verdict: str) -> None:
+        self.progress.tell(verdict)
+
     def announce(self, outcome: Outcome, print_in_full: Callable[[], None]) -> None:
         """Prints and tags the verdict."""
         report = outcome.report

@@ -63,7 +63,7 @@ def observe_losses(bench: Bench) -> Iterator[Record]:
         unfused = bench.subject.train(bench.candidate, run.initial_state, Execution.UNFUSED)
         trials, worst = _settle(bench, unfused)
         yield from _compare(bench, trials, Execution.UNFUSED)
-        yield from observe_drifts(bench, unfused, None)
+        yield from observe_drifts(bench, unfused)
 
     if not worst.finite:
         yield from observe_the_end(bench, worst)

@@ -1,6 +1,5 @@
 """Observes the metrics of `evaluate`, with the same weights on both sides."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -9,13 +8,13 @@ import numpy as np
 
 from mpexp.engine.accounting import is_reported
 from mpexp.engine.bench import Bench, Record, in_first_that_runs
+from mpexp.engine.causes.explaining import explain
 from mpexp.engine.floor import SHAKE, unstable
 from mpexp.engine.limits import METRIC, deserves_a_look
-from mpexp.engine.mechanisms import mechanism_outside_layers
 from mpexp.engine.observers.shaking import Shaker, inference_state, why_no_inference
 from mpexp.evidence import State
 from mpexp.formats.closeness import relative_error
-from mpexp.observations import Kind, Mechanism, Observation, Place, Quantity, Snapshot, Unexamined
+from mpexp.observations import Kind, Observation, Place, Quantity, Snapshot, Unexamined
 from mpexp.settings import Execution
 
 SHAKES = 16
@@ -79,9 +78,8 @@ def _shaken_errors(bench: Bench, state: State, exact: State, mode: Execution, in
 def _traced(bench: Bench, name: str, observation: Observation) -> Observation:
     """Gives it a mechanism if the metric's own arithmetic is to blame, and not the outputs that it gets."""
     trace = bench.subject.trace_metric(bench.candidate, name)
-    mechanism = Mechanism("overflow" if observation.error == math.inf else "lost resolution", "", trace.source)
     with bench.examining(f"metric/{name}/operations", "They could not be traced."):
         if relative_error(*trace.in_float32()) >= observation.error / 2:
             return observation
-        mechanism = mechanism_outside_layers(trace.operations(), bench.evidence.format) or mechanism
-    return replace(observation, mechanism=mechanism)
+    found = explain(trace.trace, observation.error)
+    return replace(observation, mechanism=replace(found, source=found.source or trace.source))

@@ -4,19 +4,20 @@ import heapq
 import math
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from mpexp.engine.bench import Bench
+from mpexp.engine.causes.explaining import explain
 from mpexp.engine.floor import NUDGE, SHAKE, floors, unstable
 from mpexp.engine.limits import GROSS, MIN_ERROR_TO_INVESTIGATE, PREDICTION, ROUNDING, deserves_a_look
-from mpexp.engine.mechanisms import mechanism_outside_layers
 from mpexp.engine.observers.shaking import Shaker
 from mpexp.engine.rows import RowErrors, as_rows, distribution_gap, row_errors, row_sizes
 from mpexp.engine.subject import Batch, Side
 from mpexp.evidence import State
-from mpexp.formats.closeness import SAME
+from mpexp.formats.closeness import SAME, widen
 from mpexp.observations import PREDICT, Mechanism, Observation, Quantity, Snapshot, Unexamined
 from mpexp.settings import Execution
 
@@ -195,20 +196,29 @@ class OutputComparer:
         bench, subject = self._bench, self._bench.subject
         if not subject.outline.own_predict:
             return None
-        found = None
         with bench.examining(f"{PREDICT.path}/operations", "They could not be traced."):
             if subject.outline.has_loss and self._error_in_call(batch) > error / 2:
                 return None
-            found = mechanism_outside_layers(subject.operations(bench.candidate, PREDICT.path, batch), self._format)
-        return found or Mechanism(
-            "overflow" if error == math.inf else "lost resolution", "", subject.outline.predict_source
-        )
+        sides = bench.reference, bench.candidate
+        trace = cache(lambda of_candidate: subject.trace_predict_step(sides[of_candidate], batch))
+
+        def error_of(results: list[np.ndarray]) -> float:
+            exact = trace(False)
+            return self._worst_row([widen(exact.values[number]) for number in exact.results], list(map(widen, results)))
+
+        found = explain(trace, error, error_of)
+        return replace(found, source=found.source or subject.outline.predict_source)
 
     def _error_in_call(self, batch: Batch) -> float:
-        bench, errors = self._bench, [0.0]
-        sides = (bench.subject.eager_outputs(side, batch) for side in (bench.reference, bench.candidate))
-        for exact, found in zip(*sides, strict=True):
-            if exact.ndim:
+        bench = self._bench
+        return self._worst_row(
+            *(bench.subject.eager_outputs(side, batch) for side in (bench.reference, bench.candidate))
+        )
+
+    def _worst_row(self, references: list[np.ndarray], candidates: list[np.ndarray]) -> float:
+        errors = [0.0]
+        for exact, found in zip(references, candidates, strict=True):
+            if exact.ndim and exact.shape == found.shape:
                 output = RowErrors(self._format)
                 output.add(0, as_rows(exact), as_rows(found))
                 errors.append(output.errors[0].max() / output.spread)

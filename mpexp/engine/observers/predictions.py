@@ -122,7 +122,7 @@ def _lost_columns(bench: Bench, output: ComparedOutput) -> Iterator[Observation]
     shows = output.is_beyond_rounding and typical.error > FLOOR_FACTOR * (typical.floor or 0.0)
     lost = [one for one in bench.evidence.observed(Quantity.COLUMN) if GROSS < one.error < math.inf]
     if shows and lost:
-        yield replace(lost[0], doubt=bench.inference_doubt, detail="That shows in the predictions.")
+        yield replace(lost[0], doubt=bench.inference_doubt, detail=f"{lost[0].detail} That shows in the predictions.")
 
 
 def _only_rounds(bench: Bench, row: Snapshot) -> bool:

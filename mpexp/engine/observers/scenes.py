@@ -23,6 +23,8 @@ def observe_stages(bench: Bench) -> Iterator[Record]:
     run, subject = bench.run, bench.subject
     snapshot = Snapshot(subject.start_name, batch=0)
     first = Scene(snapshot, bench.baseline.initial_state, subject.batch_at(0), _scale(run, run.first_applied or 0))
+    if run.first_broken == 0:
+        first = replace(first, draws_as=run.execution)
     yield from replay(bench, [first])
     yield from observe_the_end(bench, run)
 
@@ -64,17 +66,18 @@ def replay(bench: Bench, scenes: Sequence[Scene]) -> Iterator[Record]:
     previous: tuple[Batch, float] | None = None
     for scene in scenes:
         snapshot = scene.snapshot
-        paired = _paired_pass(bench, scene)
-        if paired is None:
-            continue
-        is_repeat = previous is not None and previous[0] is scene.batch and previous[1] == paired.reference_loss
-        if is_repeat and not snapshot.training and snapshot.row is None:
-            continue  # The model does the same in both modes.
-        previous = scene.batch, paired.reference_loss
-        with candidate_runs("in the forward pass"):
-            measurer = StageMeasurer(bench, scene, paired)
-        bench.scenes[snapshot] = scene
-        stages = list(measurer.observe_all())
+        with bench.subject.drawing_as(scene.draws_as):
+            paired = _paired_pass(bench, scene)
+            if paired is None:
+                continue
+            is_repeat = previous is not None and previous[0] is scene.batch and previous[1] == paired.reference_loss
+            if is_repeat and not snapshot.training and snapshot.row is None:
+                continue  # The model does the same in both modes.
+            previous = scene.batch, paired.reference_loss
+            with candidate_runs("in the forward pass"):
+                measurer = StageMeasurer(bench, scene, paired)
+            bench.scenes[snapshot] = scene
+            stages = list(measurer.observe_all())
         yield from observe_input(measurer, stages)
         yield from stages
         yield from paired.unexamined()
@@ -98,6 +101,8 @@ def _observe_troubled_step(bench: Bench, run: Run, step: int) -> Iterator[Record
         return
     # A state that an earlier step spoilt has an observation of its own. Here it would hide this step's fault.
     kept = {name: value for name, value in scene.state.items() if name not in spoilt}
+    if not set(spoilt) <= run.initial_state.keys():  # A scale means nothing without its history.
+        kept = bench.subject.without_scales(kept)
     yield from replay(bench, [replace(scene, state=run.initial_state | kept)])
 
 
@@ -109,7 +114,9 @@ def _broken_weight(name: str, snapshot: Snapshot, by_the_update: bool) -> Observ
 
 def _at_step(bench: Bench, run: Run, step: int) -> Scene:
     step, state = bench.subject.state_at(bench.candidate, run, step)
-    return Scene(Snapshot(Weights.AT_A_STEP, step=step), state, bench.subject.batch_at(step), _scale(run, step))
+    return Scene(
+        Snapshot(Weights.AT_A_STEP, step=step), state, bench.subject.batch_at(step), _scale(run, step), run.execution
+    )
 
 
 def _scale(run: Run, step: int) -> float:

@@ -12,8 +12,8 @@ from mpexp.engine.bench import Bench, Record, Scene
 from mpexp.engine.floor import NUDGE, SHAKE, jitter
 from mpexp.engine.judge import FLOOR_FACTOR
 from mpexp.engine.limits import MIN_ERROR_TO_INVESTIGATE, ROUNDING, gradient_limit
-from mpexp.engine.mechanisms import explain_stage
 from mpexp.engine.observers.quantized import quantized_errors
+from mpexp.engine.observers.stage_causes import StageExplainer
 from mpexp.engine.observers.stage_errors import StageErrors
 from mpexp.engine.stages import PairedPass, Result, StagePair, Way
 from mpexp.errors import raise_if_out_of_memory, summarise
@@ -36,6 +36,7 @@ class Measured:
     matters: bool
     """Whether the output's error can move the loss."""
     floors: dict[Quantity, float]
+    cost: float
 
 
 class StageMeasurer:
@@ -75,8 +76,8 @@ class StageMeasurer:
             return [*self._observations(pair, first, *quantized)]
         if not is_suspect:
             return [*self._observations(pair, first, first.errors), *self._of_the_loss_scale(pair, first)]
-        if errors.output(pair.run_changed(lambda values: values)) > self.format.roundoff:
-            return self._of_a_random_stage(pair, first)
+        if self._is_random(pair, errors):
+            return self._of_a_random_stage(pair, errors, first)
         return self._look_closer(pair, errors, first)
 
     def _measure(self, pair: StagePair, errors: StageErrors, run: Callable[[float], Result | None]) -> Measured | None:
@@ -94,7 +95,10 @@ class StageMeasurer:
         # At inference the loss's gradient costs a pass of its own, so it is fetched only for a suspect.
         is_suspect = errors.output(result) > MIN_ERROR_TO_INVESTIGATE * self._limit(Quantity.OUTPUT)
         weighted = pair.place.kind != Kind.LOSS and (self.scene.snapshot.training or is_suspect)
-        return Measured(result, scale, errors.of(result, weighted), not weighted or errors.moves_the_loss(result), {})
+        matters = not weighted or errors.moves_the_loss(result)
+        return Measured(
+            result, scale, errors.of(result, weighted), matters, {}, errors.cost(result) if weighted else 0.0
+        )
 
     def _look_closer(self, pair: StagePair, errors: StageErrors, first: Measured) -> list[Record]:
         measured, kernel_error = self._with_floors(pair, errors, first), 0.0
@@ -106,7 +110,8 @@ class StageMeasurer:
             if wide and self._excess(wide, only_own=True) < self._excess(measured, only_own=True) / 2:
                 kernel_error = max(measured.errors[Quantity.OUTPUT], measured.errors.get(Quantity.GRADIENT, 0.0))
                 measured = wide
-        observations = self._observations(pair, measured, measured.errors, self._mechanism(pair, measured))
+        explainer = StageExplainer(self.bench, self.paired, pair, errors, measured.scale)
+        observations = explainer.explained(self._observations(pair, measured, measured.errors), bool(kernel_error))
         records: list[Record] = [*observations, *self._of_the_loss_scale(pair, measured)]
         if kernel_error:
             records.append(Observation(pair.place, self.scene.snapshot, Quantity.KERNEL, kernel_error))
@@ -140,22 +145,17 @@ class StageMeasurer:
         jumps = [seed for seed, moved in moves.items() if in_proportion < moved < math.inf]
         return jittered(SHAKE, max(jumps, key=moves.__getitem__), backward=True) if jumps else None
 
-    def _mechanism(self, pair: StagePair, measured: Measured) -> Mechanism:
-        excess = self._excess(measured)
-        is_whole_block = pair.whole and pair.place.kind == Kind.BLOCK
-        is_own = self._excess(measured, only_own=True) > MIN_ERROR_TO_INVESTIGATE
-        if not is_own and (is_whole_block or excess <= 1):
-            return Mechanism("lost resolution" if excess < math.inf else "overflow", "", pair.definition)
-        gradient = measured.errors.get(Quantity.GRADIENT, 0.0) / self._limit(Quantity.GRADIENT)
-        return explain_stage(pair, self.format, excess < math.inf, gradient > MIN_ERROR_TO_INVESTIGATE, measured.scale)
+    def _is_random(self, pair: StagePair, errors: StageErrors) -> bool:
+        """Tells whether float32's stage gives another result each time that it gets the same values."""
+        first = errors.output(pair.run_changed(lambda values: values))
+        return first > self.format.roundoff and first != errors.output(pair.run_changed(lambda values: values))
 
-    def _of_a_random_stage(self, pair: StagePair, measured: Measured) -> list[Record]:
+    def _of_a_random_stage(self, pair: StagePair, stage_errors: StageErrors, measured: Measured) -> list[Record]:
         errors = {name: error if error == math.inf else 0.0 for name, error in measured.errors.items()}
         reason = "It draws unseeded random numbers, so only the finiteness of its results was compared."
-        return [
-            *self._observations(pair, replace(measured, errors=errors), errors),
-            Unexamined(pair.place.path, reason),
-        ]
+        observations = self._observations(pair, replace(measured, errors=errors), errors)
+        explainer = StageExplainer(self.bench, self.paired, pair, stage_errors, measured.scale)
+        return [*explainer.explained(observations, False), Unexamined(pair.place.path, reason)]
 
     def _observations(
         self, pair: StagePair, measured: Measured, errors: dict[Quantity, float], mechanism: Mechanism | None = None
@@ -218,6 +218,7 @@ class StageMeasurer:
             worst_channel=channel[0] if channel else None,
             worst_channel_error=channel[1] / roundoff if channel else None,
             inside=pair.inside,
+            cost=measured.cost,
         )
 
     def _limit(self, quantity: Quantity) -> float:

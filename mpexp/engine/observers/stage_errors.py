@@ -17,13 +17,14 @@ class StageErrors:
         """An error in a loss is held against `loss_size`, since a loss near zero would make any error look large."""
         self._pair, self._paired, self._snapshot = pair, paired, snapshot
         self._format, self._loss_size = format_, loss_size
+        self._latest: tuple[Result, measures.Influence | None] | None = None
 
     def of(self, result: Result, weighted: bool) -> dict[Quantity, float]:
         """Gives the errors that the stage has. The weighted one needs the loss's gradient."""
         errors = {Quantity.OUTPUT: self.output(result)}
         influence = self._influence(result) if weighted else None
         if influence is not None:
-            errors[Quantity.WEIGHTED_OUTPUT] = max(influence[0], self._added_loss(result))
+            errors[Quantity.WEIGHTED_OUTPUT] = max(influence.weighted, self._added_loss(result))
         if result.gradients:
             errors[Quantity.GRADIENT] = self.gradient(result)
         if self._pair.reference.state:
@@ -50,9 +51,19 @@ class StageErrors:
             return True
         # A row in focus is known to come out wrong, however little the loss makes of it.
         allowed = self._format.roundoff * abs(self._paired.reference_loss) if self._snapshot.row is None else 0.0
-        return not (influence[1] <= allowed and self._added_loss(result) <= self._format.roundoff)
+        return not (influence.moved <= allowed and self._added_loss(result) <= self._format.roundoff)
 
-    def _influence(self, result: Result) -> tuple[float, float] | None:
+    def cost(self, result: Result) -> float:
+        """Estimates what the output's error costs the loss."""
+        influence = self._influence(result)
+        return influence.cost if influence else 0.0
+
+    def _influence(self, result: Result) -> measures.Influence | None:
+        if self._latest is None or self._latest[0] is not result:
+            self._latest = result, self._measure_influence(result)
+        return self._latest[1]
+
+    def _measure_influence(self, result: Result) -> measures.Influence | None:
         pair = self._pair
         # An infinity that the loss does not depend on, such as a mask, is harmless only while nothing turns it to NaN.
         if not math.isfinite(self._paired.candidate_loss) and self.output(result) == math.inf:

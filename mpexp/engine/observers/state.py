@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,12 +11,23 @@ from mpexp.engine.judge import FLOOR_FACTOR
 from mpexp.engine.limits import MIN_ERROR_TO_INVESTIGATE, ROUNDING
 from mpexp.evidence import Run
 from mpexp.formats.closeness import norm, relative_error
-from mpexp.observations import TRAIN_STEP, Kind, Mechanism, Observation, Place, Quantity, Snapshot, Unexamined, Weights
+from mpexp.observations import (
+    NO_CAUSE,
+    TRAIN_STEP,
+    Kind,
+    Mechanism,
+    Observation,
+    Place,
+    Quantity,
+    Snapshot,
+    Unexamined,
+    Weights,
+)
 
 SCALED = "It grows with the loss scale, as a sum of scaled gradients does, so float32 has nothing to compare it with."
 
 
-def observe_drifts(bench: Bench, run: Run, step_mechanism: Mechanism | None) -> Iterator[Record]:
+def observe_drifts(bench: Bench, run: Run) -> Iterator[Record]:
     """Gives how each of them ends, against its change in float32. The floor is the drift of the trained weights."""
     baseline, spoilt = bench.baseline, bench.spoilt(run.final_state)
     changing = changing_states(baseline, run)
@@ -24,7 +36,7 @@ def observe_drifts(bench: Bench, run: Run, step_mechanism: Mechanism | None) -> 
     for name in baseline.state_names:
         place = Place(Kind.STATE, name)
         if name in spoilt:
-            origin, mechanism = updater_of(bench, name, step_mechanism)
+            origin, mechanism = updater_of(bench, name)
             yield Observation(place, snapshot, Quantity.DRIFT, math.inf, origin=origin, mechanism=mechanism)
         elif name in changing:
             error, change = change_error(baseline, run, [name]), norm(change_of(baseline, [name]))
@@ -43,7 +55,7 @@ def observe_updates_in_layers(bench: Bench) -> Iterator[Observation]:
     for name in changing_states(bench.baseline, bench.run):
         updates = updates_of(bench, name)
         if updates:
-            worst = max(updates, key=lambda one: one.error)
+            worst = _worst(updates)
             yield Observation(
                 Place(Kind.STATE, name),
                 worst.snapshot,
@@ -62,13 +74,22 @@ def updates_of(bench: Bench, name: str) -> list[Observation]:
     return [one for one in holders if one.place == holders[0].place]
 
 
-def updater_of(bench: Bench, name: str, step_mechanism: Mechanism | None) -> tuple[str, Mechanism | None]:
+def updater_of(bench: Bench, name: str) -> tuple[str, Mechanism | None]:
     updates = updates_of(bench, name)
     if updates:
-        return updates[0].place.path, max(updates, key=lambda one: one.error).mechanism
+        return updates[0].place.path, _worst(updates).mechanism
     if bench.evidence.own_step:
-        return TRAIN_STEP.path, step_mechanism
+        seen = (one.mechanism for one in bench.evidence.observed(Quantity.WEIGHT_UPDATE) if one.place.path == name)
+        return TRAIN_STEP.path, next(filter(None, seen), None)
     return name.rpartition("/")[0], None
+
+
+def _worst(updates: list[Observation]) -> Observation:
+    """Gives the largest error, with the first cause that was found for any."""
+    causes = (one.mechanism for one in updates if one.mechanism and one.mechanism.cause != NO_CAUSE)
+    worst = max(updates, key=lambda one: one.error)
+    is_explained = worst.mechanism and worst.mechanism.cause != NO_CAUSE
+    return worst if is_explained else replace(worst, mechanism=next(causes, worst.mechanism))
 
 
 def changing_states(reference: Run, run: Run) -> list[str]:

@@ -7,12 +7,11 @@ from functools import partial
 
 import numpy as np
 
-from mpexp.engine.bench import Bench, Record, in_first_that_runs
+from mpexp.engine.bench import Bench, Record, Scene, candidate_runs, in_first_that_runs
 from mpexp.engine.floor import floors, jittered_state
 from mpexp.engine.judge import judge
 from mpexp.engine.limits import ROUNDING, StageLimits, deserves_a_look, step_limit
-from mpexp.engine.mechanisms import mechanism_outside_layers
-from mpexp.engine.observers import state
+from mpexp.engine.observers import state, step_causes
 from mpexp.evidence import Run, State
 from mpexp.formats.closeness import norm, relative_error
 from mpexp.observations import (
@@ -20,7 +19,6 @@ from mpexp.observations import (
     TRAIN_STEP,
     Doubt,
     Kind,
-    Mechanism,
     Observation,
     Place,
     Quantity,
@@ -36,17 +34,26 @@ JITTERS = 12
 
 def observe_step(bench: Bench) -> Iterator[Record]:
     """Keras's own step is sound, so it is examined only for what it does to half-precision weights and to state."""
-    evidence, mechanism = bench.evidence, None
+    evidence = bench.evidence
     if evidence.own_step:
         with bench.examining(TRAIN_STEP.path, "Its short trainings did not run."):
-            observations = in_first_that_runs(bench.unfused_first(), partial(_short_runs, bench))
-            mechanism = _mechanism(bench)
-            yield from (replace(one, mechanism=mechanism) for one in observations)
+            yield from in_first_that_runs(bench.unfused_first(), partial(_short_runs, bench))
+        yield from step_causes.observe_broken_step(bench)
     elif evidence.policy.variable_dtype != "float32":
-        exact, found = _train_both(bench, bench.baseline.initial_state, bench.run.execution)
+        exact, found, _ = _train_both(bench, bench.baseline.initial_state, bench.run.execution)
         yield _update_size(bench, exact, found)
     yield from state.observe_updates_in_layers(bench)
-    yield from state.observe_drifts(bench, bench.run, mechanism)
+    yield from state.observe_drifts(bench, bench.run)
+
+
+def take_one_step(bench: Bench) -> list[Record]:
+    """Observes nothing, but shows a crash of the step sooner than a training does."""
+    baseline = bench.baseline
+    with candidate_runs("in the training step"):
+        bench.subject.train_briefly(
+            bench.candidate, baseline.initial_state, bench.subject.quickest(baseline.execution), 1
+        )
+    return []
 
 
 def _short_runs(bench: Bench, mode: Execution) -> list[Observation]:
@@ -60,7 +67,7 @@ def _short_runs(bench: Bench, mode: Execution) -> list[Observation]:
     ]
 
 
-def _train_both(bench: Bench, start: State, mode: Execution) -> tuple[Run, Run]:
+def _train_both(bench: Bench, start: State, mode: Execution) -> tuple[Run, Run, float]:
     subject = bench.subject
     batches = subject.batches[: min(SHORT_STEPS, bench.baseline.steps_per_epoch)]
     scaled = subject.with_scales(bench.candidate, start, batches, True)
@@ -70,12 +77,12 @@ def _train_both(bench: Bench, start: State, mode: Execution) -> tuple[Run, Run]:
         scale = max(float(found.loss_scales.min()) / 16, 1.0)
         found = subject.train_briefly(bench.candidate, scaled, mode, SHORT_STEPS, scale)
     # Float32 runs in the same mode, because XLA draws other random numbers from a seed.
-    return subject.train_briefly(bench.reference, start, mode, SHORT_STEPS), found
+    return subject.train_briefly(bench.reference, start, mode, SHORT_STEPS), found, scale
 
 
 def _short_run(bench: Bench, mode: Execution, snapshot: Snapshot, start: State) -> Iterator[Observation]:
     baseline, roundoff = bench.baseline, bench.evidence.coarsest.roundoff
-    exact, found = _train_both(bench, start, mode)
+    exact, found, scale = _train_both(bench, start, mode)
     is_comparable = not found.skipped.any()
     changing = state.changing_states(exact, found) if is_comparable else []
     states = [name for name in changing if not state.updates_of(bench, name) and _rounded(name, exact, found, roundoff)]
@@ -103,10 +110,12 @@ def _short_run(bench: Bench, mode: Execution, snapshot: Snapshot, start: State) 
     places = [TRAIN_STEP] * 3 + [Place(Kind.STATE, name) for name in states]
     quantities = [Quantity.STEP_LOSS, Quantity.GRADIENT, Quantity.UPDATE] + [Quantity.WEIGHT_UPDATE] * len(states)
     measured = zip(places, quantities, errors.tolist(), floors(errors, open_, draw, JITTERS), strict=True)
-    loss, gradient, update, *others = (
+    observations = [
         Observation(place, snapshot, quantity, error, floor, origin=TRAIN_STEP.path)
         for place, quantity, error, floor in measured
-    )
+    ]
+    scene = Scene(snapshot, found.initial_state, bench.subject.batch_at(0), scale)
+    loss, gradient, update, *others = step_causes.explained(bench, scene, observations, open_.tolist())
     limit = step_limit(Quantity.GRADIENT, bench.evidence, StageLimits())
     is_sound = is_comparable and all(judge(one, limit).status == "pass" for one in (gradient, update))
     loss = replace(loss, reference=float(exact.losses[0]), candidate=float(found.losses[0]))
@@ -117,6 +126,8 @@ def _short_run(bench: Bench, mode: Execution, snapshot: Snapshot, start: State) 
         yield replace(update, matters=bench.evidence.policy.variable_dtype == "float32")
     if is_first:
         yield _update_size(bench, exact, found)
+        for where, growth in bench.subject.scale_growths(found.initial_state, found).items():
+            yield Observation(Place(Kind.STEP, TRAIN_STEP.path, where), snapshot, Quantity.SCALE_GROWTH, growth)
     yield from others
 
 
@@ -124,18 +135,6 @@ def _update_size(bench: Bench, exact: Run, found: Run) -> Observation:
     expected, size = (norm(state.change_of(run, run.weight_names)) for run in (exact, found))
     ratio = size / expected if expected else 0.0
     return Observation(OPTIMIZER, Snapshot(bench.subject.start_name), Quantity.UPDATE_SIZE, ratio)
-
-
-def _mechanism(bench: Bench) -> Mechanism | None:
-    """Finds what goes wrong in the step's own operations, at the first weights or else at float32's trained ones."""
-    trace = partial(bench.subject.operations, bench.candidate, TRAIN_STEP.path, bench.subject.batch_at(0))
-    for weights in (bench.baseline.initial_state, bench.baseline.final_state):
-        bench.candidate.load(weights)
-        with bench.examining(f"{TRAIN_STEP.path}/operations", "They could not be traced."):
-            mechanism = mechanism_outside_layers(trace(), bench.evidence.format)
-            if mechanism:
-                return mechanism
-    return None
 
 
 def _rounded(name: str, reference: Run, run: Run, roundoff: float) -> bool:

@@ -25,7 +25,8 @@ def gist(report: Report) -> str:
     detail = report.error or next(problems, "")
     if report.culprits:
         culprit = report.culprits[0]
-        source = f" ({PurePath(culprit.source).name})" if culprit.source else ""
+        line = culprit.source or culprit.created_at
+        source = f" ({PurePath(line).name})" if line else ""
         head += f", {culprit.cause} in {culprit.where}{source}"
         detail = culprit.message
     tail = _fix(report.repair) if report.repair and report.repair.verified else ""

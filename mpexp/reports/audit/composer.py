@@ -38,7 +38,7 @@ from mpexp.worth import CPU_TIMINGS
 if TYPE_CHECKING:
     from mpexp.report import Culprit, Finding, Report
 
-CULPRITS_IN_VIEW = 2
+CULPRITS_IN_VIEW = 4
 ALARMS_IN_VIEW = 8
 ALARMS = ("fail", "warn")
 QUALITY_METRICS = {
@@ -106,7 +106,7 @@ def finding_card(finding: Finding, preposition: str = "at") -> Card:
 
 def _causes(report: Report) -> list[Block]:
     blocks: list[Block] = [Code([report.error])] if report.error else []
-    blocks += _first_few([_culprit_card(one) for one in report.culprits], CULPRITS_IN_VIEW, "more, less likely")
+    blocks += _first_few([_culprit_card(one) for one in report.culprits], CULPRITS_IN_VIEW, "more culprits")
     if report.repair:
         blocks.append(repair_card(report, report.repair))
     return blocks
@@ -114,9 +114,15 @@ def _causes(report: Report) -> list[Block]:
 
 def _culprit_card(culprit: Culprit) -> Card:
     title: list[Piece] = [Span("Culprit", "strong"), " ", Span(culprit.where, "name")]
-    if culprit.source:
-        title += [" ", Span(f"({wording.nearby(culprit.source)})", "quiet")]
-    return Card((*title, f": {culprit.cause}"), [Paragraph(_with_operations(culprit))], "fail")
+    places = [wording.nearby(culprit.source)] if culprit.source else []
+    if culprit.created_at and culprit.created_at != culprit.source:
+        file, _, line = culprit.created_at.rpartition(":")
+        is_same_file = (culprit.source or "").startswith(f"{file}:")
+        places.append(f"created in line {line}" if is_same_file else f"created at {wording.nearby(culprit.created_at)}")
+    if places:
+        title += [" ", Span(f"({', '.join(places)})", "quiet")]
+    blocks: list[Block] = [Paragraph(_with_operations(culprit)), *map(Paragraph, filter(None, [culprit.remedy]))]
+    return Card((*title, f": {culprit.cause}"), blocks, "fail")
 
 
 def _with_operations(culprit: Culprit) -> Text:
@@ -184,6 +190,8 @@ def _metrics(report: Report) -> list[Block]:
     baseline = report.metrics.get("baseline", {})
     sides = {"float32": baseline}
     sides.setdefault(report.policy, report.metrics.get("candidate", {}))
+    if report.repair and report.repair.metrics:
+        sides["repaired"] = report.repair.metrics
     further = [name for name in baseline if name.startswith("val_") and "loss" not in name]
     titles = QUALITY_METRICS | {name: _metric_title(name) for name in further} | COST_METRICS
     rows = [

@@ -31,12 +31,12 @@ Panel = list[Block]
 
 def audit_drawings(reports: Sequence[Report], traces: Sequence[Traces]) -> list[Block]:
     """Draws the charts of an audit. Both lists hold one audit, or the seeds of one comparison."""
-    policy = Policy(reports[0].policy)
+    policy, repair = Policy(reports[0].policy), reports[0].repair
     stages = _worst_stages(traces)
     has_seeds = sum(one.curves is not None for one in traces) > 1
     with canvas.styled():
         panels = [
-            *_losses(traces, policy.name),
+            *_losses(traces, policy.name, repair.losses if repair and len(reports) == 1 else ()),
             *_gradients(traces, policy.name, has_seeds),
             *_errors(stages, reports, has_seeds),
             *_ranges(stages, policy),
@@ -60,12 +60,12 @@ def _panel(title: str, sentences: Sequence[str], charts: Sequence[str]) -> Panel
     return [Heading(title), *caption, *map(Figure, charts)]
 
 
-def _losses(traces: Sequence[Traces], policy: str) -> list[Panel]:
+def _losses(traces: Sequence[Traces], policy: str, repaired: Sequence[float]) -> list[Panel]:
     curves = [one.curves for one in traces if one.curves]
     if not curves:
         return []
     bands = [f"Lines are the median of {len(curves)} seeds, and bands their whole range."] if len(curves) > 1 else []
-    loss = _panel("Loss against float32", bands, [training.loss_chart(curves, policy)])
+    loss = _panel("Loss against float32", bands, [training.loss_chart(curves, policy, repaired)])
     title, scale = "Loss scale and skipped steps", training.scale_chart(curves)
     if scale is None:
         return [loss, _panel(title, ["No loss scaling took place, and no step was skipped."], [])]

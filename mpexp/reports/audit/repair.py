@@ -13,7 +13,9 @@ if TYPE_CHECKING:
 
 
 def repair_card(report: Report, repair: Repair) -> Card:
-    lines = list(repair.advice)
+    lines = list(map(wording.nearby, repair.advice))
+    if repair.predictions:
+        lines.append(f"With it: {repair.predictions}")
     if repair.override:
         lines.append(f"To audit it, rerun with: {rerun_arguments(report, repair)}")
     if repair.half_share is not None:

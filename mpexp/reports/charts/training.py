@@ -43,13 +43,15 @@ def _band(axes: Axes, steps: np.ndarray, values: np.ndarray, colour: str, label:
     axes.plot(steps, np.nanmedian(values, 0), color=colour, label=label, linewidth=width, **dots)
 
 
-def loss_chart(curves: Sequence[Curves], policy: str) -> Markup:
+def loss_chart(curves: Sequence[Curves], policy: str, repaired: Sequence[float] = ()) -> Markup:
     steps, baseline, candidate = _steps(curves), _over_seeds(curves, "baseline"), _over_seeds(curves, "candidate")
     axes = canvas.plot(2.0)
     # Wider, so that float32 still shows under a candidate that matches it.
     _band(axes, steps, baseline, canvas.REFERENCE, "float32", 2.4)
     if policy != "float32" and np.isfinite(candidate).any():
         _band(axes, steps, candidate, canvas.CANDIDATE, policy, 1.1)
+    if len(repaired) == len(steps):
+        axes.plot(steps, repaired, color=canvas.THIRD, label="repaired", linewidth=1.1, linestyle=(0, (3, 1)))
     gaps = [step for curve in curves for step in np.array(curve.steps)[~np.isfinite(curve.candidate)]]
     if gaps:
         first = min(gaps)

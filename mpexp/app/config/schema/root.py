@@ -61,6 +61,13 @@ class Config:
         read_by=("audit", "scan", "diagnose"),
         required=True,
     )
+    search_seconds: float | None = key(
+        None,
+        "Bounds the search for a culprit or a repair. By default it follows the time of the audit.",
+        Number(),
+        effect=Effect.JOB,
+        read_by=("audit", "scan", "diagnose"),
+    )
     model: Any = group("spconv", "Builds the model.", effect=Effect.BASELINE, read_by=MODEL_TASKS, required=True)
     dataset: Any = group(
         "vectors",

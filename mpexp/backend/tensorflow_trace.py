@@ -1,0 +1,138 @@
+"""Traces TensorFlow's eager operations."""
+
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.eager import context, execute
+from tensorflow.python.framework import op_def_registry
+
+from mpexp.backend.tensorflow_taps import op_callback
+from mpexp.backend.tracing import LABELS, Recorder, Seen
+from mpexp.engine.causes.trace import DRAW, Arrays, Site, Trace
+from mpexp.formats.floats import is_narrow
+from mpexp.keras_support.internals import replaced
+from mpexp.parts.sources import stack_lines
+
+UPDATES = {"AssignAddVariableOp": ("add", np.add), "AssignSubVariableOp": ("sub", np.subtract)}
+NAMES = {"realdiv": "div", "unsortedsegmentsum": "segmentsum"}
+
+
+def trace(function: Callable[[], list[Any]], named: Sequence[tuple[Any, str]]) -> Trace:
+    try:
+        with _inside_functions():
+            return _Tracer(named).run(function)
+    except tf.errors.OpError:  # A compiled function may stand in for a kernel that this device lacks.
+        return _Tracer(named).run(function)
+
+
+class _Tracer:
+    def __init__(self, named: Sequence[tuple[Any, str]]) -> None:
+        self._recorder = Recorder({id(tensor): name for tensor, name in named})
+        self._forward: dict[str, list[tuple[set[int], Site]]] = {}
+
+    def run(self, function: Callable[[], list[Any]]) -> Trace:
+        with op_callback(self._note):
+            results = function()
+        return self._recorder.finish(list(map(_seen, results)))
+
+    def _note(self, kind: str, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None) -> None:
+        if graph is not None or self._recorder.is_full:
+            return
+        inputs, outputs = tf.nest.flatten(inputs), tf.nest.flatten(outputs or ())
+        definition = op_def_registry.get(kind)
+        if DRAW in LABELS or "Random" in kind:
+            self._recorder.add_draw([_seen(tensor) for tensor in outputs if _is_numeric(tensor)])
+        elif kind.endswith("VariableOp"):
+            self._note_variable(kind, inputs, outputs)
+        elif kind != "_EagerConst" and definition and not definition.is_stateful:
+            if not all(map(_is_numeric, (*inputs, *outputs))):
+                return
+            name = kind.removesuffix("V2").lower()
+            wide = partial(_run_wide, kind, _widened(attrs or (), definition), len(outputs))
+            site = self._site(kind, (*inputs, *outputs))
+            self._recorder.add(NAMES.get(name, name), list(map(_seen, inputs)), list(map(_seen, outputs)), wide, site)
+
+    def _note_variable(self, kind: str, inputs: list[Any], outputs: list[Any]) -> None:
+        """A variable counts as a tensor that holds whatever was last written to it."""
+        handle, tensor = inputs[0], (*inputs, *outputs)[-1]
+        if not _is_numeric(tensor):
+            return
+        value = _seen(tensor)
+        variable = Seen(id(handle), value.array, handle)
+        if kind == "ReadVariableOp":
+            self._recorder.add_copy(variable, value)
+        elif kind == "AssignVariableOp":
+            self._recorder.add_copy(value, variable)
+        elif kind in UPDATES:
+            before, (name, update) = self._recorder.latest(variable.key), UPDATES[kind]
+            if before:
+                after = variable._replace(
+                    array=np.array(tf.raw_ops.ReadVariableOp(resource=handle, dtype=tensor.dtype))
+                )
+                site = self._site(kind, ())
+                self._recorder.add(name, [before, value], [after], lambda pair: [np.asarray(update(*pair))], site)
+
+    def _site(self, kind: str, tensors: tuple) -> Site:
+        """In a backward pass, it is that of the latest forward operation that fits what the tape kept."""
+        site = self._recorder.site(stack_lines(), LABELS)
+        frames = (frame for frame, _ in traceback.walk_stack(None))
+        taped = next((frame.f_locals for frame in frames if frame.f_code.co_name == "_gradient_function"), None)
+        if taped is None:
+            self._forward.setdefault(kind, []).append((set(map(id, tensors)), site))
+            return site
+        kept = {id(tensor) for tensor in (*(taped["inputs"] or ()), *(taped["outputs"] or ()))}
+        earlier = self._forward.get(taped["op_name"], [])[::-1]
+        _, forward = max(earlier, key=lambda one: len(kept & one[0]), default=(None, site))
+        return replace(forward, backward=True, caller=site.caller)
+
+
+@contextmanager
+def _inside_functions() -> Iterator[None]:
+    """Runs compiled functions eagerly. Keras compiles a float16 mean so that it adds up in float32."""
+
+    def wrap(mean: Callable[..., Any]) -> Callable[..., Any]:
+        def wide(values: Any, *args: Any, **kwargs: Any) -> Any:
+            if getattr(values, "dtype", None) != tf.float16:
+                return mean(values, *args, **kwargs)
+            return tf.cast(mean(tf.cast(values, tf.float32), *args, **kwargs), tf.float16)
+
+        return wide
+
+    before = tf.config.functions_run_eagerly()
+    tf.config.run_functions_eagerly(True)
+    try:
+        with replaced(tf, "reduce_mean", wrap):
+            yield
+    finally:
+        tf.config.run_functions_eagerly(before)
+
+
+def _is_numeric(tensor: Any) -> bool:
+    return isinstance(tensor, tf.__internal__.EagerTensor) and (tensor.dtype.is_numeric or tensor.dtype.is_bool)
+
+
+def _seen(tensor: Any) -> Seen:
+    return Seen(id(tensor), np.asarray(tensor), tensor)
+
+
+def _widened(attrs: tuple, definition: Any) -> tuple:
+    types = {attribute.name for attribute in definition.attr if attribute.type == "type"}
+    widened: list[Any] = []
+    for name, value in zip(attrs[::2], attrs[1::2], strict=True):
+        if value is not None and name in types:
+            dtype = tf.as_dtype(value)
+            widened += [name, (tf.float32 if is_narrow(dtype.name) else dtype).as_datatype_enum]
+        elif value is not None:
+            widened += [name, value]
+    return tuple(widened)
+
+
+def _run_wide(kind: str, attrs: tuple, count: int, arrays: Arrays) -> Arrays:
+    results = execute.quick_execute(kind, count, list(map(tf.constant, arrays)), attrs, context.context())
+    return list(map(np.asarray, results))
