@@ -149,7 +149,7 @@ class Mechanism:
     remedy: str | None = None
     """What to change, if that is not to compute in float32."""
     before: tuple[tuple[str, "Mechanism"], ...] = ()
-    """For a stage that magnifies the rounding of its inputs, how each layer before it rounds them."""
+    """The layers whose rounding it magnifies or comes from, each with the operation that rounds there."""
 
 
 @dataclass(frozen=True)

@@ -5,20 +5,23 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from mpexp.checks import LossCurve
 from mpexp.checks.check import Check, apply_checks
 from mpexp.diagnosis.blame import find_culprits
 from mpexp.diagnosis.trials import Diagnosis, SearchEnded
 from mpexp.engine.bench import Bench, Observer, Scene
-from mpexp.engine.limits import StageLimits
+from mpexp.engine.judge import judge
+from mpexp.engine.limits import StageLimits, step_limit
 from mpexp.engine.observers.metrics import observe_metrics
 from mpexp.engine.observers.predictions import observe_predictions
-from mpexp.engine.observers.steps import take_one_step
+from mpexp.engine.observers.steps import repeat_eagerly, take_one_step
 from mpexp.engine.observing import Screening, observe, screen
 from mpexp.engine.progress import Silent
 from mpexp.engine.subject import AuditedSubject
 from mpexp.evidence import Evidence
+from mpexp.observations import TRAIN_STEP, Quantity
 from mpexp.report import failed_checks
 from mpexp.settings import LOSS_MARGIN, Policy
 
@@ -68,6 +71,8 @@ class Attempts:
                 scenes.append(scene)
             shown.add(place)
         observers = [observer for check, observer in SCREENS.items() if check in failed.failed and not scenes]
+        if "step_error" in failed.failed and not scenes:
+            observers += _screens_of_the_step(evidence, self._rules.stage_limits)
         if evidence.crash and evidence.crash.phase in SCREENS_OF_CRASHES:
             observers.append(SCREENS_OF_CRASHES[evidence.crash.phase])
         # A pin changes what later quantized layers get, so their scales are set anew.
@@ -117,18 +122,34 @@ class Attempts:
         written = subject.written(self._start.policy, screened)
         observed = observe(subject, start, self._observers, Silent(), self._rules.shows_harm, written.candidate)
         found, bench = self._rules.diagnose(observed.evidence), observed.bench
-        feels = (
-            found.passed
-            and bench
-            and subject.feels_tensor_float32(bench.candidate, bench.last_weights()[1], found.evidence)
-        )
+        feels = bool(found.passed and bench and self._feels_tensor_float32(bench))
         if not found.harmless:
             self.learn_from(found, bench)
         # A search makes many attempts, and needs none of their weights.
         run = found.evidence.candidate and replace(found.evidence.candidate, final_state={}, last_update={})
         evidence = replace(found.evidence, candidate=run)
-        return replace(found, evidence=evidence, written=written.lines, feels_tensor_float32=bool(feels))
+        return replace(found, evidence=evidence, written=written.lines, feels_tensor_float32=feels)
+
+    def _feels_tensor_float32(self, bench: Bench) -> bool:
+        """Where a screening shows the harm, it also shows whether the pins still remove it with 10 bits."""
+        evidence, state = bench.evidence, bench.last_weights()[1]
+        if evidence.tensor_float32 or not self._subject.tensor_float32_off:
+            return False
+        pins = self._start.policy.keep_float32 if self.can_screen else evidence.policy.keep_float32
+        if self._subject.feels_tensor_float32(bench.candidate, state, evidence, pins):
+            return True
+        if not self._screening.scenes and not self._screening.observers:
+            return False
+        imitated = replace(self._start, policy=evidence.policy, tensor_float32=True)
+        return self._rules.shows_harm(screen(self._subject, imitated, self._screening, self._rules.shows_harm))
 
     def _require_time(self) -> None:
         if time.monotonic() >= self._deadline:
             raise SearchEnded(f"The search was cut short by search_seconds, after {self._seconds:,.0f} s.")
+
+
+def _screens_of_the_step(evidence: Evidence, limits: StageLimits) -> list[Observer]:
+    observed = [one for one in evidence.observed(Quantity.STEP_LOSS, Quantity.GRADIENT) if one.place == TRAIN_STEP]
+    failures = [one for one in observed if judge(one, step_limit(one.quantity, evidence, limits)).fails]
+    scale = max(float((evidence.candidate or evidence.baseline).loss_scales.min()), 1.0)
+    return [partial(repeat_eagerly, one, scale) for one in failures[:1] if one.snapshot.step is None]

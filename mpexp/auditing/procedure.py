@@ -69,7 +69,7 @@ def run_audit(
         if diagnosis.passed and observed.bench:
             diagnosis = _with_memory(diagnosis, subject, observed.bench, memory)
             if subject.feels_tensor_float32(
-                observed.bench.candidate, observed.bench.last_weights()[1], diagnosis.evidence
+                observed.bench.candidate, observed.bench.last_weights()[1], diagnosis.evidence, policy.keep_float32
             ):
                 on_a_gpu = caution_for_a_gpu(diagnosis, attempts, subject)
         attempts.can_screen = bool(diagnosis.failed) and attempts.learn_from(diagnosis, observed.bench)

@@ -261,7 +261,9 @@ class TensorFlowBackend:
         return step
 
     def eager_train_step(self, model: keras.Model, batch: tuple) -> tuple[dict[str, Any], list[Any]]:
-        return model.train_step(batch), [variable.value for variable in model.non_trainable_variables]
+        with replaced(tf, "custom_gradient", _reading_variables_first):
+            logs = model.train_step(batch)
+        return logs, [variable.value for variable in model.non_trainable_variables]
 
     def eager_test_step(self, model: keras.Model, batch: tuple) -> dict[str, Any]:
         return model.test_step(batch)
@@ -301,6 +303,23 @@ BACKEND: Backend = TensorFlowBackend()
 def _mirrored(devices: tuple[Any, ...]) -> Any:
     """A second strategy would number its reductions from the start again, and clash with those of the first."""
     return tf.distribute.MirroredStrategy(devices)
+
+
+def _reading_variables_first(custom_gradient: Function) -> Function:
+    """A variable that is passed to such a function is a plain argument in a graph, but breaks an eager tape."""
+
+    def decorate(f: Function | None = None) -> Function:
+        if f is None:
+            return decorate
+        decorated = custom_gradient(f)
+
+        def reading(*args: Any, **kwargs: Any) -> Any:
+            read = (tf.convert_to_tensor(one) if isinstance(one, keras.Variable | tf.Variable) else one for one in args)
+            return decorated(*read, **kwargs)
+
+        return reading
+
+    return decorate
 
 
 def _compiled_draw(draw: Function) -> Function:

@@ -73,7 +73,7 @@ class _Tracer:
             before, (name, update) = self._recorder.latest(variable.key), UPDATES[kind]
             if before:
                 after = variable._replace(
-                    array=np.array(tf.raw_ops.ReadVariableOp(resource=handle, dtype=tensor.dtype))
+                    array=_array(tf.raw_ops.ReadVariableOp(resource=handle, dtype=tensor.dtype)).copy()
                 )
                 site = self._site(kind, ())
                 self._recorder.add(name, [before, value], [after], lambda pair: [np.asarray(update(*pair))], site)
@@ -89,7 +89,7 @@ class _Tracer:
         kept = {id(tensor) for tensor in (*(taped["inputs"] or ()), *(taped["outputs"] or ()))}
         earlier = self._forward.get(taped["op_name"], [])[::-1]
         _, forward = max(earlier, key=lambda one: len(kept & one[0]), default=(None, site))
-        return replace(forward, backward=True, caller=site.caller)
+        return replace(forward, backward=True, caller=site.caller, stack=hash((forward.stack, site.stack)))
 
 
 @contextmanager
@@ -118,7 +118,12 @@ def _is_numeric(tensor: Any) -> bool:
 
 
 def _seen(tensor: Any) -> Seen:
-    return Seen(id(tensor), np.asarray(tensor), tensor)
+    return Seen(id(tensor), _array(tensor), tensor)
+
+
+def _array(tensor: Any) -> np.ndarray:
+    """NumPy cannot read a bfloat16 scalar in place."""
+    return np.asarray(tensor if tensor.shape.rank else tensor.numpy())
 
 
 def _widened(attrs: tuple, definition: Any) -> tuple:
@@ -135,4 +140,4 @@ def _widened(attrs: tuple, definition: Any) -> tuple:
 
 def _run_wide(kind: str, attrs: tuple, count: int, arrays: Arrays) -> Arrays:
     results = execute.quick_execute(kind, count, list(map(tf.constant, arrays)), attrs, context.context())
-    return list(map(np.asarray, results))
+    return list(map(_array, results))

@@ -50,7 +50,7 @@ class Recorder:
         """`lines` is the stack of an operation, innermost first."""
         own = [line for line in lines if line not in self._callers]
         layer = next((label for label in reversed(labels) if label != DRAW), None)
-        return Site(telling_line(own), layer, backward, user_line(own[::-1]))
+        return Site(telling_line(own), layer, backward, user_line(own[::-1]), hash(tuple(own)))
 
     def add(
         self, name: str, inputs: list[Seen], outputs: list[Seen], wide: Callable[[Arrays], Arrays], site: Site

@@ -56,11 +56,14 @@ def _open(places: Iterable[str], evidence: Evidence) -> list[str]:
 
 
 def _near(where: str, evidence: Evidence) -> list[str]:
-    """Gives what a stage reads and the block around it. Other code reads the model's outputs, or layers of its own."""
+    """Gives what a stage reads and the block around it. For other code, gives where its experiment led."""
     sources = [source for replay in evidence.replays if replay.where == where for source in replay.sources]
     if where in evidence.paths:
         return [*sources, where.rpartition("/")[0]]
-    return sources or [*outermost([path for path in evidence.paths if path.startswith(f"{where}/")]), *evidence.heads]
+    seen = (one.mechanism for one in evidence.observations if where in (one.place.path, one.origin))
+    rounding = [layer for mechanism in seen if mechanism for layer, _ in mechanism.before]
+    own = outermost([path for path in evidence.paths if path.startswith(f"{where}/")])
+    return [*rounding, *sources, *own, *evidence.heads]
 
 
 def _beyond_range(evidence: Evidence) -> list[str]:

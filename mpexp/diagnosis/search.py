@@ -133,7 +133,9 @@ class Search:
     def _after_pins(self, culprit: Culprit, diagnosis: Diagnosis) -> Culprit:
         pins = diagnosis.evidence.policy.keep_float32[len(self._policy.keep_float32) :]
         named = ", ".join(pins) if len(pins) <= FEW else f"{len(pins)} layers"
-        return replace(culprit, message=f"This shows with {named} in float32. {culprit.message}") if pins else culprit
+        return (
+            replace(culprit, message=f"This shows once the pins cover {named}. {culprit.message}") if pins else culprit
+        )
 
 
 def fewest(pins: list[str], suffices: Callable[[list[str]], bool], needed: Container[str] = ()) -> list[str]:

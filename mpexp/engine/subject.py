@@ -168,6 +168,9 @@ class Subject(Protocol):
 
     def eager_loss(self, side: Any, batch: Batch, training: bool) -> float: ...
 
+    def step_figures(self, side: Any, batch: Batch, scale: float) -> tuple[float, np.ndarray]:
+        """Gives the loss and the norms of the unscaled gradients of one eager step, which has no lasting effect."""
+
     def eager_outputs(self, side: Any, batch: Batch) -> list[np.ndarray]:
         """Gives the outputs of the model's `call` in inference mode."""
 
@@ -280,8 +283,8 @@ class AuditedSubject(Subject, Protocol):
     def require_repeatable(self, evidence: Evidence) -> None:
         """Raises if a failure may be the builder's, because it makes another model each time."""
 
-    def feels_tensor_float32(self, candidate: Any, state: State, evidence: Evidence) -> bool:
-        """Tells whether products with 10 bits might harm the candidate."""
+    def feels_tensor_float32(self, candidate: Any, state: State, evidence: Evidence, pins: Sequence[str]) -> bool:
+        """Tells whether products with 10 bits might harm the candidate. Any product under these `pins` might."""
 
     def compiled_memory(self, side: Any, asked: bool) -> int | None:
         """Gives the bytes of a step by XLA's analysis. Unless it is `asked` for, only where that costs nothing."""

@@ -2,6 +2,7 @@
 
 import difflib
 import functools
+import inspect
 import os
 import random
 import traceback
@@ -293,7 +294,9 @@ def _noting_scaler_settings() -> Iterator[None]:
         def noting(scaler: keras.Optimizer, name: str, value: Any) -> None:
             assign(scaler, name, value)
             methods = {
-                frame.f_code.co_name for frame, _ in traceback.walk_stack(None) if frame.f_locals.get("self") is scaler
+                frame.f_code.co_name
+                for frame, _ in traceback.walk_stack(inspect.currentframe())
+                if frame.f_locals.get("self") is scaler
             }
             if not methods & {"__init__", "build"}:
                 vars(scaler).setdefault(_SETTINGS, {})[name] = user_line(stack_lines())

@@ -7,7 +7,7 @@ import importlib
 import inspect
 import itertools
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import ModuleType
@@ -194,18 +194,6 @@ def held_metrics(model: keras.Layer) -> list[keras.Metric]:
 def has_logits(tensor: Any) -> bool:
     """Tells whether a softmax or a sigmoid left its input on this output, for a loss to find."""
     return hasattr(tensor, "_keras_logits")
-
-
-@contextmanager
-def with_settings_of(scaler: keras.Optimizer, optimizer: keras.Optimizer, names: Iterable[str]) -> Iterator[None]:
-    """Gives the optimizer these attributes of the scaler's."""
-    before = dict(vars(optimizer))
-    vars(optimizer).update({name: copy.copy(vars(scaler)[name]) for name in names if name in vars(scaler)})
-    try:
-        yield
-    finally:
-        vars(optimizer).clear()
-        vars(optimizer).update(before)
 
 
 def best_of(metric: keras.Metric) -> str | None:

@@ -1,7 +1,7 @@
 """What depends on the device: TensorFloat-32, cuDNN and memory."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -28,12 +28,14 @@ from mpexp.subject.scales import with_scales
 CUDNN = "On a GPU, JAX gives an LSTM to cuDNN, and only in float32. Build it with use_cudnn=False."
 
 
-def feels_tensor_float32(trainer: PairedTrainer, candidate: Runner, state: State, evidence: Evidence) -> bool:
+def feels_tensor_float32(
+    trainer: PairedTrainer, candidate: Runner, state: State, evidence: Evidence, pins: Sequence[str]
+) -> bool:
     """A pinned product is there because float32 is needed. Any other must show that it matters, on one batch."""
     if evidence.tensor_float32 or not backend.active().uses_tensor_float32():
         return False
     try:
-        return _pins_hold_products(trainer, candidate, evidence) or _moves_with_ten_bits(
+        return _pins_hold_products(trainer, candidate, evidence, pins) or _moves_with_ten_bits(
             trainer, candidate, state, evidence
         )
     except Exception as error:
@@ -41,9 +43,8 @@ def feels_tensor_float32(trainer: PairedTrainer, candidate: Runner, state: State
         return True  # Outputs need not line up, as with a detector's boxes. A whole audit then decides.
 
 
-def _pins_hold_products(trainer: PairedTrainer, candidate: Runner, evidence: Evidence) -> bool:
+def _pins_hold_products(trainer: PairedTrainer, candidate: Runner, evidence: Evidence, pins: Sequence[str]) -> bool:
     """A pinned part that the pass does not show, such as the loss or a layer that only `predict` calls, may."""
-    pins = evidence.policy.keep_float32
     if not pins or "loss" in pins:
         return bool(pins)
     capture = Capture(candidate, trainer.schedule[0], not evidence.is_scan)

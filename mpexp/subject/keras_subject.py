@@ -1,5 +1,6 @@
 """Everything that the engine asks of a model, answered for Keras."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
@@ -9,14 +10,16 @@ import keras
 import numpy as np
 
 from mpexp import backend
+from mpexp.backend.gradients import loss_scale, optimizers_of
 from mpexp.engine.causes.trace import Trace
 from mpexp.engine.progress import Progress, Silent
 from mpexp.engine.subject import Batch, FirstPass, MetricTrace, Outline, ScalerRuns, Written
 from mpexp.errors import MpexpError, raise_if_out_of_memory
 from mpexp.evidence import Crash, Evidence, Run, State
+from mpexp.formats.closeness import norm
 from mpexp.keras_support.building import check_pins
 from mpexp.keras_support.quantization import without_scales
-from mpexp.keras_support.tensors import to_array
+from mpexp.keras_support.tensors import as_tensors, to_array
 from mpexp.observations import Unexamined
 from mpexp.settings import Execution, Policy
 from mpexp.subject import builder, hardware, scales, tracing
@@ -142,6 +145,20 @@ class KerasSubject(PairedTrainer):
     def eager_loss(self, side: Runner, batch: Batch, training: bool) -> float:
         return Capture(side, batch, training).loss
 
+    def step_figures(self, side: Runner, batch: Batch, scale: float) -> tuple[float, np.ndarray]:
+        side.set_loss_scale(scale)
+        with side.unchanged():
+            step = side.dry_step(as_tensors(batch))
+        factors = [float(to_array(loss_scale(optimizer))) for optimizer in optimizers_of(side.model)]
+        norms = [
+            norm(to_array(backend.active().as_tensor(gradient))) / factors[call.optimizer]
+            for call in step.handovers
+            for gradient, weight in zip(call.gradients, call.weights, strict=True)
+            if not getattr(weight, "overwrite_with_gradient", False)
+        ]
+        loss = side.loss_in(step.logs)
+        return math.nan if loss is None else loss, np.array(norms)
+
     def eager_outputs(self, side: Runner, batch: Batch) -> list[np.ndarray]:
         return list(map(to_array, Capture(side, batch, False).outputs))
 
@@ -181,8 +198,8 @@ class KerasSubject(PairedTrainer):
     def tensor_float32_off(self) -> str | None:
         return backend.active().tensor_float32_off if backend.active().uses_tensor_float32() else None
 
-    def feels_tensor_float32(self, candidate: Runner, state: State, evidence: Evidence) -> bool:
-        return hardware.feels_tensor_float32(self, candidate, state, evidence)
+    def feels_tensor_float32(self, candidate: Runner, state: State, evidence: Evidence, pins: Sequence[str]) -> bool:
+        return hardware.feels_tensor_float32(self, candidate, state, evidence, pins)
 
     def compiled_memory(self, side: Runner, asked: bool) -> int | None:
         return hardware.compiled_memory(side, self.schedule[0], asked)

@@ -61,12 +61,16 @@ class OptimizerPair:
     def withheld(self) -> Withheld | None:
         candidate = self._sides[1]
         for scaler in optimizers_of(candidate.model):
-            inner, settings = getattr(scaler, "inner_optimizer", None), scaler_settings(scaler)
-            if inner is not None and settings:
-                with internals.with_settings_of(scaler, inner, settings):
+            settings = scaler_settings(scaler)
+            if settings:
+                # An optimizer reads some settings only as it is built.
+                given = type(scaler.inner_optimizer).from_config(scaler.inner_optimizer.get_config())
+                vars(given).update({name: vars(scaler)[name] for name in settings if name in vars(scaler)})
+                given.build(internals.optimizer_weights(scaler.inner_optimizer))
+                with internals.replaced(scaler, "inner_optimizer", lambda _: given):  # noqa: B023
                     changes = self.changes(True)
-                name, line = list(settings.items())[-1]
-                return Withheld(name.strip("_").removesuffix("_cache").removesuffix("_pattern"), line, changes)
+                name = min(settings, key=len)
+                return Withheld(name.strip("_"), settings[name], changes)
         return None
 
     @contextmanager

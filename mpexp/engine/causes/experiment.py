@@ -12,10 +12,13 @@ from mpexp.engine.causes.rerun import Rerunner, Values
 from mpexp.engine.causes.trace import Arrays, Operation, Site, Trace
 from mpexp.engine.judge import FLOOR_FACTOR
 from mpexp.formats.closeness import relative_error, widen
+from mpexp.formats.floats import is_narrow
 
 NEIGHBOURS = 8
 """Where many roundings add up, so many on either side of the one that tips the sum are tried alone."""
 MOST_MAGNIFIERS = 4
+SAMPLE = 64
+SUMS = ("add", "sub", "subtract", "addn", "biasadd")
 COPIES = ("cast", "identity", "detach", "alias", "stopgradient", "liftfresh")
 
 
@@ -50,7 +53,7 @@ class Cause:
     underflows: bool
     magnifier: Magnifier | None
     site: Site
-    """The rounding's site, unless other lines feed the magnifier as badly. Then it is the magnifier's."""
+    """The rounding's site, unless that is not the user's, or several lines feed one cancellation."""
 
 
 class Experiment:
@@ -87,16 +90,23 @@ class Experiment:
         return Cause(rounding, not tiny < error / 2, magnifier, self._site_at_fault(rounding, magnifier))
 
     def last_rounding(self) -> Rounding | None:
-        """Gives the rounding that the trace's results went through last."""
-        last = self._rerunner.roundings[-1:]
-        return self._rounding(self._trace.operations[last[0]], self._rerunner.recorded, 1) if last else None
+        """Gives the last operation that computes the results, and does not merely move them, with their rounding."""
+        exact, dtype = self._rerunner.run(()), self._trace.values[self._trace.results[0]].dtype
+        for operation in reversed(self._trace.operations if is_narrow(dtype) else ()):
+            operands, result = exact.of(operation.inputs), exact[operation.outputs[0]]
+            is_moved = np.isin(result.ravel()[:SAMPLE], np.append(_joined(operands), 0)).all()
+            if result.dtype.kind == "f" and not is_moved:
+                rounded = result.astype(dtype).astype(np.float32)
+                return Rounding(operation, operation.name, operands, result, rounded, dtype.name)
+        return None
 
     def _first_that_explains(self) -> tuple[list[int], list[int]]:
-        """Gives the roundings that it needs beside it, and its own: those of one primitive on one line."""
+        """Gives the roundings that it needs beside it, and its own: those of one primitive, however often it runs."""
         by_place: dict[tuple, list[int]] = {}
         for index in self._rerunner.roundings:
             operation = self._trace.operations[index]
-            by_place.setdefault((operation.site, operation.name, operation.is_constant), []).append(index)
+            constant = self._trace.values[operation.outputs[0]].ravel()[:1].tobytes() if operation.is_constant else None
+            by_place.setdefault((*_place_of(operation), constant), []).append(index)
         groups = list(by_place.values())
         if not groups:
             return [], []
@@ -140,7 +150,7 @@ class Experiment:
                 gains[index] = math.inf
         for index in sorted(gains, key=lambda index: -gains[index])[:MOST_MAGNIFIERS]:
             operation = self._trace.operations[index]
-            twins = [one for one in self._trace.operations if (one.site, one.name) == (operation.site, operation.name)]
+            twins = [one for one in self._trace.operations if _place_of(one) == _place_of(operation)]
             healed = {number: exact[number] for one in twins for number in one.outputs}
             if self._error_in(self._rerunner.run(rounding, given=healed)) < error / 2:
                 numbers = (*operation.inputs, operation.outputs[0])
@@ -153,7 +163,7 @@ class Experiment:
             return site
         if site.source is None or site.layer != magnifier.operation.site.layer:
             return magnifier.operation.site
-        if not np.isfinite(rounding.found).all():
+        if magnifier.operation.name not in SUMS or not np.isfinite(rounding.found).all():
             return site
         operations = self._trace.operations
         others = [index for index in self._rerunner.roundings if operations[index].site.source != site.source]
@@ -174,6 +184,10 @@ class Experiment:
     @cached_property
     def _exact_results(self) -> np.ndarray:
         return _joined(self._rerunner.run(()).of(self._trace.results))
+
+
+def _place_of(operation: Operation) -> tuple:
+    return operation.site, operation.site.stack, operation.name
 
 
 def _moved(exact: np.ndarray, found: np.ndarray) -> float:

@@ -49,6 +49,8 @@ def last_rounding(trace: Trace) -> Mechanism | None:
 
 def _with_place(mechanism: Mechanism, cause: Cause) -> Mechanism:
     """A backward pass that is traced with the code around the layers is that code's doing."""
+    layer = cause.rounding.operation.site.layer
+    mechanism = replace(mechanism, before=((layer, mechanism),) if layer else ())
     if cause.site.backward and cause.site.layer:
         return replace(mechanism, source=cause.site.caller or mechanism.source)
     return replace(mechanism, where=cause.site.layer)

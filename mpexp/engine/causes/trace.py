@@ -25,6 +25,8 @@ class Site:
     backward: bool = False
     caller: str | None = None
     """The user's outermost line, such as the one in a `train_step`."""
+    stack: int = field(default=0, compare=False)
+    """It is the same for operations that the same chain of calls runs, as the rounds of a loop are."""
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,12 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from mpexp.engine.causes.experiment import Cause, Magnifier, Rounding
+from mpexp.engine.causes.experiment import SUMS, Cause, Magnifier, Rounding
 from mpexp.engine.causes.trace import Site
 from mpexp.formats.closeness import SAME, norm, relative_error, widen
 from mpexp.formats.floats import format_of
 from mpexp.observations import Mechanism
 
-SUMS = ("add", "sub", "subtract", "addn", "biasadd")
 PRODUCTS = ("mul", "multiply")
 
 
@@ -27,7 +26,7 @@ def mechanism_of(cause: Cause, settings: Mapping[str, float] | None = None) -> M
         cancels = magnifier is not None and magnifier.operation.name in SUMS and _is_finite(magnifier.found[-1])
         kind, first = "cancellation" if cancels else "lost resolution", _rounded(subject, rounding)
     sentences = [_placed(first, rounding.operation.site, cause.site)]
-    if rounding.repeats > 1:
+    if rounding.repeats > 1 and not rounding.operation.is_constant:
         sentences.append(f"That happens {rounding.repeats:,} times, and the errors add up.")
     if magnifier:
         sentences.append(_placed(_magnified(magnifier), magnifier.operation.site, cause.site))
@@ -98,10 +97,9 @@ def _magnified(magnifier: Magnifier) -> str:
         return f"{name} then gives other results in {int((exact != found).sum()):,} of {found.size:,} places."
     if not _is_finite(found[np.isfinite(exact)]):
         return _not_finite(name, magnifier)
-    share = relative_error(widen(exact), widen(found))
     if magnifier.operation.name in SUMS:
-        return f"{name} then leaves values near {_typical(exact):.2g}, which are {share:.0%} off."
-    return f"{name} then magnifies that to {share:.0%} of its result."
+        return f"{name} then leaves values near {_typical(exact):.2g}, with errors near {_typical(found - exact):.2g}."
+    return f"{name} then magnifies that to {relative_error(widen(exact), widen(found)):.0%} of its result."
 
 
 def _not_finite(name: str, magnifier: Magnifier) -> str:

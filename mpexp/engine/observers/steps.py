@@ -56,6 +56,24 @@ def take_one_step(bench: Bench) -> list[Record]:
     return []
 
 
+def repeat_eagerly(failed: Observation, scale: float, bench: Bench) -> list[Record]:
+    """Measures the step's loss or gradient again, without compiling. The floor is float32's, and so stays."""
+    baseline, figures = bench.baseline, []
+    is_trained = failed.snapshot.weights == Weights.TRAINED_IN_FLOAT32
+    with bench.examining(TRAIN_STEP.path, "It does not run eagerly."):
+        for side in bench.reference, bench.candidate:
+            start, batch = baseline.final_state if is_trained else baseline.initial_state, bench.subject.batch_at(0)
+            side.load(bench.subject.with_scales(side, start, [batch], True))
+            figures.append(bench.subject.step_figures(side, batch, scale))
+        (exact_loss, exact_norms), (loss, norms) = figures
+        if failed.quantity == Quantity.STEP_LOSS:
+            error = relative_error(np.array(exact_loss), np.array(loss), abs(float(baseline.losses[0])))
+            return [replace(failed, error=error, reference=exact_loss, candidate=loss)]
+        # The scaler would skip a step whose gradient overflows.
+        return [replace(failed, error=relative_error(exact_norms, norms))] if np.isfinite(norms).all() else []
+    return []
+
+
 def _short_runs(bench: Bench, mode: Execution) -> list[Observation]:
     baseline, run = bench.baseline, bench.run
     # A state that has stalled is best seen where it did so.
