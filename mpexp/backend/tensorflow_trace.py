@@ -1,7 +1,7 @@
 """Traces TensorFlow's eager operations."""
 
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -19,7 +19,7 @@ from mpexp.formats.floats import is_narrow
 from mpexp.keras_support.internals import replaced
 from mpexp.parts.sources import stack_lines
 
-UPDATES = {"AssignAddVariableOp": ("add", np.add), "AssignSubVariableOp": ("sub", np.subtract)}
+UPDATES = {"AssignAddVariableOp": ("add", np.add, np.subtract), "AssignSubVariableOp": ("sub", np.subtract, np.add)}
 NAMES = {"realdiv": "div", "unsortedsegmentsum": "segmentsum"}
 
 
@@ -35,6 +35,8 @@ class _Tracer:
     def __init__(self, named: Sequence[tuple[Any, str]]) -> None:
         self._recorder = Recorder({id(tensor): name for tensor, name in named})
         self._forward: dict[str, list[tuple[set[int], Site]]] = {}
+        self._written: list[Hashable] = []
+        self._is_noting = False
 
     def run(self, function: Callable[[], list[Any]]) -> Trace:
         with op_callback(self._note):
@@ -42,8 +44,14 @@ class _Tracer:
         return self._recorder.finish(list(map(_seen, results)))
 
     def _note(self, kind: str, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None) -> None:
-        if graph is not None or self._recorder.is_full:
-            return
+        if graph is None and not self._recorder.is_full and not self._is_noting:
+            self._is_noting = True  # Reading a value runs operations too.
+            try:
+                self._record(kind, inputs, attrs, outputs)
+            finally:
+                self._is_noting = False
+
+    def _record(self, kind: str, inputs: Any, attrs: Any, outputs: Any) -> None:
         inputs, outputs = tf.nest.flatten(inputs), tf.nest.flatten(outputs or ())
         definition = op_def_registry.get(kind)
         if DRAW in LABELS or "Random" in kind:
@@ -56,7 +64,18 @@ class _Tracer:
             name = kind.removesuffix("V2").lower()
             wide = partial(_run_wide, kind, _widened(attrs or (), definition), len(outputs))
             site = self._site(kind, (*inputs, *outputs))
-            self._recorder.add(NAMES.get(name, name), list(map(_seen, inputs)), list(map(_seen, outputs)), wide, site)
+            self._recorder.add(
+                NAMES.get(name, name), list(map(self._operand, inputs)), list(map(_seen, outputs)), wide, site
+            )
+
+    def _operand(self, tensor: Any) -> Seen:
+        """An operation that is handed a variable reads it unseen, so such a value is known only by its content."""
+        seen = _seen(tensor)
+        for key in () if self._recorder.latest(seen.key) else reversed(self._written):
+            variable = self._recorder.latest(key)
+            if variable and variable.array.dtype == seen.array.dtype and np.array_equal(variable.array, seen.array):
+                return variable
+        return seen
 
     def _note_variable(self, kind: str, inputs: list[Any], outputs: list[Any]) -> None:
         """A variable counts as a tensor that holds whatever was last written to it."""
@@ -65,18 +84,24 @@ class _Tracer:
             return
         value = _seen(tensor)
         variable = Seen(id(handle), value.array, handle)
+        if kind != "ReadVariableOp":
+            self._written = [*(key for key in self._written if key != variable.key), variable.key]
         if kind == "ReadVariableOp":
             self._recorder.add_copy(variable, value)
         elif kind == "AssignVariableOp":
             self._recorder.add_copy(value, variable)
         elif kind in UPDATES:
-            before, (name, update) = self._recorder.latest(variable.key), UPDATES[kind]
-            if before:
-                after = variable._replace(
-                    array=_array(tf.raw_ops.ReadVariableOp(resource=handle, dtype=tensor.dtype)).copy()
-                )
-                site = self._site(kind, ())
-                self._recorder.add(name, [before, value], [after], lambda pair: [np.asarray(update(*pair))], site)
+            self._note_update(kind, variable, value)
+
+    def _note_update(self, kind: str, variable: Seen, change: Seen) -> None:
+        name, update, undo = UPDATES[kind]
+        after = _array(tf.raw_ops.ReadVariableOp(resource=variable.tensor, dtype=change.tensor.dtype)).copy()
+        # Where the trace has not seen the variable yet, its value before is known to within a rounding.
+        before = self._recorder.latest(variable.key) or Seen(None, np.asarray(undo(after, change.array)))
+        outputs = [variable._replace(array=after)]
+        self._recorder.add(
+            name, [before, change], outputs, lambda pair: [np.asarray(update(*pair))], self._site(kind, ())
+        )
 
     def _site(self, kind: str, tensors: tuple) -> Site:
         """In a backward pass, it is that of the latest forward operation that fits what the tape kept."""

@@ -4,10 +4,9 @@ import math
 
 import numpy as np
 
-from mpexp.checks.updates import gradient_ratio
 from mpexp.engine.causes.explaining import NO_EXPERIMENT
 from mpexp.engine.judge import Limit, judge
-from mpexp.engine.observers.scaling import LOSS_SCALING, NEVER_SCALES, SKIPPED_STEP
+from mpexp.engine.observers.scaling import LOSS_SCALING, SKIPPED_STEP
 from mpexp.evidence import Evidence, Run
 from mpexp.observations import NO_CAUSE, OPTIMIZER, TRAIN_STEP, Kind, Mechanism, Quantity
 from mpexp.report import Culprit, Finding
@@ -99,22 +98,12 @@ def _of_missing_scale(run: Run, failed: Failed) -> Culprit | None:
 
 
 def _of_gradient_size(evidence: Evidence, failed: Failed) -> Culprit | None:
+    """A step that is sound at every scale in float32 gets its gradients wrong in some other way."""
     trial = next(iter(evidence.observed(Quantity.SCALING)), None)
-    # A step that is sound at every scale in float32 gets its gradients wrong in some other way.
-    if "gradient_scale" not in failed or (trial and judge(trial, Limit(0.0)).status == "pass"):
+    if "gradient_scale" not in failed or not trial or not trial.mechanism or judge(trial, Limit(0.0)).status == "pass":
         return None
-    ratio, scale = gradient_ratio(max(evidence.observed(Quantity.GRADIENT_SIZE), key=lambda one: one.error), evidence)
-    if scale <= 1 or not ratio:
-        return None
-    if trial and trial.mechanism and trial.mechanism.detail == NEVER_SCALES:
-        mistake = "The training step never calls optimizer.scale_loss, yet the optimizer divides by the scale."
-    elif ratio < 1 and evidence.own_step:
-        mistake = "The step clips, normalises or unscales its scaled gradients, and the optimizer unscales them too."
-    elif ratio > 1 and (trial or abs(math.log2(ratio / scale)) < 1):
-        mistake = "The loss or a part of it is scaled twice, or a scaled gradient is used as if it were not."
-    else:
-        return None
-    return Culprit(OPTIMIZER.path, LOSS_SCALING, f"{failed['gradient_scale'].message} {mistake}", evidence.step_source)
+    message = f"{failed['gradient_scale'].message} {trial.mechanism.detail}"
+    return Culprit(OPTIMIZER.path, LOSS_SCALING, message, trial.mechanism.source)
 
 
 def _of_scaling_trial(evidence: Evidence, failed: Failed) -> Culprit | None:

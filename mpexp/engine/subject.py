@@ -76,6 +76,10 @@ class ScalerRuns:
     """It has only a quarter of the steps."""
     scales_loss: bool
     """Whether the step calls `scale_loss` on every optimizer that unscales."""
+    scale: float
+    """The large scale."""
+    trace: Callable[[float], Trace]
+    """Traces the gradients of the first step, at this scale."""
 
 
 class Side(Protocol):

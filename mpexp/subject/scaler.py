@@ -10,13 +10,16 @@ import numpy as np
 
 from mpexp import backend
 from mpexp.backend.gradients import is_dynamic, optimizers_of
+from mpexp.engine.causes.trace import Trace
 from mpexp.engine.progress import Silent
 from mpexp.engine.subject import ScalerRuns
 from mpexp.evidence import Run
 from mpexp.keras_support import internals
 from mpexp.keras_support.building import pin_layer
+from mpexp.observations import Quantity
 from mpexp.settings import Execution, Policy
 from mpexp.subject.paired import PairedTrainer
+from mpexp.subject.tracing import trace_train_step
 from mpexp.training.indexed import Schedule
 
 STEPS = 24
@@ -52,6 +55,11 @@ def scaler_runs(trainer: PairedTrainer, policy: Policy, mode: Execution, scores:
             runner.set_loss_scale(1.0 if taken else math.inf)
             runner.load({name: start[name] for name in runner.seeds}, seed)
 
+    def trace(scale: float) -> Trace:
+        backend.active().restart_streams(seed)
+        runner.load(start, seed)
+        return trace_train_step(runner, batches[0], Quantity.GRADIENT, scale)
+
     scalers = list(filter(is_dynamic, optimizers_of(runner.model)))
     called: set[int] = set()
     with ExitStack() as hooks:
@@ -70,6 +78,8 @@ def scaler_runs(trainer: PairedTrainer, policy: Policy, mode: Execution, scores:
         skipping=train(STEPS + 1, overflow_once),
         shortened=train(STEPS // 4),
         scales_loss=len(called) == len(scalers),
+        scale=LARGE_SCALE,
+        trace=trace,
     )
 
 

@@ -159,6 +159,8 @@ class Experiment:
 
     def _site_at_fault(self, rounding: Rounding, magnifier: Magnifier | None) -> Site:
         site = rounding.operation.site
+        if site.source is None and magnifier is None:
+            return self._first_reader(rounding.operation) or site
         if magnifier is None or magnifier.operation.site.source in (None, site.source):
             return site
         if site.source is None or site.layer != magnifier.operation.site.layer:
@@ -168,6 +170,16 @@ class Experiment:
         operations = self._trace.operations
         others = [index for index in self._rerunner.roundings if operations[index].site.source != site.source]
         return magnifier.operation.site if self._explains(others) else site
+
+    def _first_reader(self, operation: Operation) -> Site | None:
+        """Gives the first of the user's lines that the operation's result reaches."""
+        reached = set(operation.outputs)
+        for reader in self._trace.operations:
+            if reached.intersection(reader.inputs):
+                if reader.site.source:
+                    return reader.site
+                reached.update(reader.outputs)
+        return None
 
     def _explains(self, rounding: Collection[int]) -> bool:
         return not self._error(rounding) < self.failure / FLOOR_FACTOR

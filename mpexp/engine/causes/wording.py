@@ -7,6 +7,7 @@ import numpy as np
 
 from mpexp.engine.causes.experiment import SUMS, Cause, Magnifier, Rounding
 from mpexp.engine.causes.trace import Site
+from mpexp.engine.limits import PREDICTION
 from mpexp.formats.closeness import SAME, norm, relative_error, widen
 from mpexp.formats.floats import format_of
 from mpexp.observations import Mechanism
@@ -26,9 +27,9 @@ def mechanism_of(cause: Cause, settings: Mapping[str, float] | None = None) -> M
         cancels = magnifier is not None and magnifier.operation.name in SUMS and _is_finite(magnifier.found[-1])
         kind, first = "cancellation" if cancels else "lost resolution", _rounded(subject, rounding)
     sentences = [_placed(first, rounding.operation.site, cause.site)]
-    if rounding.repeats > 1 and not rounding.operation.is_constant:
+    if rounding.repeats > 1 and rounding.name != "cast" and not rounding.operation.is_constant:
         sentences.append(f"That happens {rounding.repeats:,} times, and the errors add up.")
-    if magnifier:
+    if magnifier and _is_worth_telling(magnifier, kind):
         sentences.append(_placed(_magnified(magnifier), magnifier.operation.site, cause.site))
     return Mechanism(kind, " ".join(sentences), cause.site.source)
 
@@ -44,10 +45,11 @@ def _subject(rounding: Rounding, settings: Mapping[str, float]) -> str:
         for name, setting in settings.items():
             if math.isclose(value, setting, rel_tol=SAME**1.5):
                 return f"its `{name}` is"
+    verb = "is" if rounding.exact.size == 1 else "has"
     if rounding.given:
-        return f"{rounding.given} has"
+        return f"{rounding.given} {verb}"
     if rounding.operation.is_constant:
-        return f"a constant in `{rounding.name}` " + ("is" if rounding.exact.size == 1 else "has")
+        return f"a constant in `{rounding.name}` {verb}"
     if rounding.name == "cast":
         return "a cast gets"
     floats = [operand for operand in rounding.operands if operand.dtype.kind == "f" and operand.size]
@@ -61,7 +63,9 @@ def _subject(rounding: Rounding, settings: Mapping[str, float]) -> str:
 
 def _overflow(subject: str, rounding: Rounding) -> str:
     limit = format_of(rounding.dtype).largest
-    return f"{subject} {_values(rounding.exact)}, and {rounding.dtype} overflows at {limit:.5g}."
+    values = _values(rounding.exact)
+    values = values.removeprefix("values ") if subject.endswith("gives") else values
+    return f"{subject} {values}, and {rounding.dtype} overflows at {limit:.5g}."
 
 
 def _underflow(subject: str, rounding: Rounding) -> str:
@@ -89,6 +93,14 @@ def _rounded(subject: str, rounding: Rounding) -> str:
     return f"{subject} {_values(exact)}, which {rounding.dtype} rounds by up to {_largest(found - exact):.2g}."
 
 
+def _is_worth_telling(magnifier: Magnifier, kind: str) -> bool:
+    """An overflow needs no magnifying, and an error that is still small is magnified further in many steps."""
+    exact, found = magnifier.exact[-1], magnifier.found[-1]
+    if exact.shape != found.shape or found.dtype.kind != "f" or not _is_finite(found[np.isfinite(exact)]):
+        return True
+    return kind == "cancellation" or (kind != "overflow" and relative_error(widen(exact), widen(found)) > PREDICTION)
+
+
 def _magnified(magnifier: Magnifier) -> str:
     name, exact, found = f"`{magnifier.operation.name}`", magnifier.exact[-1], magnifier.found[-1]
     if exact.shape != found.shape:
@@ -113,8 +125,10 @@ def _not_finite(name: str, magnifier: Magnifier) -> str:
         if _broadcasts(sides[0].shape, found.shape):
             met.append([float(np.broadcast_to(side, found.shape).flat[place]) for side in sides])
     if magnifier.operation.name in PRODUCTS and sorted(abs(value) for _, value in met) == [0, math.inf]:
-        return "multiplied by zero, as in a mask, the infinity gives NaN."
+        return "multiplied by zero, the infinity gives NaN."
     changed = [(before, after) for before, after in met if before != after]
+    if any(math.isinf(after) for _, after in changed):
+        return f"{name} then turns the infinity into {result}." if result == "NaN" else f"{name} passes it on."
     if not changed:
         return f"{name} then gives {result}."
     before, after = changed[-1]

@@ -9,14 +9,16 @@ from functools import partial
 import numpy as np
 
 from mpexp.engine.bench import Bench, Record, in_first_that_runs
+from mpexp.engine.causes.scaling import find_mistake
+from mpexp.engine.judge import FLOOR_FACTOR
 from mpexp.engine.observers.state import change_error
 from mpexp.engine.subject import ScalerRuns
 from mpexp.formats.closeness import relative_error
 from mpexp.observations import TRAIN_STEP, Mechanism, Observation, Quantity, Snapshot
 
 LOSS_SCALING, SKIPPED_STEP = "loss scaling", "skipped step"
-NEVER_SCALES = "An optimizer divides by its own scale, but the step never calls its scale_loss."
-SCALES_A_PART = "A term is added after scale_loss, or the step measures or limits gradients that are still scaled."
+NEVER_SCALES = "The step never calls scale_loss, yet the optimizer divides by the scale."
+NO_LINE = "No experiment shows at which line."
 KEEPS_A_TRACE = "The step keeps something from gradients that overflowed, or counts on an update that never took place."
 
 
@@ -26,14 +28,17 @@ def observe_scaling(bench: Bench) -> Iterator[Record]:
     if evidence.own_step and is_scaled:
         with bench.examining(f"{TRAIN_STEP.path}/loss scaling", "Its trainings under a loss scaler did not run."):
             runs = in_first_that_runs(bench.unfused_first(), partial(bench.subject.scaler_runs, evidence.policy))
-            yield from _compare(runs, Snapshot(bench.subject.start_name), evidence.step_source)
+            yield from _compare(bench, runs)
 
 
-def _compare(runs: ScalerRuns, snapshot: Snapshot, source: str | None) -> Iterator[Observation]:
+def _compare(bench: Bench, runs: ScalerRuns) -> Iterator[Observation]:
+    snapshot, source = Snapshot(bench.subject.start_name), bench.evidence.step_source
     plain, others = runs.plain, (runs.again, runs.shortened, runs.skipping)
     noise, shortened, skipping = (change_error(plain, run, plain.weight_names) for run in others)
     scaled = change_error(plain, runs.scaled, plain.weight_names)
-    mechanism = Mechanism(LOSS_SCALING, SCALES_A_PART if runs.scales_loss else NEVER_SCALES, source)
+    mechanism = (
+        _of_the_scale(bench, runs) if scaled > FLOOR_FACTOR * noise else Mechanism(LOSS_SCALING, NO_LINE, source)
+    )
     yield Observation(TRAIN_STEP, snapshot, Quantity.SCALING, scaled, noise, mechanism=mechanism)
 
     moves = [(noise, shortened, skipping)]
@@ -49,3 +54,11 @@ def _compare(runs: ScalerRuns, snapshot: Snapshot, source: str | None) -> Iterat
         # A skip may shift a counter, and so cost a step that acts only every so often some of its rounds.
         unstable = skipping < max(noise, shortened)
         yield Observation(TRAIN_STEP, snapshot, Quantity.SKIP, skipping, unstable=unstable, mechanism=mechanism)
+
+
+def _of_the_scale(bench: Bench, runs: ScalerRuns) -> Mechanism:
+    found = None
+    with bench.examining(f"{TRAIN_STEP.path}/operations", "They could not be traced."):
+        found = find_mistake(runs.trace(1.0), runs.trace(runs.scale), runs.scale)
+    detail, line = found or (NO_LINE, None)
+    return Mechanism(LOSS_SCALING, detail if runs.scales_loss else NEVER_SCALES, line or bench.evidence.step_source)

@@ -3,29 +3,33 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 from mpexp.engine.bench import Bench, Scene
 from mpexp.engine.causes.explaining import explain
 from mpexp.engine.causes.trace import Trace
-from mpexp.engine.judge import Limit, judge
+from mpexp.engine.judge import FLOOR_FACTOR, Limit, judge
 from mpexp.engine.limits import ROUNDING, StageLimits
 from mpexp.observations import NO_CAUSE, TRAIN_STEP, Kind, Mechanism, Observation, Quantity
 
 
-def explained(bench: Bench, scene: Scene, observations: list[Observation], open_: list[bool]) -> list[Observation]:
+def explained(
+    bench: Bench, scene: Scene, observations: list[Observation], open_: list[bool], steps: int
+) -> list[Observation]:
     """Gives a mechanism to each of the `open_` observations that is beyond rounding, unless a stage explains it."""
     if StageLimits().failures(bench.evidence):
         return observations
     limit = Limit(ROUNDING * bench.evidence.coarsest.roundoff)
-    # One step shows only a part of an error that several have added up, so any error in the trace counts.
-    mechanism = cache(lambda result: _mechanism(bench, scene, result, limit.warn))
-    return [
-        replace(one, mechanism=mechanism(_result_behind(one)))
-        if is_open and judge(one, limit).status != "pass"
-        else one
-        for one, is_open in zip(observations, open_, strict=True)
-    ]
+    mechanism = cache(partial(_mechanism, bench, scene))
+
+    def with_mechanism(one: Observation) -> Observation:
+        # One step shows only its part of an error that several add up, but even that must be beyond rounding.
+        share = 1 if one.quantity in (Quantity.STEP_LOSS, Quantity.GRADIENT) else steps
+        observed = max(one.error / share if one.error < math.inf else 0.0, FLOOR_FACTOR * limit.warn)
+        return replace(one, mechanism=mechanism(_result_behind(one), observed))
+
+    pairs = zip(observations, open_, strict=True)
+    return [with_mechanism(one) if is_open and judge(one, limit).status != "pass" else one for one, is_open in pairs]
 
 
 def observe_broken_step(bench: Bench) -> Iterator[Observation]:

@@ -133,7 +133,7 @@ def _short_run(bench: Bench, mode: Execution, snapshot: Snapshot, start: State) 
         for place, quantity, error, floor in measured
     ]
     scene = Scene(snapshot, found.initial_state, bench.subject.batch_at(0), scale)
-    loss, gradient, update, *others = step_causes.explained(bench, scene, observations, open_.tolist())
+    loss, gradient, update, *others = step_causes.explained(bench, scene, observations, open_.tolist(), SHORT_STEPS)
     limit = step_limit(Quantity.GRADIENT, bench.evidence, StageLimits())
     is_sound = is_comparable and all(judge(one, limit).status == "pass" for one in (gradient, update))
     loss = replace(loss, reference=float(exact.losses[0]), candidate=float(found.losses[0]))
