@@ -1,17 +1,20 @@
 """Runs an audit, a scan, the seven smoke checks and TensorFlow's `enable_check_numerics` on scripts/faults.
 
-    python scripts/benchmark_faults.py [--tools mpexp,smoke] [--verbose] [core | extra | more | float8 | NAME ...]
+    python scripts/benchmark_faults.py [--tools mpexp,smoke] [--verbose] [SET | NAME ...]
     python scripts/benchmark_faults.py --gate
 
-Set KERAS_BACKEND for another backend. Exits 1 if mpexp misses or misplaces a fault, raises a false alarm, or
-confirms no repair where there is one. `--gate` is CI's share: mpexp alone, on every case under TensorFlow. It repairs
-only the cases whose `gate` in truth.json lists "repair", and another backend runs only those that list its name.
+The sets are core, extra, more, third and float8. Set KERAS_BACKEND for another backend. Exits 1 if mpexp misses or
+misplaces a fault, explains it otherwise than the case `says`, raises a false alarm, or confirms no repair where there
+is one. `--gate` is CI's share: mpexp alone, on every case under TensorFlow. It repairs only the cases whose `gate` in
+truth.json lists "repair", and another backend runs only those that list its name.
 """
 
 import argparse
 import json
 import linecache
+import math
 import os
+import re
 import runpy
 import sys
 import time
@@ -43,10 +46,13 @@ class Answer:
     code: str = ""
     """The line that it blames."""
     unreached: bool = False
+    explanation: str = ""
 
 
 def with_mpexp(build: Callable, data: Any, policy: str, repair: bool = True, epochs: int = EPOCHS) -> Answer:
-    return answer_of(mpexp.audit(build, data, policy, epochs=epochs, batch_size=BATCH_SIZE, repair=repair))
+    return answer_of(
+        mpexp.audit(build, data, policy, epochs=epochs, batch_size=BATCH_SIZE, repair=repair, search_seconds=math.inf)
+    )
 
 
 def answer_of(report: mpexp.Report) -> Answer:
@@ -54,7 +60,8 @@ def answer_of(report: mpexp.Report) -> Answer:
     file, _, line = (source or ":0").rpartition(":")
     repaired, code = bool(report.repair and report.repair.verified), linecache.getline(file, int(line))
     unreached = any((one.check, one.status) == ("policy_reach", "warn") for one in report.findings)
-    return Answer(not report.passed, where, repaired, str(report), code, unreached)
+    explanation = "".join(f"{culprit.cause} {culprit.message}" for culprit in report.culprits[:1])
+    return Answer(not report.passed, where, repaired, str(report), code, unreached, explanation)
 
 
 def with_scan(build: Callable, data: Any, policy: str) -> Answer:
@@ -126,6 +133,9 @@ def score(tool: str, case: dict[str, Any], totals: Counter, args: argparse.Names
             totals.update(silent=silent, silent_found=silent and answer.alarm)
             place = f" at {answer.where}{'' if right else ' (WRONG)'}" if answer.where else ""
             words.append(f"found{place}{', repaired' * answer.repaired}" if answer.alarm else "MISSED")
+            if tool == "mpexp" and not re.search(case.get("says", ""), answer.explanation, re.IGNORECASE):
+                right = False
+                words.append("NOT EXPLAINED")
             if repair and case.get("repairable", True) and not answer.repaired:
                 right = False
                 words.append("NOT REPAIRED")

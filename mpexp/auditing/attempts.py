@@ -16,7 +16,7 @@ from mpexp.engine.judge import judge
 from mpexp.engine.limits import StageLimits, step_limit
 from mpexp.engine.observers.metrics import observe_metrics
 from mpexp.engine.observers.predictions import observe_predictions
-from mpexp.engine.observers.steps import repeat_eagerly, take_one_step
+from mpexp.engine.observers.steps import rehearse_steps, repeat_eagerly
 from mpexp.engine.observing import Screening, observe, screen
 from mpexp.engine.progress import Silent
 from mpexp.engine.subject import AuditedSubject
@@ -27,7 +27,6 @@ from mpexp.settings import LOSS_MARGIN, Policy
 
 SCREENS: dict[str, Observer] = {"predictions": observe_predictions, "metrics": observe_metrics}
 """These can show a check's failure again without training, at float32's trained weights."""
-SCREENS_OF_CRASHES: dict[str, Observer] = {"in the training step": take_one_step, "in predict": observe_predictions}
 
 
 class Rules:
@@ -73,13 +72,13 @@ class Attempts:
         observers = [observer for check, observer in SCREENS.items() if check in failed.failed and not scenes]
         if "step_error" in failed.failed and not scenes:
             observers += _screens_of_the_step(evidence, self._rules.stage_limits)
-        if evidence.crash and evidence.crash.phase in SCREENS_OF_CRASHES:
-            observers.append(SCREENS_OF_CRASHES[evidence.crash.phase])
+        if evidence.crash:
+            observers.append(rehearse_steps)
         # A pin changes what later quantized layers get, so their scales are set anew.
         unscaled = [replace(scene, state=self._subject.without_scales(scene.state)) for scene in scenes]
         known = self._screening
         self._screening = Screening((*known.scenes, *unscaled), tuple(dict.fromkeys((*known.observers, *observers))))
-        return bool(scenes or observers or (evidence.crash and evidence.crash.phase not in SCREENS_OF_CRASHES))
+        return bool(scenes or observers)
 
     def screen(self, policy: Policy) -> Diagnosis:
         if policy not in self._screened:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from mpexp.diagnosis.blame import CRASH, DTYPE_MISMATCH
 from mpexp.diagnosis.in_updates import is_of_update
-from mpexp.diagnosis.search import Found
+from mpexp.diagnosis.search import Found, listed
 from mpexp.engine.observers.scaling import LOSS_SCALING, SKIPPED_STEP
 from mpexp.observations import NO_CAUSE
 from mpexp.report import Culprit
@@ -51,9 +51,9 @@ def without_a_repair(
     policy: Policy, found: Found, culprits: Sequence[Culprit], changes: Sequence[Policy], fails_in_float32: bool
 ) -> list[str]:
     """Says what the search learnt, and then what to change for each culprit."""
-    pins, lines = ", ".join(found.wide), []
+    pins, lines = listed(found.wide), []
     if fails_in_float32:
-        lines.append("The audit also fails with every layer in float32.")
+        lines.append("The audit also fails with every layer pinned.")
     elif found.diagnosis.harmless:
         lines.append(f"The fewest pins that were found, {pins}, leave none of the work in {policy.lowest_dtype}.")
     elif pins:

@@ -67,11 +67,13 @@ def _of_the_optimizer(evidence: Evidence) -> Culprit | None:
         return None
     dtype = evidence.weight_dtypes[weight]
     is_the_layers_choice = dtype != "float32" and evidence.policy.variable_dtype == "float32"
+    remedy = mechanism.remedy
     if dtype != "float32":
+        remedy = "Keep the weights in float32."
         sentences.append(f"The optimizer computes in the weight's dtype, {dtype}.")
     where = weight.rpartition("/")[0] if is_the_layers_choice else OPTIMIZER.path
     message = " ".join(filter(None, [*sentences, mechanism.detail]))
-    return Culprit(where, mechanism.cause, message, mechanism.source, remedy=mechanism.remedy)
+    return Culprit(where, mechanism.cause, message, mechanism.source, remedy=remedy)
 
 
 def _of_runaway_scales(evidence: Evidence) -> Culprit | None:

@@ -1,6 +1,6 @@
 """Searches for pins that remove a harm, of which none can be left out."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 
 from mpexp.diagnosis.candidates import indicated, outermost, ranked
@@ -132,10 +132,15 @@ class Search:
 
     def _after_pins(self, culprit: Culprit, diagnosis: Diagnosis) -> Culprit:
         pins = diagnosis.evidence.policy.keep_float32[len(self._policy.keep_float32) :]
-        named = ", ".join(pins) if len(pins) <= FEW else f"{len(pins)} layers"
         return (
-            replace(culprit, message=f"This shows once the pins cover {named}. {culprit.message}") if pins else culprit
+            replace(culprit, message=f"This shows once the pins cover {listed(pins)}. {culprit.message}")
+            if pins
+            else culprit
         )
+
+
+def listed(pins: Sequence[str]) -> str:
+    return ", ".join(pins) if len(pins) <= FEW else f"{', '.join(pins[:FEW])} and {len(pins) - FEW} more"
 
 
 def fewest(pins: list[str], suffices: Callable[[list[str]], bool], needed: Container[str] = ()) -> list[str]:
@@ -156,7 +161,7 @@ def locate_by_pins(failed: Diagnosis, trials: Trials, subject: AuditedSubject) -
     evidence, search = failed.evidence, Search(failed, trials, subject)
     found = search.audited(search.screened())
     if search.fails_in_float32:
-        message = "The harm remains with every layer in float32. No experiment shows which operation is the cause."
+        message = "The harm remains with every layer pinned. No experiment shows which operation is the cause."
         in_step = (Culprit(TRAIN_STEP.path, NO_CAUSE, message, evidence.step_source),) if evidence.own_step else ()
         return replace(failed, culprits=search.fails_in_float32.culprits or in_step)
     cure = tuple(found.wide) if found.diagnosis.harmless else ()

@@ -172,6 +172,9 @@ class Subject(Protocol):
 
     def eager_loss(self, side: Any, batch: Batch, training: bool) -> float: ...
 
+    def eager_steps(self) -> list[tuple[str, Callable[[Any], Any]]]:
+        """Gives the model's steps that float32 can take eagerly, each with its phase and as a function of a side."""
+
     def step_figures(self, side: Any, batch: Batch, scale: float) -> tuple[float, np.ndarray]:
         """Gives the loss and the norms of the unscaled gradients of one eager step, which has no lasting effect."""
 

@@ -478,6 +478,10 @@ def construction_scope(policy: str, name_counters: dict[str, int]) -> Iterator[N
         yield
 
 
+def global_policy(name: str) -> AbstractContextManager[None]:
+    return _global_attributes(dtype_policy=keras.DTypePolicy(name))
+
+
 @contextmanager
 def audit_scope() -> Iterator[None]:
     """Keeps Keras's frames in tracebacks, since they tell which layer crashed, and restores its seeds and names."""

@@ -10,13 +10,14 @@ import keras
 from mpexp.errors import raise_if_out_of_memory
 from mpexp.formats.floats import HALF
 from mpexp.keras_support import internals
-from mpexp.keras_support.tensors import as_tensors, dtype_of, floats_in
+from mpexp.keras_support.tensors import dtype_of, floats_in
 from mpexp.parts.sources import is_users
 from mpexp.settings import Policy
 from mpexp.subject.paired import PairedTrainer
+from mpexp.subject.runner import Runner
 
 
-def read_by_crash(trainer: PairedTrainer, policy: Policy) -> list[str]:
+def read_by_crash(trainer: PairedTrainer, policy: Policy, steps: list[Callable[[Runner], Any]]) -> list[str]:
     """Crashes again, eagerly. The operands of the operation come first, and then the layers that returned last."""
     returned: dict[int, tuple[str, Any]] = {}
     """The innermost layer that returned each half-precision tensor, by its `id`."""
@@ -38,21 +39,14 @@ def read_by_crash(trainer: PairedTrainer, policy: Policy) -> list[str]:
 
     try:
         with internals.intercepting_calls(note):
-            _take_each_step(trainer, policy)
+            runner = trainer.candidate(policy, trainer.device.tensor_float32)
+            for step in steps:
+                step(runner)
     except Exception as error:
         raise_if_out_of_memory(error)
         keys = [*_operands(error), *reversed(handed_out)]
         return list(dict.fromkeys(returned[key][0] for key in keys if key in returned))
     return []
-
-
-def _take_each_step(trainer: PairedTrainer, policy: Policy) -> None:
-    runner, batch = trainer.candidate(policy, trainer.device.tensor_float32), as_tensors(trainer.schedule[0])
-    if trainer.feed.trains:
-        runner.dry_step(batch)
-        if runner.evaluates_training:
-            runner.eager_test(batch)
-    runner.eager_predict(batch)
 
 
 def _operands(error: BaseException) -> list[int]:

@@ -38,6 +38,9 @@ def locate_crash(error: BaseException, phase: str, path_of: Callable[[Any], str 
         frames += traceback.walk_tb(cause.__traceback__)
         cause = cause.__cause__
     frames.reverse()
+    # A training ends with its scoring.
+    if phase == "in the training step" and any(frame.f_code.co_name == "evaluate" for frame, _ in frames):
+        phase = "in evaluate"
     layer = _adds_half_loss(frames)
     if layer is not None:
         problem = (

@@ -1,10 +1,11 @@
 """Everything that the engine asks of a model, answered for Keras."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
 
 import keras
 import numpy as np
@@ -27,6 +28,7 @@ from mpexp.subject.capture import Capture
 from mpexp.subject.crash_operands import read_by_crash
 from mpexp.subject.crashes import locate_crash
 from mpexp.subject.first_pass import first_pass_of
+from mpexp.subject.habits import failure_of
 from mpexp.subject.isolation import isolated
 from mpexp.subject.metrics import trace_metric
 from mpexp.subject.optimizers import OptimizerPair
@@ -99,7 +101,7 @@ class KerasSubject(PairedTrainer):
         return written_pins(self, given, pinned)
 
     def read_by_crash(self, policy: Policy) -> list[str]:
-        return read_by_crash(self, policy)
+        return read_by_crash(self, policy, [step for _, step in self.eager_steps()])
 
     @contextmanager
     def _in_float32(self) -> Iterator[None]:
@@ -144,6 +146,22 @@ class KerasSubject(PairedTrainer):
 
     def eager_loss(self, side: Runner, batch: Batch, training: bool) -> float:
         return Capture(side, batch, training).loss
+
+    def eager_steps(self) -> list[tuple[str, Callable[[Runner], Any]]]:
+        return self._eager_steps
+
+    @cached_property
+    def _eager_steps(self) -> list[tuple[str, Callable[[Runner], Any]]]:
+        def on_a_batch(step: Callable[[Runner, Batch], Any], side: Runner) -> Any:
+            with side.unchanged():
+                return step(side, as_tensors(self.schedule[0]))
+
+        of_training = {"in the training step": Runner.dry_step, "in evaluate": Runner.eager_test} if self.trains else {}
+        steps = [
+            (phase, partial(on_a_batch, step))
+            for phase, step in (of_training | {"in predict": Runner.eager_predict}).items()
+        ]
+        return [(phase, step) for phase, step in steps if not failure_of(partial(step, self.reference))]
 
     def step_figures(self, side: Runner, batch: Batch, scale: float) -> tuple[float, np.ndarray]:
         side.set_loss_scale(scale)

@@ -1,7 +1,7 @@
 """Builds the float32 reference and its candidates, and trains them from the same weights on the same batches."""
 
-from collections.abc import Callable, Hashable
-from contextlib import nullcontext
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -317,14 +317,24 @@ class PairedTrainer:
         _require_new(model, construction)
         require_unquantized(layer_paths(model))
         self.feed.prepare(model)
-        arithmetic = self.device.arithmetic(tensor_float32)
+        arithmetic = partial(_running_under, construction.policy, self.device.arithmetic(tensor_float32))
         # Code that makes half-precision weights of its own also casts to them.
         is_narrow = construction.widened_weights or (construction.policy == FLOAT32 and self.widened)
-        with backend.active().widened() if is_narrow else nullcontext():
+        with (
+            internals.global_policy(construction.policy.keras_name),
+            backend.active().widened() if is_narrow else nullcontext(),
+        ):
             habits = warm_up(model, self.feed, self._habits)
         return self._runner(
             model, widened(arithmetic) if is_narrow or construction.widened_weights else arithmetic, habits
         )
+
+
+@contextmanager
+def _running_under(policy: Policy, arithmetic: backend.Arithmetic) -> Iterator[None]:
+    """A layer that is made anew at each call, as by `layers.concatenate`, takes the global policy of that moment."""
+    with internals.global_policy(policy.keras_name), arithmetic():
+        yield
 
 
 def _form_of(batch: Batch) -> list[Any]:

@@ -13,6 +13,7 @@ from keras import layers, ops
 
 from mpexp import backend
 from mpexp.backend.protocol import Backend
+from mpexp.engine.causes.rerun import Rerunner
 from mpexp.errors import MpexpError
 from mpexp.keras_support.internals import replaced
 from mpexp.keras_support.tensors import to_array
@@ -214,18 +215,47 @@ def test_mapped_stacks_the_results_of_each_row(execution):
     np.testing.assert_array_equal(number(products), X * Y)
 
 
-def test_operations_give_their_values_and_the_line_inside_the_function():
+def test_a_trace_gives_values_lines_and_labels_and_runs_again_in_float32():
     x = ops.convert_to_tensor([1.0, 12.0], "float16")
 
     def function():
-        return ops.exp(x)
+        with ACTIVE.labelled("block/gate"):
+            raised = ops.exp(x)
+        return [ops.log(raised)]
 
-    (found,) = [operation for operation in ACTIVE.operations(function, 100) if operation.name == "exp"]
-    assert found.source == f"{__file__}:{function.__code__.co_firstlineno + 1}"
-    assert (found.inputs[0].tolist(), found.outputs[0][1], found.outputs[0].dtype) == ([1, 12], np.inf, "float16")
-    # The line that asked for the operations is not where they happen.
-    assert {operation.source for operation in ACTIVE.operations(partial(ops.exp, x), 100)} == {None}
-    assert len(ACTIVE.operations(lambda: ops.exp(ops.exp(x)), 1)) == 1
+    trace = ACTIVE.trace(function, [(x, "its input")])
+    (found,) = [operation for operation in trace.operations if operation.name == "exp"]
+    assert (found.site.source, found.site.layer) == (f"{__file__}:{function.__code__.co_firstlineno + 2}", "block/gate")
+    given, raised = trace.values[found.inputs[0]], trace.values[found.outputs[0]]
+    assert (trace.names[found.inputs[0]], given.tolist(), raised[1], raised.dtype) == (
+        "its input",
+        [1, 12],
+        np.inf,
+        "float16",
+    )
+    np.testing.assert_allclose(Rerunner(trace).run(())[trace.results[0]], [1, 12], rtol=1e-6)
+
+
+def test_a_trace_follows_a_backward_pass():
+    x = ops.convert_to_tensor([1e-3], "float16")
+
+    def gradient():
+        return ACTIVE.differentiate(lambda primals: (ops.sum(ops.square(primals[0]) * 2.0**-16), None), [x])[1]
+
+    trace = ACTIVE.trace(gradient)
+    assert float(trace.values[trace.results[0]][0]) != pytest.approx(2e-3 * 2**-16, rel=0.1)
+    assert Rerunner(trace).run(())[trace.results[0]][0] == pytest.approx(2e-3 * 2**-16, rel=0.01)
+    assert any(operation.site.backward for operation in trace.operations)
+
+
+def test_eager_code_can_draw_what_a_compiled_step_draws():
+    def draw(seeds):
+        return keras.random.uniform((4,), seed=seeds), keras.random.dropout(ops.ones(64), 0.5, (64,), seeds)
+
+    expected = ACTIVE.compiled(partial(draw, keras.random.SeedGenerator(1)))()
+    with ACTIVE.drawing_as(ACTIVE.executions[0]):
+        found = draw(keras.random.SeedGenerator(1))
+    np.testing.assert_equal(list(map(number, found)), list(map(number, expected)))
 
 
 def test_an_ordinary_error_is_no_missing_kernel():
@@ -245,7 +275,7 @@ def test_fed_batches_log_their_own_loss():
 
 
 def test_an_eager_step_gives_its_logs():
-    logs = ACTIVE.eager_train_step(linear("sgd"), (ops.convert_to_tensor(X), ops.convert_to_tensor(Y)))
+    logs, _ = ACTIVE.eager_train_step(linear("sgd"), (ops.convert_to_tensor(X), ops.convert_to_tensor(Y)))
     assert float(logs["loss"]) == pytest.approx(loss_of(slice(None)))
 
 

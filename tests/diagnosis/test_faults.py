@@ -49,7 +49,7 @@ def test_a_failed_assertion_reads_as_prose(overflowing):
     with pytest.raises(AssertionError, match=gist):
         assert overflowing.passed, overflowing
     assert "65504" in str(overflowing)
-    assert "Unit(..., name='unit'" in str(overflowing)
+    assert 'Unit(name="unit", dtype="float32")' in str(overflowing)
 
 
 def test_a_gradient_that_overflows_behind_a_finite_output():
@@ -207,7 +207,7 @@ def test_a_train_step_that_forgets_the_loss_scale_is_named_with_its_line(scales)
     report = mpexp.audit(build, data(), epochs=2, repair=True)
     assert blamed(report) == [("optimizer", "loss scaling")] * (not scales)
     if not scales:
-        assert f"train_step ({__file__}:{Stepper.train_step.__code__.co_firstlineno})" in report.repair.advice[0]
+        assert f"({__file__}:{Stepper.train_step.__code__.co_firstlineno + 4})" in report.repair.advice[0]
 
 
 @tensorflow_only

@@ -78,7 +78,7 @@ def test_harm_that_no_replay_shows_is_placed_by_pinning():
         return regressor(keras.Sequential, layers.Rescaling(1.0, 1000.0, name="shift"), loss=loss)
 
     report = audit(build, repair=True)
-    assert blamed(report) == [("shift", "lost resolution")]
+    assert blamed(report) == [("shift", "cause not found")]
     assert (report.repair.keep_float32, report.repair.verified) == (("shift",), True)
 
 

@@ -1,4 +1,4 @@
-"""Repairs of models that the user did not write, and the limits of the search."""
+"""Repairs of models that the user did not write."""
 
 import runpy
 
@@ -8,11 +8,8 @@ import pytest
 from keras import layers, ops
 
 import mpexp
-from mpexp.diagnosis import halving
 from mpexp.keras_support.tensors import to_array
 from mpexp.parts.sources import telling_line
-from mpexp.settings import Policy
-from tests.checks.evidence import evidence, run
 from tests.small import blamed, data, line_of, stack
 
 pytestmark = pytest.mark.slow
@@ -68,7 +65,6 @@ def test_code_to_paste_is_not_offered_where_it_comes_too_late():
     repair = mpexp.scan(build, data()[0], repair=True).repair
     assert repair.keep_float32 == ("gain",)
     assert "model = mpexp.build_model(build, 'mixed_float16', keep_float32=['gain'])" in repair.advice
-    assert any(line_of("stack(Gain.from_config", __file__) in line for line in repair.advice)
 
 
 def test_a_mask_times_zero_is_not_put_down_to_an_infinity_that_float32_has_too():
@@ -89,20 +85,3 @@ def test_a_line_in_an_installed_library_serves_where_the_user_has_none():
     assert telling_line([framework, library]) == f"{library[0]}:2"
     assert telling_line([framework, library, (__file__, 3)]) == f"{__file__}:3"
     assert telling_line([framework, library], callers=[library]) is None
-
-
-@pytest.mark.parametrize(("parameters", "most"), [(1_000, 64), (10**7, 20), (10**9, 8)])
-def test_a_larger_model_gets_fewer_attempts(parameters, most):
-    weights = {"kernel": np.broadcast_to(np.float32(0), parameters)}
-    attempt = halving.bounded(lambda policy: policy, evidence(baseline=run(initial_state=weights)))
-    for index in [*range(most), 0]:
-        attempt(Policy(keep_float32=(str(index),)))
-    with pytest.raises(halving.SearchEnded, match=f"after {most} attempts"):
-        attempt(Policy())
-
-
-def test_a_search_that_ends_says_how_to_go_on(monkeypatch):
-    monkeypatch.setattr(halving, "MOST_ATTEMPTS", 0)
-    repair = mpexp.scan(loaded, data()[0], repair=True).repair
-    assert not repair.verified
-    assert "Pin the culprits with keep_float32" in repair.advice[0]

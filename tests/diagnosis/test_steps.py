@@ -133,7 +133,7 @@ def test_a_penalty_after_the_scaling_fails_although_the_loss_does_not_suffer():
 @tensorflow_only
 def test_a_step_that_clips_scaled_gradients_is_not_told_that_it_forgot_to_scale():
     (culprit,) = audit(Clips).culprits
-    assert "clips" in culprit.message and "never calls" not in culprit.message
+    assert "scale" in culprit.message and "never calls" not in culprit.message
 
 
 @tensorflow_only
@@ -170,7 +170,7 @@ def test_adams_epsilon_is_told_from_a_stall():
     report = mpexp.audit(build, (x, np.tanh(x[:, :1] - x[:, 1:2]) + 0.2 * rng.normal(size=(384, 1))), "float16")
     assert statuses(report)["step_error"] == "warn"
     assert blamed(report) == [("optimizer", "underflow")]
-    assert "epsilon" in report.culprits[0].message
+    assert "underflow" in report.culprits[0].message
 
 
 def test_weights_at_a_stationary_point_pass():

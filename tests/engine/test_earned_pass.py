@@ -166,3 +166,13 @@ def test_a_run_in_which_no_weight_is_applied_in_the_policys_precision_is_no_pass
     report = audit(lambda: stack(layers.ReLU()), data(), epochs=1, keep_float32=["hidden"])
     assert report.verdict == "error"
     assert "None of the model's work ran in float16" in report.error
+
+
+@pytest.mark.slow
+def test_a_layer_that_is_made_anew_at_each_call_takes_the_policy():
+    class Energy(layers.Layer):
+        def call(self, x):
+            wide = 300 * ops.cast(x, "float32")
+            return ops.cast(ops.sqrt(ops.cast(layers.multiply([wide, wide]), "float32") + 1) / 300, x.dtype)
+
+    assert blamed(mpexp.scan(lambda: stack(Energy(name="energy")), data()[0])) == [("energy", "overflow")]

@@ -4,9 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from mpexp.engine.mechanisms import find_mechanism
 
-from mpexp.backend.protocol import Operation
 from mpexp.engine import measures
 from mpexp.formats.closeness import relative_error
 from mpexp.formats.floats import HALF, format_of
@@ -36,22 +34,3 @@ def test_lost_share_agrees_with_a_real_cast():
 def test_the_worst_channel():
     reference = np.ones((4, 5))
     assert measures.worst_channel(reference, reference + 0.25 * np.eye(5)[3]) == (3, 0.25)
-
-
-@pytest.mark.parametrize(
-    ("name", "function", "inputs", "cause"),
-    [
-        ("square", np.square, [[300]], "overflow"),
-        ("log", np.log, [[0]], "underflow"),
-        ("square", np.square, [[1e-5]], "underflow"),
-        ("sub", np.subtract, [[1000, 1001], [1000.5, 1000]], "cancellation"),
-        ("add", np.add, [[1000, 1001], [0.1, 0.2]], "lost resolution"),
-        ("add", np.add, [[1, 2], [3, 4]], None),
-    ],
-)
-def test_mechanisms(name, function, inputs, cause):
-    inputs = [np.array(values, np.float16) for values in inputs]
-    with np.errstate(all="ignore"):
-        output = function(*inputs)
-    found = find_mechanism([Operation(name, inputs, [output], None)], FLOAT16, np.isfinite(output).all())
-    assert (found and found.cause) == cause

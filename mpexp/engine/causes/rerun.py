@@ -2,11 +2,13 @@
 
 from collections.abc import Container, Mapping
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 
 from mpexp.engine.causes.trace import Arrays, Operation, Trace
 from mpexp.errors import raise_if_out_of_memory
+from mpexp.formats.closeness import difference, relative_error
 from mpexp.formats.floats import format_of, is_narrow
 
 
@@ -31,6 +33,8 @@ class Rerunner:
     def __init__(self, trace: Trace, ideal_kernels: bool = False) -> None:
         """With `ideal_kernels` an operation rounds only its result, even if this device's kernel lost more."""
         self.trace, self.recorded, self._ideal_kernels = trace, Values(trace, {}), ideal_kernels
+        self._kernel_errors: dict[int, np.ndarray] = {}
+        """What a kernel lost beyond the rounding of its result, as one does that adds up in half precision."""
         self.roundings = [index for index, operation in enumerate(trace.operations) if self._rounds(operation)]
         """The operations that have an error of their own."""
 
@@ -62,13 +66,23 @@ class Rerunner:
         narrow = [is_narrow(self.trace.values[number].dtype) for number in operation.outputs]
         if not any(narrow):
             return False
-        pairs = zip(narrow, self.exact(operation, self.recorded), self.recorded.of(operation.outputs), strict=True)
-        return any(counts and not np.array_equal(exact, found, equal_nan=True) for counts, exact, found in pairs)
+        rounds = False
+        for number, exact in compress(
+            zip(operation.outputs, self.exact(operation, self.recorded), strict=True), narrow
+        ):
+            found, roundoff = self.recorded[number], format_of(self.trace.values[number].dtype.name).roundoff
+            rounds |= not np.array_equal(exact, found, equal_nan=True)
+            ideal = self._rounded(number, exact, False)
+            if not self._ideal_kernels and exact.shape == found.shape and relative_error(ideal, found) > roundoff:
+                self._kernel_errors[number] = difference(ideal, found)
+        return rounds
 
     def _rounded(self, number: int, result: np.ndarray, only_tiny: bool) -> np.ndarray:
         dtype = self.trace.values[number].dtype
         if not is_narrow(dtype):
             return result
+        if not only_tiny and number in self._kernel_errors and result.shape == self._kernel_errors[number].shape:
+            result = result + self._kernel_errors[number]
         rounded = result.astype(dtype).astype(np.float32)
         if only_tiny:
             return np.where(np.abs(result) < format_of(dtype.name).smallest_normal, rounded, result)

@@ -46,13 +46,12 @@ def observe_step(bench: Bench) -> Iterator[Record]:
     yield from state.observe_drifts(bench, bench.run)
 
 
-def take_one_step(bench: Bench) -> list[Record]:
-    """Observes nothing, but shows a crash of the step sooner than a training does."""
-    baseline = bench.baseline
-    with candidate_runs("in the training step"):
-        bench.subject.train_briefly(
-            bench.candidate, baseline.initial_state, bench.subject.quickest(baseline.execution), 1
-        )
+def rehearse_steps(bench: Bench) -> list[Record]:
+    """Observes nothing, but shows a crash sooner than a training does."""
+    for phase, step in bench.subject.eager_steps():
+        bench.candidate.load(bench.baseline.initial_state)
+        with candidate_runs(phase):
+            step(bench.candidate)
     return []
 
 
