@@ -1,22 +1,64 @@
 """Measuring gradients where they reach an optimizer, in the same way on every backend."""
 
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
 
-from mpexp.backend.protocol import StepGradients
+from mpexp.backend.protocol import Function, StepGradients
+from mpexp.keras_support.internals import replaced
+from mpexp.keras_support.paths import layer_paths
 
 SAMPLE = 256
 """Evenly spaced values of each gradient, in which underflow is counted."""
 
 
 def optimizers_of(model: keras.Model) -> list[keras.Optimizer]:
-    """Gives the model's optimizers. A custom `train_step` may use several."""
-    found = {id(value): value for value in vars(model).values() if isinstance(value, keras.Optimizer)}
+    """Gives the model's optimizers. A custom `train_step` may use several, and a layer may hold its own.
+
+    A model inside it, such as a teacher, has one for a `fit` of its own.
+    """
+    holders = [model, *(layer for layer in layer_paths(model).values() if not isinstance(layer, keras.Model))]
+    held = (value for holder in holders for attribute in vars(holder).values() for value in _members(attribute))
+    found = {id(value): value for value in held if isinstance(value, keras.Optimizer)}
     wrapped = {id(getattr(optimizer, "inner_optimizer", None)) for optimizer in found.values()}
     return [optimizer for key, optimizer in found.items() if key not in wrapped]
+
+
+def _members(value: Any) -> Iterable[Any]:
+    if isinstance(value, dict):
+        return value.values()
+    return value if isinstance(value, list | tuple) else [value]
+
+
+@contextmanager
+def hooked_optimizers(model: keras.Model, method: str, wrap: Callable[[Function], Function]) -> Iterator[None]:
+    """Wraps a method of each optimizer wherever the step calls it, which may be past the loss scaler around it."""
+    running: list[None] = []
+
+    def outermost_only(original: Function) -> Function:
+        wrapped = wrap(original)
+
+        @functools.wraps(wrapped)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            running.append(None)
+            try:
+                return (wrapped if len(running) == 1 else original)(*args, **kwargs)
+            finally:
+                running.pop()
+
+        call.__self__ = original.__self__  # type: ignore[attr-defined]
+        return call
+
+    with ExitStack() as hooks:
+        for optimizer in optimizers_of(model):
+            for one in (optimizer, *filter(None, [getattr(optimizer, "inner_optimizer", None)])):
+                hooks.enter_context(replaced(one, method, outermost_only))
+        yield
 
 
 def is_dynamic(optimizer: keras.Optimizer) -> bool:

@@ -43,8 +43,7 @@ class LogsTap:
         self.updates: set[tuple[int, ...]] = set()
         self._hooks = ExitStack()
         self._hooks.enter_context(replaced(model, "train_step", self._logging))
-        for optimizer in gradients.optimizers_of(model):
-            self._hooks.enter_context(replaced(optimizer, "stateless_apply", self._observed))
+        self._hooks.enter_context(gradients.hooked_optimizers(model, "stateless_apply", self._observed))
 
     def read(self) -> StepGradients:
         record = np.asarray(self._latest)

@@ -13,7 +13,7 @@ from tensorflow.python.framework import op_callbacks
 from mpexp.backend import gradients
 from mpexp.backend.probes import CAST, MAGNITUDES, OUTPUT, Probes, Sighting, growing_kind, half_tensors
 from mpexp.backend.protocol import Around, Function, StepGradients
-from mpexp.keras_support.internals import optimizer_weights, replaced
+from mpexp.keras_support.internals import optimizer_weights
 from mpexp.keras_support.paths import is_trained, trained_paths
 
 FEW_READS = 32
@@ -33,8 +33,7 @@ class VariableTap:
         self._skipped = 0
         self.updates: set[tuple[int, ...]] = set()
         self._hooks = ExitStack()
-        for optimizer in gradients.optimizers_of(model):
-            self._hooks.enter_context(replaced(optimizer, "apply", self._observed))
+        self._hooks.enter_context(gradients.hooked_optimizers(model, "apply", self._observed))
 
     def read(self) -> StepGradients:
         values = _read(self._first).numpy()

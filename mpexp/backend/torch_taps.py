@@ -14,7 +14,7 @@ from mpexp.backend import gradients
 from mpexp.backend.probes import CAST, GROWING, MAGNITUDES, OUTPUT, Probes, Sighting, growing_kind, half_tensors
 from mpexp.backend.protocol import Around, Function, StepGradients
 from mpexp.errors import ModelError
-from mpexp.keras_support.internals import optimizer_weights, replaced
+from mpexp.keras_support.internals import optimizer_weights
 from mpexp.keras_support.paths import is_trained, trained_paths
 from mpexp.keras_support.tensors import dtype_of
 
@@ -78,8 +78,7 @@ class OptimizerTap:
         self._unread: list[tuple[np.ndarray, Any]] = []
         self.updates: set[tuple[int, ...]] = set()
         self._hooks = ExitStack()
-        for optimizer in gradients.optimizers_of(model):
-            self._hooks.enter_context(replaced(optimizer, "apply", self._observed))
+        self._hooks.enter_context(gradients.hooked_optimizers(model, "apply", self._observed))
 
     def read(self) -> StepGradients:
         skipped = 0

@@ -19,7 +19,7 @@ def loss_names(logs: Collection[str]) -> list[str]:
     A custom step may name its loss otherwise, or log several that make up the whole.
     """
     whole: list[str] = [name for name in ("loss", "total_loss") if name in logs]
-    return whole[:1] or [name for name in logs if "loss" in name and not NOT_A_LOSS.search(name)]
+    return whole[:1] or [name for name in logs if "loss" in name.lower() and not NOT_A_LOSS.search(name.lower())]
 
 
 def logged_loss(logs: dict[str, Any]) -> float:

@@ -11,7 +11,7 @@ import keras
 import numpy as np
 
 from mpexp import backend
-from mpexp.backend.gradients import loss_scale, optimizers_of
+from mpexp.backend.gradients import loss_scale
 from mpexp.engine.causes.trace import Trace
 from mpexp.engine.progress import Progress, Silent
 from mpexp.engine.subject import Batch, FirstPass, MetricTrace, Outline, ScalerRuns, Written
@@ -167,9 +167,8 @@ class KerasSubject(PairedTrainer):
         side.set_loss_scale(scale)
         with side.unchanged():
             step = side.dry_step(as_tensors(batch))
-        factors = [float(to_array(loss_scale(optimizer))) for optimizer in optimizers_of(side.model)]
         norms = [
-            norm(to_array(backend.active().as_tensor(gradient))) / factors[call.optimizer]
+            norm(to_array(backend.active().as_tensor(gradient))) / float(to_array(loss_scale(call.receiver)))
             for call in step.handovers
             for gradient, weight in zip(call.gradients, call.weights, strict=True)
             if not getattr(weight, "overwrite_with_gradient", False)

@@ -156,3 +156,30 @@ def test_a_test_step_gets_only_the_data_that_suits_it():
     report = audit(Tested, {"x": X, "y": Y}, validation_data=(X, Y))
     assert report.passed, report
     assert "val_loss" in report.metrics["candidate"] and "inference_loss" not in report.metrics["candidate"]
+
+
+@pytest.mark.slow
+@tensorflow_only
+@pytest.mark.parametrize("holder", ["closure", "layer"])
+def test_an_optimizer_is_seen_behind_the_loss_scaler_and_inside_a_layer(holder):
+    import tensorflow as tf
+
+    def build():
+        optimizer, first = keras.optimizers.SGD(0.1), layers.Dense(8, "tanh")
+        if holder == "layer":
+            first.optimizer = optimizer
+
+        class Bare(keras.Sequential):
+            def train_step(self, batch):
+                with tf.GradientTape() as tape:
+                    loss = self.compute_loss(*batch, self(batch[0]))
+                optimizer.apply(tape.gradient(loss, self.trainable_weights), self.trainable_weights)
+                return {"FinalLoss": loss}
+
+        model = Bare([keras.Input((6,)), first, layers.Dense(3, "softmax", dtype="float32")])
+        model.compile(optimizer if holder == "closure" else "sgd", "sparse_categorical_crossentropy")
+        return model
+
+    report = mpexp.audit(build, data(), epochs=2, execution="graph")
+    assert report.passed, report
+    assert report.evidence.candidate.gradient_norms.all()
