@@ -58,7 +58,7 @@ def _of_the_optimizer(evidence: Evidence) -> Culprit | None:
     broken = next((one for one in evidence.observed(Quantity.FINITE_WEIGHT) if one.origin), None)
     if update and update.mechanism:
         weight, mechanism = update.place.part, update.mechanism
-        off = "is not finite" if update.error == math.inf else f"is {update.error:.0%} off float32's"
+        off = "is not finite" if update.error == math.inf else f"is {update.error:,.0%} off float32's"
         sentences = [f"From the same weights and gradients, its update of {weight} {off}.", update.detail]
     elif broken:
         weight, mechanism = broken.place.part, Mechanism(NO_CAUSE, NO_EXPERIMENT, evidence.step_source)

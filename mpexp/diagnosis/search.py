@@ -92,7 +92,7 @@ class Search:
         ]
         if len(more) > FEW:
             self._needed.update(more)  # Each of these fails when it is replayed alone.
-        if diagnosis.evidence.crash and more:
+        if diagnosis.evidence.crash and more and more[0] != diagnosis.culprits[0].where:
             self._reasons.setdefault(more[0], self._after_pins(diagnosis.culprits[0], diagnosis))
         return more
 
@@ -123,7 +123,9 @@ class Search:
             self.hope = outermost(pins)
         diagnosis = trial(pinned(self._policy, outermost(pins)))
         for culprit in diagnosis.culprits:
-            self._reasons.setdefault(culprit.where, self._after_pins(culprit, diagnosis))
+            # A block may crash merely because a layer inside it was pinned, which is no fault of its own.
+            if not (diagnosis.evidence.crash and any(pin.startswith(f"{culprit.where}/") for pin in pins)):
+                self._reasons.setdefault(culprit.where, self._after_pins(culprit, diagnosis))
         if diagnosis.harmless and len(outermost(pins)) < len(self.hope):
             self.hope = outermost(pins)
         if diagnosis.passed:

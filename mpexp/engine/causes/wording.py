@@ -12,6 +12,7 @@ from mpexp.formats.closeness import SAME, norm, relative_error, widen
 from mpexp.formats.floats import format_of
 from mpexp.observations import Mechanism
 
+MANY_TIMES = 3
 PRODUCTS = ("mul", "multiply")
 
 
@@ -54,7 +55,7 @@ def _subject(rounding: Rounding, settings: Mapping[str, float]) -> str:
         return "a cast gets"
     floats = [operand for operand in rounding.operands if operand.dtype.kind == "f" and operand.size]
     if not floats:
-        return f"`{rounding.name}` gives"
+        return "a constant is" if rounding.exact.size == 1 else f"`{rounding.name}` gives"
     if _overflows(rounding):
         return f"`{rounding.name}` of values up to {max(map(_largest, floats)):.4g} gives"
     sizes = dict.fromkeys(f"{_typical(operand):.3g}" for operand in floats[:2])
@@ -111,7 +112,8 @@ def _magnified(magnifier: Magnifier) -> str:
         return _not_finite(name, magnifier)
     if magnifier.operation.name in SUMS:
         return f"{name} then leaves values near {_typical(exact):.2g}, with errors near {_typical(found - exact):.2g}."
-    return f"{name} then magnifies that to {relative_error(widen(exact), widen(found)):.0%} of its result."
+    share = relative_error(widen(exact), widen(found))
+    return f"{name} then magnifies that to {f'{share:,.0f} times' if share > MANY_TIMES else f'{share:.0%} of'} its result."
 
 
 def _not_finite(name: str, magnifier: Magnifier) -> str:
