@@ -113,7 +113,8 @@ def _magnified(magnifier: Magnifier) -> str:
     if magnifier.operation.name in SUMS:
         return f"{name} then leaves values near {_typical(exact):.2g}, with errors near {_typical(found - exact):.2g}."
     share = relative_error(widen(exact), widen(found))
-    return f"{name} then magnifies that to {f'{share:,.0f} times' if share > MANY_TIMES else f'{share:.0%} of'} its result."
+    size = f"{share:,.0f} times" if share > MANY_TIMES else f"{share:.0%} of"
+    return f"{name} then magnifies that to {size} its result."
 
 
 def _not_finite(name: str, magnifier: Magnifier) -> str:

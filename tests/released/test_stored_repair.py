@@ -1,0 +1,15 @@
+"""`repair/outcome.json` is of examples/rms_norm.py with `repair=true`. Never regenerate it."""
+
+import json
+from pathlib import Path
+
+from mpexp.sweeps.outcome import Outcome
+from tests.released.surface import holds
+
+
+def test_a_stored_repair_keeps_its_evidence_and_its_culprits_places():
+    text = Path(__file__).with_name("repair").joinpath("outcome.json").read_text(encoding="utf-8")
+    report = Outcome.from_json(text).report
+    assert holds(report.to_dict(), json.loads(text)["report"])
+    assert (report.culprits[0].created_at, len(report.repair.losses)) == ("examples/rms_norm.py:23", 96)
+    assert "repaired" in str(report)
