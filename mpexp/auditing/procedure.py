@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -13,7 +12,7 @@ from mpexp.checks.check import Check, observers_of
 from mpexp.diagnosis.blame import merge_repeats
 from mpexp.diagnosis.search import locate_by_pins
 from mpexp.diagnosis.tensor_float32 import caution_for_a_gpu, repair_for_a_gpu
-from mpexp.diagnosis.trials import Diagnosis, SearchEnded
+from mpexp.diagnosis.trials import Diagnosis
 from mpexp.engine.accounting import unaccounted, why_no_pass
 from mpexp.engine.bench import Bench, Observer
 from mpexp.engine.observing import OF_A_SCAN, OF_AN_AUDIT, observe
@@ -78,6 +77,8 @@ def run_audit(
             diagnosis, found = _searched(diagnosis, attempts, subject, progress, repair)
             report = replace(report, repair=found)
         cautions = [Finding("device", "warn", caution) for caution in (*subject.cautions(policy), on_a_gpu) if caution]
+        if diagnosis.cut_short:
+            cautions.append(Finding("search", "warn", f"{diagnosis.cut_short} It had found no culprit by then."))
         if subject.widened and diagnosis.evidence.is_reference:
             cautions.append(Finding("reference", "warn", f"{subject.widened} This run kept that in float32."))
         return _conclude(report, diagnosis, subject.outline, cautions)
@@ -120,8 +121,7 @@ def _searched(
         progress.tell(_verdict_so_far(failed))
     if not failed.culprits:
         progress.begin("search", None)
-        with suppress(SearchEnded):
-            failed = locate_by_pins(failed, attempts, subject)
+        failed = locate_by_pins(failed, attempts, subject)
     if not repair:
         return failed, None
     progress.begin("repair", None)

@@ -32,6 +32,8 @@ def find_repair(failed: Diagnosis, trials: Trials, subject: AuditedSubject) -> O
         return Outcome(None)
     search, policy, note = Search(failed, trials, subject), failed.evidence.policy, []
     try:
+        if failed.cut_short:
+            raise SearchEnded(failed.cut_short)
         found = _lightest(search, failed.evidence, trials)
     except SearchEnded as ended:
         found, note = _so_far(search, failed, trials), [f"# {ended}"]

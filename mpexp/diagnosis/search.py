@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from mpexp.diagnosis.candidates import indicated, outermost, ranked
 from mpexp.diagnosis.in_updates import is_of_update
-from mpexp.diagnosis.trials import Diagnosis, Trials, pinned
+from mpexp.diagnosis.trials import Diagnosis, SearchEnded, Trials, pinned
 from mpexp.engine.subject import AuditedSubject
 from mpexp.observations import NO_CAUSE, TRAIN_STEP
 from mpexp.pins import FEW
@@ -38,6 +38,7 @@ class Search:
         """The fewest pins with which a whole audit has shown no harm."""
         self.fails_in_float32: Diagnosis | None = None
         """What was seen with every layer pinned, if that failed too."""
+        self._hope_is_harmless = False
         self._reasons: dict[str, Culprit] = {}
         self._needed: set[str] = set()
 
@@ -120,14 +121,14 @@ class Search:
     def _try(self, pins: list[str], trial: Trial, is_hope: bool = True) -> Found:
         """The result keeps the pins that a block's covers, which stay if that one is dropped."""
         if is_hope:
-            self.hope = outermost(pins)
+            self.hope, self._hope_is_harmless = outermost(pins), False
         diagnosis = trial(pinned(self._policy, outermost(pins)))
         for culprit in diagnosis.culprits:
             # A block may crash merely because a layer inside it was pinned, which is no fault of its own.
             if not (diagnosis.evidence.crash and any(pin.startswith(f"{culprit.where}/") for pin in pins)):
                 self._reasons.setdefault(culprit.where, self._after_pins(culprit, diagnosis))
-        if diagnosis.harmless and len(outermost(pins)) < len(self.hope):
-            self.hope = outermost(pins)
+        if diagnosis.harmless and (is_hope or not self._hope_is_harmless or len(outermost(pins)) < len(self.hope)):
+            self.hope, self._hope_is_harmless = outermost(pins), True
         if diagnosis.passed:
             self.best = Found(outermost(pins), diagnosis)
         return Found(pins, diagnosis)
@@ -160,7 +161,15 @@ def fewest(pins: list[str], suffices: Callable[[list[str]], bool], needed: Conta
 
 def locate_by_pins(failed: Diagnosis, trials: Trials, subject: AuditedSubject) -> Diagnosis:
     """A stage is blamed only if the harm goes when it is pinned, and stays when the rest of the model is."""
-    evidence, search = failed.evidence, Search(failed, trials, subject)
+    search = Search(failed, trials, subject)
+    try:
+        return _located(failed, search, trials)
+    except SearchEnded as ended:
+        return replace(failed, cure=tuple(search.best.wide if search.best else search.hope), cut_short=str(ended))
+
+
+def _located(failed: Diagnosis, search: Search, trials: Trials) -> Diagnosis:
+    evidence = failed.evidence
     found = search.audited(search.screened())
     if search.fails_in_float32:
         message = "The harm remains with every layer pinned. No experiment shows which operation is the cause."

@@ -19,6 +19,8 @@ class Diagnosis:
     culprits: tuple[Culprit, ...]
     cure: tuple[str, ...] = ()
     """Pins that are already known to remove the harm."""
+    cut_short: str | None = None
+    """Why the search for a culprit ended early. The `cure` is then only the best guess so far."""
     is_screening: bool = False
     """Whether it rests only on what showed an earlier harm, and on no training."""
     written: tuple[str, ...] = ()
