@@ -26,7 +26,7 @@ from mpexp.settings import SCAN_OF_FLOAT32, Execution, Policy
 from mpexp.worth import Cost
 
 STOPPED = "The audit stopped at a fault before it."
-LEAST_SEARCH_SECONDS, SEARCH_TIMES = 300.0, 10
+LEAST_SEARCH_SECONDS, SEARCH_TIMES = 300.0, 20
 """By default a search may take the first, and the second times as long as the baseline and the verdict did."""
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from mpexp.diagnosis.in_updates import is_of_update
 from mpexp.diagnosis.trials import Diagnosis
 from mpexp.evidence import Evidence
+from mpexp.formats.precisions import QUANTIZATIONS
 from mpexp.observations import Doubt, Quantity
 from mpexp.pins import OUTSIDE_LAYERS, covered_by
 from mpexp.settings import Policy
@@ -25,7 +26,10 @@ def indicated(diagnosis: Diagnosis, first: Evidence, read_by_crash: Callable[[Po
 
 
 def ranked(diagnosis: Diagnosis, first: Evidence) -> list[str]:
-    """Gives every pin that could change the model: near the culprit, then by cost to the loss, and the blocks last."""
+    """Gives every pin that could change the model: near the culprit, then by cost to the loss, and the blocks last.
+
+    Quantized layers go before all others, since they round far more.
+    """
     evidence = diagnosis.evidence
     known = evidence if evidence.replays else first
     costs: dict[str, float] = {}
@@ -36,7 +40,13 @@ def ranked(diagnosis: Diagnosis, first: Evidence) -> list[str]:
     blocks = sorted((path for path in evidence.paths if path in parents), key=lambda path: -path.count("/"))
     near = _near(diagnosis.culprits[0].where, known) if diagnosis.culprits else []
     loss = ["loss"] if "loss" in evidence.created else []
-    return _open([*near, *leaves, "input", *loss, *blocks], evidence)
+    places = _open([*near, *leaves, "input", *loss, *blocks], evidence)
+    quantized = quantized_layers(evidence)
+    return sorted(places, key=lambda place: place not in quantized)
+
+
+def quantized_layers(evidence: Evidence) -> set[str]:
+    return {layer.where for layer in evidence.dtypes if layer.compute in QUANTIZATIONS}
 
 
 def outermost(pins: Sequence[str]) -> list[str]:

@@ -87,7 +87,7 @@ def _lightest(search: Search, first: Evidence, trials: Trials) -> Found:
         return replace(found, wide=pins)
     if lightened(pins, ()).diagnosis.harmless:
         return lightened(pins, ())
-    return lightened(pins, fewest(pins, lambda wide: lightened(pins, wide).diagnosis.harmless))
+    return lightened(pins, fewest(pins, lambda wide: lightened(pins, wide).diagnosis.harmless, is_dear=True))
 
 
 def _so_far(search: Search, failed: Diagnosis, trials: Trials) -> Found:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 
-from mpexp.diagnosis.candidates import indicated, outermost, ranked
+from mpexp.diagnosis.candidates import indicated, outermost, quantized_layers, ranked
 from mpexp.diagnosis.in_updates import is_of_update
 from mpexp.diagnosis.trials import Diagnosis, SearchEnded, Trials, pinned
 from mpexp.engine.subject import AuditedSubject
@@ -13,6 +13,7 @@ from mpexp.report import Culprit
 from mpexp.settings import Policy
 
 Trial = Callable[[Policy], Diagnosis]
+GROWTH = 4
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ class Search:
         def suffices(pins: list[str]) -> bool:
             return bool(pins) and self._try(pins, trial, is_hope=False).diagnosis.harmless
 
-        return self._try(fewest(found.wide, suffices, self._needed), trial)
+        return self._try(fewest(found.wide, suffices, self._needed, is_dear=trial == self._trials.audit), trial)
 
     def _indicated(self, found: Found) -> list[str]:
         diagnosis = found.diagnosis
@@ -103,20 +104,21 @@ class Search:
         candidates = [] if culprits and is_of_update(culprits[0]) else ranked(found.diagnosis, self._failed.evidence)
         if not candidates:
             return found
-        first = self._try([*found.wide, candidates[0]], trial, is_hope=not found.wide)
-        if first.diagnosis.harmless:
-            return first
-        everything = self._try([*found.wide, *candidates], trial, is_hope=False)
-        if not everything.diagnosis.harmless:
-            self.fails_in_float32 = everything.diagnosis
+
+        def with_first(count: int) -> Found:
+            return self._try([*found.wide, *candidates[:count]], trial, is_hope=count == 1 and not found.wide)
+
+        if with_first(1).diagnosis.harmless:
+            return with_first(1)
+        quantized = sum(place in quantized_layers(found.diagnosis.evidence) for place in candidates)
+        most = quantized if quantized and with_first(quantized).diagnosis.harmless else len(candidates)
+        if not with_first(most).diagnosis.harmless:
+            self.fails_in_float32 = with_first(most).diagnosis
             return found
-        count = 2
-        while count < len(candidates):
-            some = self._try([*found.wide, *candidates[:count]], trial, is_hope=False)
-            if some.diagnosis.harmless:
-                return some
-            count *= 2
-        return everything
+        count = GROWTH
+        while count < most and not with_first(count).diagnosis.harmless:
+            count *= GROWTH
+        return with_first(min(count, most))
 
     def _try(self, pins: list[str], trial: Trial, is_hope: bool = True) -> Found:
         """The result keeps the pins that a block's covers, which stay if that one is dropped."""
@@ -146,8 +148,13 @@ def listed(pins: Sequence[str]) -> str:
     return ", ".join(pins) if len(pins) <= FEW else f"{', '.join(pins[:FEW])} and {len(pins) - FEW} more"
 
 
-def fewest(pins: list[str], suffices: Callable[[list[str]], bool], needed: Container[str] = ()) -> list[str]:
-    """Drops halves, then quarters and so on, the last first, until no single pin can go."""
+def fewest(
+    pins: list[str], suffices: Callable[[list[str]], bool], needed: Container[str] = (), is_dear: bool = False
+) -> list[str]:
+    """Drops halves, then quarters and so on, the last first, until no single pin can go.
+
+    If each trial `is_dear`, it stops once more than a few such parts are needed, since the harm is then spread out.
+    """
     size = len(pins)
     while size > 1:
         size = (size + 1) // 2
@@ -156,6 +163,8 @@ def fewest(pins: list[str], suffices: Callable[[list[str]], bool], needed: Conta
             fewer = [pin for pin in pins if pin not in doubtful[max(end - size, 0) : end]]
             if suffices(fewer):
                 pins = fewer
+        if is_dear and len([pin for pin in pins if pin not in needed]) > FEW * size:
+            break
     return outermost(pins)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Container
 from typing import Any
 
 import keras
+import numpy as np
 
 from mpexp.evidence import RECURRENT
 from mpexp.keras_support.internals import graph_of, held_metrics, own_variables, recurrent_states, sublayers
@@ -52,7 +53,7 @@ def input_names(model: keras.Model, inputs: Any) -> list[tuple[str, Any]]:
         is_keyed = any(isinstance(key, str) for key in path)
         if layers and not is_keyed and not re.fullmatch(r"(input_layer|keras_tensor)(_\d+)?", layers[index]):
             name = layers[index]
-        if array is not None and array.dtype.kind in "fiub":
+        if isinstance(array, np.ndarray) and array.dtype.kind in "fiub":
             named.append((name, array))
     return named
 

@@ -107,3 +107,9 @@ def test_a_search_that_is_cut_short_reports_what_it_has():
     outcome = outcome_of(Trials(["a", "e", "f"], blamed=["a", "e", "f"], allowed=1))
     assert [culprit.where for culprit in outcome.further_culprits] == ["e", "f"]
     assert outcome.repair.advice[:2] == ("# Time is up.", "With a, e in float32 the audit still fails.")
+
+
+def test_dear_trials_stop_early_where_the_harm_is_spread_out():
+    tried = []
+    pins = fewest(list(map(str, range(64))), lambda pins: tried.append(pins) or len(pins) >= 56, is_dear=True)
+    assert (len(pins), len(tried)) == (64, 6)
