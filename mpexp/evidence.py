@@ -176,8 +176,6 @@ class Evidence:
     """Every replay, snapshot by snapshot."""
     paths: tuple[str, ...] = ()
     """The paths of the float32 model's layers, which are known even after a crash."""
-    created: dict[str, str] = field(default_factory=dict)
-    """The user's `file:line` that made each layer, the `loss` and the `optimizer`."""
     crash: Crash | None = None
     heads: dict[str, str] = field(default_factory=dict)
     """The dtype of each model output, by the layer that produces it."""
@@ -203,6 +201,8 @@ class Evidence:
     """How many rows of `predict` were compared."""
     tensor_float32: bool = False
     """Whether the candidate's float32 products kept only 10 bits."""
+    created: dict[str, str] = field(default_factory=dict)
+    """The user's `file:line` that made each layer, the `loss` and the `optimizer`."""
 
     def observed(self, *quantities: str) -> list[Observation]:
         """Gives the observations of these quantities, in the order in which they were made."""

@@ -7,12 +7,12 @@ import pytest
 
 from tests.app.project import CUSTOM, SMALL, curve
 
+pytestmark = pytest.mark.slow
+
 DRIFTING = Path(__file__).parents[2] / "scripts/faults/late/cases/drifting_norm.py"
 MODEL = ["model=custom", f"model.source={DRIFTING}:build"]
 INFINITE = """
 from keras import ops
-
-pytestmark = pytest.mark.slow
 
 
 class Applied(keras.layers.Layer):

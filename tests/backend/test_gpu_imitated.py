@@ -109,9 +109,8 @@ def test_a_healthy_model_passes_with_it_and_its_speed_is_held_against_the_users_
 
     def noting(runner, *args, **kwargs):
         run = train(runner, *args, **kwargs)
-        timed.append(
-            (runner.layers["hidden"].compute_dtype, runner.arithmetic is nullcontext, run.metrics["step_seconds"])
-        )
+        _policy, arithmetic = runner.arithmetic.args
+        timed.append((runner.layers["hidden"].compute_dtype, arithmetic is nullcontext, run.metrics["step_seconds"]))
         return run
 
     with mock.patch.object(Runner, "train", noting):

@@ -70,7 +70,7 @@ def test_samples_that_cannot_be_paired_are_compared_in_distribution(spread, verd
     assert "predict_step/samples" in [one.where for one in report.coverage.unexamined]
 
 
-def test_harm_that_no_replay_shows_is_placed_by_pinning():
+def test_an_offset_that_the_loss_takes_away_again_is_placed_and_repaired():
     def build():
         def loss(y, predicted):
             return ops.square(ops.cast(predicted, "float32") - 1000 - y) + 10
@@ -78,7 +78,7 @@ def test_harm_that_no_replay_shows_is_placed_by_pinning():
         return regressor(keras.Sequential, layers.Rescaling(1.0, 1000.0, name="shift"), loss=loss)
 
     report = audit(build, repair=True)
-    assert blamed(report) == [("shift", "cause not found")]
+    assert blamed(report) == [("shift", "cancellation")]
     assert (report.repair.keep_float32, report.repair.verified) == (("shift",), True)
 
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mpexp.diagnosis.repair import find_repair
-from mpexp.diagnosis.search import fewest
+from mpexp.diagnosis.search import fewest, locate_by_pins
 from mpexp.diagnosis.trials import Diagnosis, SearchEnded
 from mpexp.evidence import LayerDtypes, Replay
 from mpexp.pins import covered_by
@@ -91,6 +91,12 @@ def test_a_fault_behind_another_is_reported_with_its_reason():
     outcome = outcome_of(Trials(["a", "e"], blamed=["a", "e"]))
     (second,) = outcome.further_culprits
     assert (second.where, second.message) == ("e", "This shows once the pins cover a. It overflows.")
+
+
+def test_harm_that_no_replay_shows_is_placed_by_pinning_and_given_no_cause():
+    trials = Trials(["e"])
+    (culprit,) = locate_by_pins(trials.first(), trials, SUBJECT).culprits
+    assert (culprit.where, culprit.cause) == ("e", "cause not found")
 
 
 def test_a_harm_that_no_pin_removes_is_said_to_be_so():

@@ -42,4 +42,6 @@ def holds(now, stored):
     """Whether `now` has all that was stored. An object may have gained keys."""
     if isinstance(stored, dict) and isinstance(now, dict):
         return all(key in now and holds(now[key], value) for key, value in stored.items())
+    if isinstance(stored, list) and isinstance(now, list):
+        return len(now) == len(stored) and all(map(holds, now, stored))
     return now == stored

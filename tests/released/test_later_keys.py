@@ -24,6 +24,8 @@ from tests.released.archives import unpack
 from tests.released.surface import holds
 from tests.small import tensorflow_only
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 VERSION_2 = Path(__file__).with_name("settings-2")
 SMALL = "model=mlp dataset.rows=128 train.epochs=2 train.execution=graph policy=mixed_bfloat16"
@@ -36,7 +38,6 @@ PRINT_SETTINGS = """
 import json, sys
 from mpexp.app.config import composer
 
-pytestmark = pytest.mark.slow
 hydra = composer.Composer(composer.parse_arguments([]))
 requests = {line: hydra.preview(hydra.compose(line.split(), sweep=False)) for line in sys.argv[1:]}
 print(json.dumps({line: [one.settings, one.overridden] for line, one in requests.items()}))
