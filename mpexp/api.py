@@ -12,9 +12,9 @@ from mpexp.auditing.procedure import run_audit
 from mpexp.backend import select_device
 from mpexp.checks import Check
 from mpexp.checks.check import select
-from mpexp.data.dataset import Dataset
+from mpexp.data.splits import as_dataset
 from mpexp.errors import MpexpError
-from mpexp.keras_support.building import Builder, require_builder
+from mpexp.keras_support.building import Builder, Source, builder_of, require_builder
 from mpexp.report import Report
 from mpexp.reports.messages import ProgressBar
 from mpexp.settings import Policy, Training, chosen_execution, require_seconds
@@ -23,7 +23,7 @@ from mpexp.watching.incident import Incident
 
 
 def audit(
-    build: Builder,
+    build: Source,
     data: Any,
     policy: str = "mixed_float16",
     *,
@@ -46,37 +46,45 @@ def audit(
     keep_bfloat16: Sequence[str] = (),
     memory: bool = False,
     search_seconds: float | None = None,
+    module: str | None = None,
 ) -> Report:
     """Trains `build()` in float32 and under `policy`, and reports whether the policy is safe, and if not, why.
 
-    `build` takes no arguments and returns a new Keras model. If that is not compiled, it gets `loss` and a copy of
-    `optimizer`. `data` is `x`, `(x, y)` or `(x, y, sample_weight)`, as `fit` takes them. `checks` takes the command
-    line's names, and callables. `progress` shows only in a terminal or a notebook. `memory` adds XLA's analysis of
-    the step's memory on TensorFlow, which compiles it once more. `search_seconds` bounds the search for a culprit or
-    a repair.
+    `build` is a Keras model, which is copied and left as it is; a function that takes no arguments and returns a new
+    one; or the path of a `.keras` file, whose custom layers `module` defines. A model that is not compiled gets `loss`
+    and a copy of `optimizer`. `data` is what `fit` takes, `(train, validation)`, or a dict with those two keys.
+    `checks` takes the command line's names, and callables. `progress` shows only in a terminal or a notebook. `memory`
+    adds XLA's analysis of the step's memory on TensorFlow, which compiles it once more. `search_seconds` bounds the
+    search for a culprit or a repair.
     Raises `MpexpError` for unusable data, and for a model that does not run even in float32.
     """
-    require_builder(build)
+    builder = builder_of(build, module)
     require_seconds("search_seconds", search_seconds)
     selected = select(checks)
     precision = Policy(policy, loss_scale, keep_float32, keep_bfloat16)  # type: ignore[arg-type]
 
     def compiled() -> keras.Model:
-        model = build()
+        model = builder()
         if isinstance(model, keras.Model) and not model.compiled and loss is not None:
             fresh = optimizer if isinstance(optimizer, str) else type(optimizer).from_config(optimizer.get_config())
             model.compile(fresh, loss)
         return model
 
     training = Training(seed, epochs, batch_size, chosen_execution("execution", execution))
-    dataset = Dataset(data, validation_data, None, None, None, steps_per_epoch, validation_steps, class_weight)
+    dataset = as_dataset(
+        data,
+        validation=validation_data,
+        steps_per_epoch=steps_per_epoch,
+        validation_steps=validation_steps,
+        class_weight=class_weight,
+    )
     trainer = KerasSubject(compiled, dataset, training, select_device(device))
     with ProgressBar(f"audit of {policy}", animate=progress, log_stages=False) as bar:
         return run_audit(trainer, precision, selected, repair, bar, memory=memory, search_seconds=search_seconds)
 
 
 def scan(
-    build: Builder,
+    build: Source,
     data: Any,
     policy: str = "mixed_float16",
     *,
@@ -91,20 +99,23 @@ def scan(
     progress: bool = True,
     keep_bfloat16: Sequence[str] = (),
     search_seconds: float | None = None,
+    method: str = "predict",
+    module: str | None = None,
 ) -> Report:
     """Reports whether `build()`, with the weights that it comes with, predicts every row under `policy` as in float32.
 
-    Nothing is trained, so it needs no labels and no `compile`. `steps` limits the batches, as in `predict`. The other
-    arguments are `audit`'s.
+    Nothing is trained, so it needs no labels and no `compile`. `steps` limits the batches, as in `predict`. `method`
+    names another method that takes a batch, such as `generate`. The other arguments are `audit`'s.
     """
-    require_builder(build)
+    builder = builder_of(build, module, compiled=False)
     require_seconds("search_seconds", search_seconds)
     selected = select(checks)
     precision = Policy(policy, "auto", keep_float32, keep_bfloat16)  # type: ignore[arg-type]
     training = Training(seed, 1, batch_size, chosen_execution("execution", execution))
-    trainer = KerasSubject(build, Dataset(data, steps_per_epoch=steps), training, select_device(device), trains=False)
+    dataset = as_dataset(data, steps_per_epoch=steps)
+    trainer = KerasSubject(builder, dataset, training, select_device(device), trains=False, method=method)
     with ProgressBar(f"scan of {policy}", animate=progress, log_stages=False) as bar:
-        return run_audit(trainer, precision, selected, repair, bar, search_seconds=search_seconds)
+        return run_audit(trainer, precision, selected, repair, bar, search_seconds=search_seconds, serving=True)
 
 
 def diagnose(

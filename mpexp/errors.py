@@ -22,6 +22,10 @@ class DataError(MpexpError):
     """The data is unusable in any precision."""
 
 
+class NotFiniteError(DataError):
+    """The data holds NaN or infinity."""
+
+
 class ModelError(MpexpError):
     """The model cannot be built or trained even in float32."""
 

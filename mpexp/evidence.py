@@ -203,6 +203,8 @@ class Evidence:
     """Whether the candidate's float32 products kept only 10 bits."""
     created: dict[str, str] = field(default_factory=dict)
     """The user's `file:line` that made each layer, the `loss` and the `optimizer`."""
+    method: str = "predict"
+    """The method whose outputs were compared."""
 
     def observed(self, *quantities: str) -> list[Observation]:
         """Gives the observations of these quantities, in the order in which they were made."""

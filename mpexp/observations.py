@@ -10,6 +10,8 @@ from mpexp.formats.floats import Format
 class Kind(StrEnum):
     """The kinds of part that a model has."""
 
+    DATA = "data"
+    """The layers of an input pipeline."""
     INPUT = "input"
     """The cast of the data."""
     LAYER = "layer"
@@ -39,6 +41,7 @@ class Place:
     """Which output, loss or execution mode is meant, where the place has several."""
 
 
+DATA = Place(Kind.DATA, "data")
 INPUT = Place(Kind.INPUT, "input")
 LOSS = Place(Kind.LOSS, "loss")
 TRAIN_STEP = Place(Kind.STEP, "train_step")
@@ -104,7 +107,10 @@ class Quantity(StrEnum):
     DISTRIBUTION = "distribution"  # the same, for an output that is sampled
     ROW = "row"  # the same, in the worst row
     LABEL = "label"  # none: a whole number differs in a row
+    TEXT = "text"  # none: the chance that the next word is another than float32's
     METRIC = "metric"  # float32's value
+    # Of the data that an input pipeline makes under the policy.
+    PIPELINE = "pipeline"  # the float32 model's loss on float32's data, or in a scan its outputs' spread
     # Of training.
     STEP_LOSS = "loss"  # float32's first loss
     UPDATE = "update"  # the change in the trained weights
@@ -130,6 +136,7 @@ class Doubt(StrEnum):
     VALUE_ALONE = "The gradient is sound, so this changes the loss that is logged, and not what is learnt."
     SENSITIVE_ROW = "No stage loses digits in that row: the model as a whole magnifies any rounding there."
     NOISY_RUNS = "The runs vary too much to tell this from noise: sweep over seeds."
+    OTHER_DATA = "The script makes other data at each run, in float32 too. Seed it, so that this can be told."
     DEVICE = "This device adds up in half precision outside XLA."
 
 

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 Kinds = Mapping[str, str]
 """Each layer's class name, by its path."""
 
-OUTSIDE_LAYERS = ("input", "loss")
+OUTSIDE_LAYERS = ("input", "loss", "data")
 FEW = 3
 """Up to this many pins are listed by path."""
 

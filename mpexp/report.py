@@ -8,11 +8,12 @@ from typing import Any, Literal
 import numpy as np
 
 from mpexp.evidence import Evidence, Unexamined
+from mpexp.parts.edits import Patch
 from mpexp.reports.audit.brief import gist
 from mpexp.reports.audit.composer import audit_document
 from mpexp.reports.wording import share_text as share_text
 from mpexp.reports.writers.text import plain_text
-from mpexp.settings import Execution
+from mpexp.settings import Execution, Policy
 from mpexp.worth import Cost
 
 SCHEMA_VERSION = 1
@@ -89,11 +90,22 @@ class Coverage:
     rows: int
     """The rows whose predictions were compared."""
     unexamined: tuple[Unexamined, ...] = ()
+    origin: str | None = None
+    """The call of a script that was examined."""
 
     @property
     def unexamined_places(self) -> list[str]:
         """Training comes first, since it is the most that can be missing."""
         return sorted((one.where for one in self.unexamined), key=lambda where: where != TRAINING)
+
+
+@dataclass(frozen=True)
+class Safe:
+    """The policy that passed, or with which a repair did."""
+
+    policy: Policy
+    patch: Patch | None
+    """What makes the user's files run under it."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -121,6 +133,8 @@ class Report:
     keep_float32: tuple[str, ...] = ()
     keep_bfloat16: tuple[str, ...] = ()
     """The verdict rests on both kinds of pins, which are those of the policy. A repair has its own."""
+    safe: Safe | None = field(default=None, compare=False)
+    """Like the evidence, it is not stored."""
 
     @property
     def passed(self) -> bool:
@@ -154,7 +168,7 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """Gives the content of `report.json`: strict JSON, with None for a non-finite number."""
-        fields = {name: value for name, value in vars(self).items() if name != "evidence"}
+        fields = {name: value for name, value in vars(self).items() if name not in ("evidence", "safe")}
         fields["findings"] = [asdict(finding) for finding in self.findings]
         fields["culprits"] = [asdict(culprit) for culprit in self.culprits]
         fields["repair"] = self.repair and asdict(self.repair)

@@ -41,8 +41,12 @@ def _run(arguments: Namespace) -> int:
         return 0
     from mpexp.app.launch.command import run_single, run_sweep
     from mpexp.app.launch.jobs import import_from_here
+    from mpexp.app.launch.scripts import settings_of_the_script
 
     import_from_here()
     hydra = composer.Composer(arguments)
     config = hydra.compose(arguments.overrides, sweep=arguments.multirun)
-    return run_sweep(hydra, config) if config.hydra.mode == RunMode.MULTIRUN else run_single(hydra, config)
+    if config.hydra.mode == RunMode.MULTIRUN:
+        return run_sweep(hydra, config)
+    further = settings_of_the_script(hydra.preview(config), arguments.overrides, is_sweep=False)
+    return run_single(hydra, hydra.compose([*arguments.overrides, *further], sweep=False) if further else config)

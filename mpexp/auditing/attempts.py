@@ -127,7 +127,7 @@ class Attempts:
         # A search makes many attempts, and needs none of their weights.
         run = found.evidence.candidate and replace(found.evidence.candidate, final_state={}, last_update={})
         evidence = replace(found.evidence, candidate=run)
-        return replace(found, evidence=evidence, written=written.lines, feels_tensor_float32=feels)
+        return replace(found, evidence=evidence, written=written.lines, patch=written.patch, feels_tensor_float32=feels)
 
     def _feels_tensor_float32(self, bench: Bench) -> bool:
         """Where a screening shows the harm, it also shows whether the pins still remove it with 10 bits."""

@@ -10,6 +10,7 @@ import numpy as np
 from mpexp.auditing.attempts import Attempts, Rules
 from mpexp.checks.check import Check, observers_of
 from mpexp.diagnosis.blame import merge_repeats
+from mpexp.diagnosis.repair import Outcome
 from mpexp.diagnosis.search import locate_by_pins
 from mpexp.diagnosis.tensor_float32 import caution_for_a_gpu, repair_for_a_gpu
 from mpexp.diagnosis.trials import Diagnosis
@@ -17,11 +18,12 @@ from mpexp.engine.accounting import unaccounted, why_no_pass
 from mpexp.engine.bench import Bench, Observer
 from mpexp.engine.observing import OF_A_SCAN, OF_AN_AUDIT, observe
 from mpexp.engine.progress import Progress
-from mpexp.engine.subject import AuditedSubject, Outline
+from mpexp.engine.serving import serving_figures
+from mpexp.engine.subject import AuditedSubject
 from mpexp.errors import MpexpError
 from mpexp.evidence import Evidence, Run
 from mpexp.observations import Unexamined
-from mpexp.report import Coverage, Finding, Repair, Report
+from mpexp.report import Coverage, Finding, Report, Safe
 from mpexp.settings import SCAN_OF_FLOAT32, Execution, Policy
 from mpexp.worth import Cost
 
@@ -40,10 +42,11 @@ def run_audit(
     memory: bool = False,
     observers: Sequence[Observer] | None = None,
     search_seconds: float | None = None,
+    serving: bool = False,
 ) -> Report:
     """`obtain_baseline` gets the function that trains it, and may return another job's instead.
 
-    `memory` asks for XLA's analysis even where that compiles each step again.
+    `memory` asks for XLA's analysis even where that compiles each step again. `serving` adds a scan's figures.
     """
     if policy.name == "float32" and not subject.trains:
         raise MpexpError(SCAN_OF_FLOAT32)
@@ -71,17 +74,28 @@ def run_audit(
                 observed.bench.candidate, observed.bench.last_weights()[1], diagnosis.evidence, policy.keep_float32
             ):
                 on_a_gpu = caution_for_a_gpu(diagnosis, attempts, subject)
+        if serving and observed.bench and diagnosis.evidence.rows and not diagnosis.evidence.crash:
+            report = replace(
+                report, metrics=dict(zip(("baseline", "candidate"), serving_figures(observed.bench), strict=True))
+            )
         attempts.can_screen = bool(diagnosis.failed) and attempts.learn_from(diagnosis, observed.bench)
         del observed  # It holds the candidate, whose memory a search needs.
         if diagnosis.failed and not diagnosis.evidence.is_reference:
-            diagnosis, found = _searched(diagnosis, attempts, subject, progress, repair)
-            report = replace(report, repair=found)
+            diagnosis, outcome = _searched(diagnosis, attempts, subject, progress, repair)
+            passed = outcome.confirmation
+            report = replace(
+                report, repair=outcome.repair, safe=Safe(passed.evidence.policy, passed.patch) if passed else None
+            )
+        elif diagnosis.passed and not diagnosis.evidence.is_reference:
+            report = replace(
+                report, safe=Safe(policy, subject.written(policy, diagnosis.evidence).patch if repair else None)
+            )
         cautions = [Finding("device", "warn", caution) for caution in (*subject.cautions(policy), on_a_gpu) if caution]
         if diagnosis.cut_short:
             cautions.append(Finding("search", "warn", f"{diagnosis.cut_short} It had found no culprit by then."))
         if subject.widened and diagnosis.evidence.is_reference:
             cautions.append(Finding("reference", "warn", f"{subject.widened} This run kept that in float32."))
-        return _conclude(report, diagnosis, subject.outline, cautions)
+        return _conclude(report, diagnosis, subject, cautions)
 
 
 def _empty_report(subject: AuditedSubject, policy: Policy, baseline: Run) -> Report:
@@ -111,22 +125,22 @@ def _with_memory(passed: Diagnosis, subject: AuditedSubject, bench: Bench, asked
 
 def _searched(
     failed: Diagnosis, attempts: Attempts, subject: AuditedSubject, progress: Progress, repair: bool
-) -> tuple[Diagnosis, Repair | None]:
+) -> tuple[Diagnosis, Outcome]:
     """Rules out the builder, and searches: for a culprit if no observation names one, and for a repair if asked."""
     if failed.failed != {"dtypes"}:
         subject.require_repeatable(failed.evidence)
     if "dtypes" in failed.failed and not failed.culprits:
-        return failed, None
+        return failed, Outcome(None)
     if repair or not failed.culprits:
         progress.tell(_verdict_so_far(failed))
     if not failed.culprits:
         progress.begin("search", None)
         failed = locate_by_pins(failed, attempts, subject)
     if not repair:
-        return failed, None
+        return failed, Outcome(None)
     progress.begin("repair", None)
     outcome = repair_for_a_gpu(failed, attempts, subject)
-    return replace(failed, culprits=(*failed.culprits, *outcome.further_culprits)), outcome.repair
+    return replace(failed, culprits=(*failed.culprits, *outcome.further_culprits)), outcome
 
 
 def _verdict_so_far(failed: Diagnosis) -> str:
@@ -139,12 +153,13 @@ def _verdict_so_far(failed: Diagnosis) -> str:
     return f"{policy} fails at {place}: {culprit.cause}. Searching for a repair."
 
 
-def _conclude(report: Report, diagnosis: Diagnosis, outline: Outline, cautions: list[Finding]) -> Report:
-    evidence, work = diagnosis.evidence, diagnosis.evidence.work
+def _conclude(report: Report, diagnosis: Diagnosis, subject: AuditedSubject, cautions: list[Finding]) -> Report:
+    evidence, work, outline = diagnosis.evidence, diagnosis.evidence.work, subject.outline
     missing = [] if evidence.is_reference else unaccounted(evidence, outline)
     report = replace(
         report,
-        metrics={
+        metrics=report.metrics
+        or {
             "baseline": evidence.baseline.metrics,
             "candidate": evidence.candidate.metrics if evidence.candidate else {},
         },
@@ -153,7 +168,7 @@ def _conclude(report: Report, diagnosis: Diagnosis, outline: Outline, cautions: 
             replace(one, created_at=evidence.created.get(one.where)) for one in merge_repeats(diagnosis.culprits)
         ),
         evidence=evidence,
-        coverage=_coverage(evidence, [part for part in missing if part not in outline.layers]),
+        coverage=_coverage(evidence, [part for part in missing if part not in outline.layers], subject.origin),
         cost=Cost(work.misfits, work.casts, work.cast_values) if work else None,
     )
     if diagnosis.failed:
@@ -166,12 +181,12 @@ def _conclude(report: Report, diagnosis: Diagnosis, outline: Outline, cautions: 
     return replace(report, error=error) if error else replace(report, verdict="pass")
 
 
-def _coverage(evidence: Evidence, missing: list[str]) -> Coverage | None:
+def _coverage(evidence: Evidence, missing: list[str], origin: str | None) -> Coverage | None:
     if evidence.is_reference:
         return None
     states = set(evidence.baseline.state_names)
     stopped = [Unexamined(part, STOPPED) for part in missing if part not in states]
     work = evidence.work
     return Coverage(
-        work.low / work.total if work and work.total else None, evidence.rows, (*evidence.unexamined, *stopped)
+        work.low / work.total if work and work.total else None, evidence.rows, (*evidence.unexamined, *stopped), origin
     )

@@ -5,6 +5,7 @@ from mpexp.checks.execution import DeviceKernels, ExecutionModes
 from mpexp.checks.inference import Metrics, Predictions
 from mpexp.checks.layers import Dtypes, LayerError, PolicyReach
 from mpexp.checks.losses import BaselineLearns, FiniteLoss, LossCurve
+from mpexp.checks.pipeline import InputPipeline
 from mpexp.checks.smoke import FiniteForward, FirstEpoch, HeadDtype, LiveKernels, LossRatio
 from mpexp.checks.steps import StateDrift, StepError, StepScaling
 from mpexp.checks.updates import GradientScale, GradientUnderflow, SkippedSteps, StalledUpdates
@@ -23,6 +24,7 @@ __all__ = [
     "GradientScale",
     "GradientUnderflow",
     "HeadDtype",
+    "InputPipeline",
     "LayerError",
     "LiveKernels",
     "LossCurve",

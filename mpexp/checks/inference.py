@@ -27,22 +27,31 @@ class Predictions:
         require_limits("predictions", self)
 
     def __call__(self, evidence: Evidence) -> list[Finding]:
+        return [*self._of_outputs(evidence), *map(self._of_texts, evidence.observed(Quantity.TEXT))]
+
+    def _of_texts(self, found: Observation) -> Finding:
+        status = judge(found, Limit(self.limit, self.gross)).status
+        message = f"{found.detail} The next word differs {found.error:.0%} of the time."
+        return Finding("predictions", status, message, found.error, self.gross, found.place.path)
+
+    def _of_outputs(self, evidence: Evidence) -> list[Finding]:
         typical = worst_of(evidence.observed(*OF_ALL_ROWS), Limit(self.limit, self.limit))
         if typical is None:
             return skipped("predictions", evidence, evidence.why_not(PREDICT.path) or "Predict was not compared.")
         row = worst_of(evidence.observed(*OF_ONE_ROW), Limit(self.limit, self.gross))
         if row and row.status != "pass" and (typical.status == "pass" or (row.fails and not typical.fails)):
-            return [_beyond(row, self.gross)]
+            return [_beyond(row, self.gross, evidence)]
         if typical.status != "pass":
-            return [_beyond(typical, self.limit)]
-        return [self._within(max(evidence.observed(*OF_ALL_ROWS), key=lambda one: one.error), evidence.rows)]
+            return [_beyond(typical, self.limit, evidence)]
+        return [self._within(max(evidence.observed(*OF_ALL_ROWS), key=lambda one: one.error), evidence)]
 
-    def _within(self, found: Observation, rows: int) -> Finding:
+    def _within(self, found: Observation, evidence: Evidence) -> Finding:
+        output, rows = _output(found, evidence), evidence.rows
         if found.error <= self.limit:
-            message = f"{_output(found)} is within {found.error:.1%} of its spread in the median of {rows:,} rows."
+            message = f"{output} is within {found.error:.1%} of its spread in the median of {rows:,} rows."
             return Finding("predictions", "pass", message, found.error, self.limit)
         excuse = "float32 moves as far under any rounding" if found.matters else "it hardly varies yet"
-        message = f"{_output(found)} is {_off(found)} That shows nothing, because {excuse}."
+        message = f"{output} is {_off(found)} That shows nothing, because {excuse}."
         is_risk = found.error > self.gross and found.matters and found.quantity == Quantity.PREDICTION
         return Finding(
             "predictions", "warn" if is_risk and not found.doubt else "pass", message, found.error, self.limit
@@ -69,14 +78,14 @@ class Metrics:
         return [Finding("metrics", judged.status, message, found.error, self.limit, found.place.path)]
 
 
-def _beyond(judged: Judgement, limit: float) -> Finding:
+def _beyond(judged: Judgement, limit: float, evidence: Evidence) -> Finding:
     found = judged.observation
-    message = f"{_output(found)} is {_off(found)} {found.doubt or ''}".strip()
+    message = f"{_output(found, evidence)} is {_off(found)} {found.doubt or ''}".strip()
     return Finding("predictions", judged.status, message, found.error, limit, found.origin)
 
 
-def _output(found: Observation) -> str:
-    return f"The output {found.place.part} of predict" if found.place.part else "The output of predict"
+def _output(found: Observation, evidence: Evidence) -> str:
+    return " ".join(filter(None, ["The output", found.place.part, "of", evidence.method]))
 
 
 def _off(found: Observation) -> str:

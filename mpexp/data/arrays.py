@@ -50,6 +50,9 @@ def arrays(
     used = list(dict.fromkeys(name for roles in splits for names in roles.values() for name in names))
     loaded = dict(zip(used, read_arrays(file, used, max_bytes), strict=True))
     data = [_split(file, roles, loaded, label_type) for roles in splits]
+    if "labels" not in splits[0]:
+        reason = f"{file} has no labels"
+        return Dataset(data[0][0], unused=dict.fromkeys(("validation_share", "label_type"), reason))
     for names, own, other in zip(splits[-1].values(), data[-1], data[0], strict=False):
         if own.shape[1:] != other.shape[1:]:
             raise DataError(
@@ -70,7 +73,7 @@ def arrays(
 
 
 def _split(file: Path, roles: Roles, loaded: Mapping[str, np.ndarray], label_type: str) -> tuple[np.ndarray, ...]:
-    """Checks the arrays of one split, and gives them as `(x, y)` or `(x, y, sample_weight)`."""
+    """Checks the arrays of one split, and gives them as `(x,)`, `(x, y)` or `(x, y, sample_weight)`."""
     own = {f"{file}: {name}": loaded[name] for names in roles.values() for name in names}
     for name, array in own.items():
         if array.dtype.kind not in "biuf":
@@ -81,9 +84,11 @@ def _split(file: Path, roles: Roles, loaded: Mapping[str, np.ndarray], label_typ
     for name in roles.get("weights", ()):
         if loaded[name].min() < 0 or not loaded[name].any():
             raise DataError(f"{file}: {name} has negative weights or only zeros. Correct them, or leave it out.")
-    x, y, *weights = (_columns(file, names, loaded) for names in roles.values())
+    parts = {role: _columns(file, names, loaded) for role, names in roles.items()}
     # A model takes integer labels for classes.
-    return x, y.astype(np.float32) if label_type == "regression" else y, *weights
+    if label_type == "regression" and "labels" in parts:
+        parts["labels"] = parts["labels"].astype(np.float32)
+    return tuple(parts.values())
 
 
 def _columns(file: Path, names: list[str], loaded: Mapping[str, np.ndarray]) -> np.ndarray:

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from mpexp.errors import DataError
+from mpexp.errors import DataError, NotFiniteError
+from mpexp.observations import Unexamined
 from mpexp.settings import require_integer
 
 
@@ -28,6 +29,8 @@ class Dataset:
     class_weight: dict[int, float] | None = None
     unused: Mapping[str, str] = field(default_factory=dict)
     """The dataset's options that had no effect on this data, each with the reason."""
+    unexamined: tuple[Unexamined, ...] = ()
+    """What was left out of it, which the verdict names."""
 
     def __post_init__(self) -> None:
         for key in ("steps_per_epoch", "validation_steps"):
@@ -54,7 +57,7 @@ def check_finite(name: str, array: np.ndarray) -> None:
         # Keras trains on float32, so a float64 beyond that range is infinite too.
         bad = np.atleast_1d(~np.isfinite(array.astype(np.float32, copy=False)))
     if bad.any():
-        raise DataError(
+        raise NotFiniteError(
             f"{name} has {bad.sum():,} NaN or infinite values, the first in row {np.argwhere(bad)[0][0]}. "
             "No precision can train on them: drop those rows or fill them in."
         )

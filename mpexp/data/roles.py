@@ -45,6 +45,8 @@ def assign_roles(file: Path, headers: Mapping[str, Header], options: Mapping[str
     named = [name for role in WORDS for name in given[role]]
     splits = (_split_of(named[0], TRAIN + HELD_OUT), "") if named else TRAIN
     train = arrays.find("", splits, {role: [words] for role, words in WORDS.items()})
+    if not train and arrays.is_unlabelled():
+        return [{"features": given["features"] or list(headers)}]
     if not train:
         raise arrays.refusal(
             "but no features and labels among them. Name them x and y, or set dataset.features and dataset.labels."
@@ -90,6 +92,11 @@ class _Arrays:
                 self.free = [name for name in self.free if not any(name in names for names in roles.values())]
                 return roles
         return {}
+
+    def is_unlabelled(self) -> bool:
+        """Tells whether the file holds nothing that could be labels."""
+        others = [key for key, names in self.given.items() if names and key != "features"]
+        return not others and len(self.free) == (0 if self.given["features"] else 1)
 
     def require_no_lookalike(self, train: Roles) -> None:
         """Two guesses rest on too little: the order of unnamed arrays, and a column x that may be a coordinate."""

@@ -10,7 +10,7 @@ from mpexp.diagnosis.outside import outside_layers
 from mpexp.engine.limits import StageLimits
 from mpexp.engine.observers.scaling import LOSS_SCALING, SKIPPED_STEP
 from mpexp.evidence import Crash, Evidence
-from mpexp.observations import Doubt, Quantity
+from mpexp.observations import DATA, Doubt, Quantity
 from mpexp.report import Culprit, Finding
 from mpexp.settings import Execution
 
@@ -27,6 +27,17 @@ def find_culprits(evidence: Evidence, findings: Sequence[Finding], limits: Stage
         return []
     if set(failed) == {"head_dtype"}:
         return [Culprit(failed["head_dtype"].where or "loss", "lost resolution", failed["head_dtype"].message)]
+    of_the_model = {check: finding for check, finding in failed.items() if check != "input_pipeline"}
+    in_the_data = _of_the_pipeline(evidence) if "input_pipeline" in failed else []
+    return [*(_of_the_model(evidence, of_the_model, limits) if of_the_model else ()), *in_the_data]
+
+
+def _of_the_pipeline(evidence: Evidence) -> list[Culprit]:
+    seen = [(one, one.mechanism) for one in evidence.observed(Quantity.PIPELINE) if one.mechanism]
+    return [Culprit(DATA.path, cause.cause, f"{cause.detail} {one.detail}", cause.source) for one, cause in seen]
+
+
+def _of_the_model(evidence: Evidence, failed: dict[str, Finding], limits: StageLimits) -> list[Culprit]:
     suspects = [one for one in limits.suspects(evidence) if one.observation.doubt != Doubt.UNSETTLED]
     failures = [one for one in suspects if one.fails]
     update = of_update(evidence, failed)

@@ -61,7 +61,7 @@ def _of_predict_step(evidence: Evidence, failed: dict[str, Finding]) -> Culprit 
     seen = next((one.mechanism for one in evidence.observations if one.origin == PREDICT.path), None)
     if finding is None or seen is None or finding.where is None:
         return None
-    return _culprit(PREDICT.path, finding, seen)
+    return _culprit(PREDICT.path if evidence.method == "predict" else evidence.method, finding, seen)
 
 
 def _of_metric(evidence: Evidence, failed: dict[str, Finding], suspected: bool) -> Culprit | None:

@@ -119,7 +119,7 @@ def _confirmed(given: Policy, found: Found, note: list[str]) -> Repair:
     wide = (*given.keep_float32, *shortest(found.wide, evidence.kinds))
     light = shortest(found.unquantized, evidence.kinds)
     unquantized = (*given.keep_bfloat16, *light)
-    overrides, lines = [change], [*advice.of_policy(given, evidence.policy), *passed.written]
+    overrides, lines = [change], [*(() if passed.patch else advice.of_policy(given, evidence.policy)), *passed.written]
     if found.wide:
         overrides.append(_pins_override("keep_float32", wide))
     is_as_quantized = evidence.policy.precision.quantization == given.precision.quantization

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from mpexp.engine.accounting import why_no_pass, why_nothing_ran
 from mpexp.evidence import Evidence
+from mpexp.parts.edits import Patch
 from mpexp.report import Culprit, Finding, failed_checks
 from mpexp.settings import Policy
 
@@ -25,6 +26,8 @@ class Diagnosis:
     """Whether it rests only on what showed an earlier harm, and on no training."""
     written: tuple[str, ...] = ()
     """The lines that make its further pins. The audited model was built by following them."""
+    patch: Patch | None = None
+    """Those lines in the user's files, if the audited model was built by a patched copy of them."""
     feels_tensor_float32: bool = False
 
     @property

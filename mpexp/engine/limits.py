@@ -100,6 +100,11 @@ def step_limit(quantity: str, evidence: Evidence, limits: StageLimits) -> Limit:
     return Limit(gradient_limit(limits.limit, roundoff), limits.gross)
 
 
+def pipeline_limit(evidence: Evidence) -> Limit:
+    limit = PREDICTION if evidence.is_scan else evidence.loss_margin
+    return Limit(limit, limit)
+
+
 def loss_suffers(evidence: Evidence, margin: float) -> bool:
     """Tells whether a loss ends beyond the margin, by more than run-to-run noise."""
     limit = Limit(margin, margin)

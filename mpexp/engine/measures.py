@@ -1,7 +1,7 @@
 """The figures of a replay, from plain arrays. Errors are relative."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -85,6 +85,38 @@ def spread_error(values: np.ndarray, format_: Format) -> tuple[int, float]:
         errors = np.nan_to_num((format_.round(columns) - columns).std(axis=0), nan=np.inf, posinf=np.inf)
     ratios = np.divide(errors, spread, out=np.zeros_like(spread), where=spread > 0)
     return int(ratios.argmax()), float(ratios.max())
+
+
+def column_gap(references: list[Any], candidates: list[Any]) -> tuple[float, int]:
+    """Compares two lists of batches. Gives the largest error of a column, relative to its variation, and its number."""
+    sides = [[_floats_in(batch) for batch in side] for side in (references, candidates)]
+    shapes = [[[array.shape for array in batch] for batch in side] for side in sides]
+    if shapes[0] != shapes[1]:
+        return math.inf, 0
+    gaps = [(0.0, 0)]
+    # Validation batches may have other parts than training batches.
+    parts: dict[tuple[int, int], list[tuple[np.ndarray, np.ndarray]]] = {}
+    for exact, found in zip(*sides, strict=True):
+        for number, pair in enumerate(zip(exact, found, strict=True)):
+            parts.setdefault((number, pair[0].shape[-1]), []).append(pair)
+    for pairs in parts.values():
+        exact, found = (np.concatenate(side) for side in zip(*pairs, strict=True))
+        spread, error = exact.std(axis=0), np.sqrt(np.square(found - exact).mean(axis=0))
+        ratios = np.divide(error, spread, out=np.zeros_like(spread), where=spread > 0)
+        gaps.append((float(ratios.max()), int(ratios.argmax())))
+    return max(gaps)
+
+
+def _floats_in(nested: Any) -> list[np.ndarray]:
+    """Gives each array of floats as columns, of a bounded number of rows."""
+    if isinstance(nested, dict | tuple | list):
+        return [
+            array for part in (nested.values() if isinstance(nested, dict) else nested) for array in _floats_in(part)
+        ]
+    if nested is None or nested.dtype.kind != "f" or not nested.size:
+        return []
+    columns = nested.reshape(-1, nested.shape[-1] if nested.ndim > 1 else 1)
+    return [columns[:: 1 + columns.size // MOST_SAMPLED].astype(np.float64)]
 
 
 def without_masks(reference: np.ndarray, candidate: np.ndarray, format_: Format) -> np.ndarray:

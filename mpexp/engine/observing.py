@@ -14,10 +14,12 @@ from mpexp.engine.measures import without_masks
 from mpexp.engine.observers.losses import observe_losses
 from mpexp.engine.observers.metrics import observe_metrics
 from mpexp.engine.observers.optimizer import observe_optimizer
+from mpexp.engine.observers.pipeline import observe_pipeline
 from mpexp.engine.observers.predictions import observe_predictions
 from mpexp.engine.observers.scaling import observe_scaling
 from mpexp.engine.observers.scenes import observe_stages, replay
 from mpexp.engine.observers.steps import observe_step
+from mpexp.engine.observers.texts import observe_texts
 from mpexp.engine.observers.updates import observe_updates
 from mpexp.engine.progress import Progress, Silent
 from mpexp.engine.subject import FirstPass, Side, Subject
@@ -33,10 +35,11 @@ OF_AN_AUDIT: tuple[Observer, ...] = (
     observe_predictions,
     observe_metrics,
     observe_losses,
+    observe_pipeline,
     observe_optimizer,
 )
 """They run in this order, the cheapest first, and each can read what the earlier ones observed."""
-OF_A_SCAN: tuple[Observer, ...] = (observe_predictions,)
+OF_A_SCAN: tuple[Observer, ...] = (observe_predictions, observe_texts, observe_pipeline)
 OF_AN_INCIDENT: tuple[Observer, ...] = (
     observe_stages,
     observe_updates,
@@ -106,7 +109,12 @@ def _on_a_bench(
 ) -> Observed:
     outline = subject.outline
     start = replace(
-        start, paths=outline.paths, created=outline.created, own_step=outline.own_step, step_source=outline.step_source
+        start,
+        method=outline.method or "predict",
+        paths=outline.paths,
+        created=outline.created,
+        own_step=outline.own_step,
+        step_source=outline.step_source,
     )
     bench = None
     try:
@@ -155,7 +163,7 @@ def _with_first_pass(evidence: Evidence, first: FirstPass) -> Evidence:
         dtypes=first.dtypes,
         first_loss=first.loss,
         heads=first.heads,
-        probabilities=tuple(head for head, outputs in first.outputs if _are_probabilities(outputs)),
+        probabilities=tuple(head for head, outputs in first.outputs if are_probabilities(outputs)),
         weight_dtypes=first.weight_dtypes,
         non_finite_outputs=float(np.mean(~np.isfinite(values))) if values.size else None,
         work=first.work,
@@ -173,7 +181,7 @@ def _values(first: FirstPass) -> np.ndarray:
     return np.concatenate([np.zeros(0), *(values.ravel() for _, values in first.outputs)])
 
 
-def _are_probabilities(outputs: np.ndarray) -> bool:
+def are_probabilities(outputs: np.ndarray) -> bool:
     """They lie between 0 and 1. A sigmoid's mostly lie strictly between, and a saturated softmax's add up to 1."""
     if not outputs.size or not ((outputs >= 0) & (outputs <= 1)).all():
         return False

@@ -12,6 +12,7 @@ from mpexp.engine.progress import Progress
 from mpexp.engine.stages import PairedPass
 from mpexp.evidence import Crash, Evidence, LayerDtypes, Run, State, Work
 from mpexp.observations import Unexamined, Weights
+from mpexp.parts.edits import Patch
 from mpexp.settings import Execution, Policy
 
 Batch = tuple
@@ -36,6 +37,12 @@ class Outline:
     own_predict: bool = False
     """Whether `predict` runs code of the model's own around its `call`."""
     predict_source: str | None = None
+    method: str | None = None
+    """The method that a scan examines in the place of `predict`."""
+    text_method: str | None = None
+    """The method that it examines beside `predict`, because that one writes text."""
+    gives_logits: bool = False
+    """Whether its loss takes the outputs for logits."""
     can_predict: bool = True
     can_evaluate: bool = True
     has_loss: bool = True
@@ -89,6 +96,9 @@ class Side(Protocol):
     def seeds(self) -> set[str]:
         """The names of the variables that hold the state of a random stream."""
 
+    @property
+    def variable_bytes(self) -> int: ...
+
     def load(self, state: State, seed: int = 0) -> None: ...
 
     def carried(self) -> State:
@@ -99,11 +109,38 @@ class Side(Protocol):
     def predict(self, batch: Batch, execution: Execution) -> dict[str, np.ndarray]:
         """Gives the numeric outputs of the model's own `predict`, by their place in what it returns."""
 
+    def texts(self, execution: Execution) -> list[list[str]]:
+        """Gives the words that the `text_method` adds to each row."""
+
     def loss(self, batches: list[Batch], execution: Execution) -> float:
         """Gives the loss of the model's own `evaluate`."""
 
     def metrics(self, batches: list[Batch], execution: Execution) -> dict[str, np.ndarray]:
         """Gives its other results."""
+
+
+@dataclass(frozen=True)
+class PipelineLayer:
+    kind: str
+    line: str | None
+    """The user's `file:line` that made it."""
+
+
+class InputPipeline(Protocol):
+    """The layers that process a script's data, and the data that they give. Reading that may raise."""
+
+    layers: list[PipelineLayer]
+
+    def data_of(self, candidate: Any, policy: Policy) -> Any:
+        """Gives the data of the run that built the candidate."""
+
+    def data_with(self, policy: Policy, narrow: int | None) -> Any:
+        """Gives the data of a new run, in which only the layer of this number takes the policy."""
+
+    def batches(self, data: Any) -> list[Batch]: ...
+
+    def train_reference(self, data: Any, start: State, mode: Execution) -> dict[str, float]:
+        """Gives the metrics of the float32 model, trained and scored on that data."""
 
 
 class Subject(Protocol):
@@ -125,6 +162,9 @@ class Subject(Protocol):
     @property
     def scored_batches(self) -> list[Batch]:
         """Those of `batches` that `evaluate` takes."""
+
+    def pipeline(self) -> InputPipeline | None:
+        """Gives None unless layers are known to process the data."""
 
     def batch_at(self, step: int) -> Batch:
         """Gives what a training gets at that step."""
@@ -247,10 +287,15 @@ class Written:
     lines: tuple[str, ...]
     candidate: Any = None
     """The `Side` that results from following those lines. None stands for the usual build under the policy."""
+    patch: Patch | None = None
+    """The same change in the user's files, which also switches the policy on."""
 
 
 class AuditedSubject(Subject, Protocol):
     """What the course of a whole audit needs besides."""
+
+    origin: str | None
+    """The call of a script that is examined."""
 
     @property
     def trains(self) -> bool:

@@ -9,7 +9,7 @@ import traceback
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
 import keras
@@ -18,14 +18,18 @@ import numpy as np
 from mpexp.errors import ModelError, MpexpError
 from mpexp.formats.floats import HALF
 from mpexp.keras_support import internals, quantization
+from mpexp.keras_support.copying import copier_of
+from mpexp.keras_support.foreign import way_in
 from mpexp.keras_support.loading import load_retyped
 from mpexp.keras_support.origins import Origin, origin_of
-from mpexp.keras_support.paths import layer_paths, pinnable_paths
+from mpexp.keras_support.paths import data_layers, layer_paths, pinnable_paths
 from mpexp.parts.sources import stack_lines, user_line
 from mpexp.pins import OUTSIDE_LAYERS, named_by
 from mpexp.settings import FLOAT32, Execution, Policy
 
 Builder = Callable[[], keras.Model]
+Source: TypeAlias = Builder | keras.Model | str | os.PathLike[str]
+"""A function that builds a model, a model, or the path of a `.keras` file."""
 Identity = tuple[str, str, int]
 """Class, name and how many such came before: what tells a layer's twin in another build."""
 
@@ -35,7 +39,7 @@ _SETTINGS = "_mpexp_settings"
 
 
 def build_model(
-    build: Builder | str | os.PathLike[str],
+    build: Source,
     policy: str = "mixed_float16",
     keep_float32: Sequence[str] = (),
     loss_scale: str | float = "auto",
@@ -48,18 +52,35 @@ def build_model(
     policy and pins also hold for sublayers that are only created at the first call. With pins, `build` is called twice.
     A policy that quantizes leaves out the layers in `keep_bfloat16`.
 
-    `build` may be the path of a `.keras` file, whose custom layers the file or module named in `module` defines.
+    `build` may be a model, which is copied and left as it is, or the path of a `.keras` file, whose custom layers the
+    file or module named in `module` defines.
     """
-    if isinstance(build, str | os.PathLike):
-        build = functools.partial(load_retyped, os.fspath(build), module)
-    return Construction(Policy(policy, loss_scale, keep_float32, keep_bfloat16)).run(build)  # type: ignore[arg-type]
+    precision = Policy(policy, loss_scale, keep_float32, keep_bfloat16)  # type: ignore[arg-type]
+    model = Construction(precision).run(builder_of(build, module))
+    _require_reached(precision, model)
+    return model
+
+
+def builder_of(source: Source, module: str | None = None, compiled: bool = True) -> Builder:
+    """Without `compiled`, the models need only predict."""
+    if isinstance(source, str | os.PathLike):
+        return functools.partial(load_retyped, os.fspath(source), module)
+    if isinstance(source, keras.Model):
+        return copier_of(source, compiled)
+    require_builder(source)
+    return source
 
 
 class Construction:
     """One build of a model, which goes on whenever a layer creates sublayers at its first call."""
 
-    def __init__(self, policy: Policy, rehearsal: "Construction | None" = None) -> None:
-        """`rehearsal` is a finished float32 build, which spares pins a build of their own."""
+    def __init__(
+        self, policy: Policy, rehearsal: "Construction | None" = None, wide: Sequence[keras.Layer] = ()
+    ) -> None:
+        """`rehearsal` is a finished float32 build, which spares pins a build of their own.
+
+        The twins of its layers in `wide` are pinned too.
+        """
         self.policy, self._rehearsal = policy, rehearsal
         self.model: keras.Model | None = None
         self.identities: dict[int, Identity] = {}
@@ -70,7 +91,8 @@ class Construction:
         self._made_by_builder: dict[int, Identity] = {}
         self._counts: Counter[tuple[str, str]] = Counter()
         self._names = internals.new_name_counters()
-        self._pinned: set[Identity] = set()
+        known = rehearsal.identities if rehearsal else {}
+        self._pinned = {known[id(layer)] for layer in _with_sublayers(wide) if id(layer) in known}
         self._watching = False
         self.widened_weights = False
         """Whether a float32 build gave float32 to a weight for which a layer asked for half precision."""
@@ -83,13 +105,12 @@ class Construction:
             with preserved_random_state():
                 rehearsed = rehearsal.run(build) if rehearsal.model is None else rehearsal.model
             known = rehearsal._made_by_builder
-            self._pinned = {
+            self._pinned |= {
                 known[id(layer)] for layer in pinned_layers(self.policy.keep_float32, rehearsed) if id(layer) in known
             }
         with self._scope(self.policy.keras_name), _noting_scaler_settings():
             model, left_behind = build(), keras.config.dtype_policy().name
-        if not isinstance(model, keras.Model):
-            raise ModelError(f"The builder returned {type(model).__name__}, not a Keras model. Return the model.")
+        require_model(model, "The builder")
         self.model, self._made_by_builder = model, dict(self.identities)
         _require_policy(self.policy, left_behind, model)
         self._quantize(layer_paths(model).values())
@@ -208,8 +229,31 @@ def execution_of(model: keras.Model) -> Execution:
 
 
 def require_builder(build: Builder) -> None:
-    if not callable(build) or isinstance(build, keras.Layer):
-        raise ModelError(f"Expected a function that builds a new model, but got a {type(build).__name__}.")
+    if not callable(build) or isinstance(build, keras.Layer) or way_in(build):
+        raise ModelError(
+            f"Expected a function that builds a new model, but got a {type(build).__name__}. {way_in(build)}".strip()
+        )
+
+
+def require_model(model: Any, maker: str) -> None:
+    if not isinstance(model, keras.Model):
+        way_out = way_in(model) or "End it with `return model`."
+        raise ModelError(f"{maker} returned {type(model).__name__}, not a Keras model. {way_out}")
+
+
+def _require_reached(policy: Policy, model: keras.Model) -> None:
+    """A layer that is loaded, or that existed before, keeps the dtype that it has."""
+    pinned = set(map(id, pinned_layers(policy.keep_float32, model)))
+    layers = [one for one in layer_paths(model).values() if one.weights and id(one) not in pinned]
+    if (
+        layers
+        and policy.compute_dtype in HALF
+        and not any(one.compute_dtype in HALF for one in layer_paths(model).values())
+    ):
+        raise ModelError(
+            f"No layer of the builder's model took {policy.name}: one that is loaded or reused keeps its dtype. Give "
+            "build_model the model itself, or the path of its .keras file."
+        )
 
 
 def _require_policy(policy: Policy, left_behind: str, model: keras.Model) -> None:
@@ -251,7 +295,13 @@ def pinned_layers(pins: Sequence[str], model: keras.Model) -> list[keras.Layer]:
     named = [layers[path] for pin in pins for path in named_by(pin, kinds)]
     if "input" in pins:
         named += internals.input_readers(model)
-    return [member for layer in named for member in (layer, *layer_paths(layer).values())]
+    if "data" in pins:
+        named += data_layers(model)
+    return _with_sublayers(named)
+
+
+def _with_sublayers(layers: Sequence[keras.Layer]) -> list[keras.Layer]:
+    return [member for layer in layers for member in (layer, *layer_paths(layer).values())]
 
 
 def _kinds(layers: dict[str, keras.Layer]) -> dict[str, str]:

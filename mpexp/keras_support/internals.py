@@ -6,11 +6,13 @@ import functools
 import importlib
 import inspect
 import itertools
+import random
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import keras
@@ -25,19 +27,21 @@ try:
     from keras.src.backend.common.masking import set_keras_mask as set_mask
     from keras.src.layers.layer import CallContext
     from keras.src.optimizers.base_optimizer import BaseOptimizer
+    from keras.src.random import seed_generator
     from keras.src.saving import object_registration, serialization_lib
     from keras.src.trainers.data_adapters.data_adapter import DataAdapter
     from keras.src.trainers.data_adapters.data_adapter_utils import class_weight_to_sample_weights as sample_weights
     from keras.src.trainers.data_adapters.py_dataset_adapter import PyDatasetAdapter
     from keras.src.trainers.epoch_iterator import EpochIterator
     from keras.src.trainers.trainer import model_supports_jit
-    from keras.src.utils import rng_utils
+    from keras.src.utils import python_utils, rng_utils
 
     _NEEDED = [
         *(keras.Layer._flatten_layers, keras.Layer._maybe_build, keras.Layer._get_own_losses),
         *(keras.Model._compute_loss, keras.Operation.symbolic_call),
         *(EpochIterator._enumerate_iterator, PyDatasetAdapter._standardize_batch),
         *(global_state.GLOBAL_STATE_TRACKER, stateless_scope.get_stateless_scope),
+        *(global_state.threading, seed_generator.python_random, python_utils.func_dump, python_utils.func_load),
     ]
 except (ImportError, AttributeError) as moved:
     raise MpexpError(
@@ -328,6 +332,25 @@ def noting_custom_objects() -> Iterator[dict[str, Any]]:
         yield found
 
 
+@contextmanager
+def functions_by_reference(functions: list[Callable[..., Any]]) -> Iterator[None]:
+    """A config then holds a lambda as its place in the list. Keras's own copy of its code would lose its globals."""
+
+    def dump(function: Callable[..., Any]) -> tuple[str, None, None]:
+        functions.append(function)
+        return str(len(functions) - 1), None, None
+
+    def load(code: Any, *args: Any, **kwargs: Any) -> Callable[..., Any]:
+        return functions[int(code if isinstance(code, str) else code[0])]
+
+    with (
+        replaced(python_utils, "func_dump", lambda _: dump),
+        replaced(python_utils, "func_load", lambda _: load),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        yield
+
+
 def resolve_policy_map(layer: keras.Layer) -> None:
     """Gives a built layer the policy that its `DTypePolicyMap` holds for it."""
     policies = layer._dtype_policy
@@ -423,6 +446,24 @@ def intercepting_calls(intercept: Callable[[keras.Layer, Callable[..., Any], tup
         yield
 
 
+def noting_calls(called: list[keras.Layer]) -> AbstractContextManager[None]:
+    """Adds each layer that is called on data, and not from inside another, to the list."""
+    depth = 0
+
+    def note(layer: keras.Layer, call: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
+        nonlocal depth
+        is_wiring = any(isinstance(leaf, keras.KerasTensor) for leaf in keras.tree.flatten((args, kwargs)))
+        if not depth and not is_wiring and not any(layer is known for known in called):
+            called.append(layer)
+        depth += 1
+        try:
+            return call(*args, **kwargs)
+        finally:
+            depth -= 1
+
+    return intercepting_calls(note)
+
+
 @contextmanager
 def operations_at_their_lines() -> Iterator[None]:
     """Runs each bare operation of a Functional model from a frame at the user's line that wired it.
@@ -480,6 +521,38 @@ def construction_scope(policy: str, name_counters: dict[str, int]) -> Iterator[N
 
 def global_policy(name: str) -> AbstractContextManager[None]:
     return _global_attributes(dtype_policy=keras.DTypePolicy(name))
+
+
+@contextmanager
+def intercepting_policies(on_switch: Callable[[str], str | None]) -> Iterator[None]:
+    """Whatever sets the global policy then sets the one that `on_switch` gives, or none.
+
+    `clear_session` counts as a switch to float32. It also numbers the layers anew, and keeps all else.
+    """
+
+    def switch(name: str) -> None:
+        chosen = on_switch(name)
+        if chosen:
+            global_state.GLOBAL_STATE_TRACKER.dtype_policy = keras.dtype_policies.get(chosen)
+
+    def wrap(assign: Callable[[str, Any], None]) -> Callable[[str, Any], None]:
+        return lambda name, value: switch(value.name) if name == "dtype_policy" else assign(name, value)
+
+    def cleared() -> Any:
+        switch("float32")
+        global_state.get_global_attribute("object_name_uids", {}).clear()
+        return global_state.GLOBAL_STATE_TRACKER
+
+    with (
+        replaced(global_state, "set_global_attribute", wrap),
+        replaced(global_state, "threading", lambda _: SimpleNamespace(local=cleared)),
+    ):
+        yield
+
+
+def default_seeds_from(seed: int) -> AbstractContextManager[None]:
+    """Unseeded initializers and dropout then follow this seed, also after a call of `set_random_seed`."""
+    return replaced(seed_generator, "python_random", lambda _: random.Random(seed))
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import json
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -16,7 +16,7 @@ from mpexp.keras_support.paths import layer_paths
 from mpexp.parts.sources import load_module
 from mpexp.settings import POLICIES
 
-_FILES: WeakKeyDictionary[keras.Model, tuple[str, str | None]] = WeakKeyDictionary()
+_SOURCES: WeakKeyDictionary[keras.Model, tuple[str, str | None]] = WeakKeyDictionary()
 
 
 def load_retyped(file: str, module: str | None) -> keras.Model:
@@ -30,17 +30,10 @@ def load_retyped(file: str, module: str | None) -> keras.Model:
             config = json.loads(archive.read("config.json"))
     except (OSError, KeyError, ValueError, zipfile.BadZipFile) as error:
         raise ModelError(f"{path} is missing or not a .keras file ({error}). Write it with model.save().") from None
-    compile_config = config.pop("compile_config", None)
-    _retype(config, keras.config.dtype_policy().name)
     objects = {name: item for name, item in vars(load_module(module)).items() if callable(item)} if module else {}
     try:
         with keras.saving.custom_object_scope(objects):
-            model = keras.saving.deserialize_keras_object(config, safe_mode=True)
-            model.load_weights(path)
-            for layer in layer_paths(model).values():
-                internals.resolve_policy_map(layer)
-            if compile_config:
-                model.compile(**keras.saving.deserialize_keras_object(_unscaled(compile_config), safe_mode=True))
+            model = from_config(config, lambda built: built.load_weights(path), safe_mode=True)
     except (TypeError, ValueError) as error:
         if "safe_mode" in str(error) or "unsafe_deserialization" in str(error):
             raise ModelError(
@@ -53,13 +46,30 @@ def load_retyped(file: str, module: str | None) -> keras.Model:
                 f"{path} needs the{missing}. Name the file or module that defines it: model.module=layers.py."
             ) from None
         raise
-    _FILES[model] = file, module
+    note_source(model, repr(file), module)
     return model
 
 
-def file_of(model: keras.Model) -> tuple[str, str | None] | None:
-    """Gives the arguments of `load_retyped`, if the model came from that."""
-    return _FILES.get(model)
+def from_config(config: dict[str, Any], fill: Callable[[keras.Model], None], safe_mode: bool) -> keras.Model:
+    """Builds the model under the global policy. `fill` gives it its weights. It uses up the config."""
+    compile_config = config.pop("compile_config", None)
+    _retype(config, keras.config.dtype_policy().name)
+    model = keras.saving.deserialize_keras_object(config, safe_mode=safe_mode)
+    fill(model)
+    for layer in layer_paths(model).values():
+        internals.resolve_policy_map(layer)
+    if compile_config:
+        model.compile(**keras.saving.deserialize_keras_object(_unscaled(compile_config), safe_mode=safe_mode))
+    return model
+
+
+def note_source(model: keras.Model, expression: str, module: str | None = None) -> None:
+    _SOURCES[model] = expression, module
+
+
+def source_of(model: keras.Model) -> tuple[str, str | None] | None:
+    """For a model that no builder makes, gives what to write for `build_model`'s first argument, and its `module`."""
+    return _SOURCES.get(model)
 
 
 def _retype(config: dict[str, Any], target: str) -> None:

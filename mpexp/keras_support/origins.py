@@ -6,21 +6,14 @@ import traceback
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
+from mpexp.parts.edits import CallSite
 from mpexp.parts.sources import is_users, user_line
-
-
-class CallSite(NamedTuple):
-    """One call in a file. Lines count from 1, and columns in bytes from 0."""
-
-    file: str
-    span: tuple[int | None, ...]
-    """Its first and last line, and its first and last column."""
 
 
 class Origin(NamedTuple):
     line: str | None
     call: CallSite | None
-    """The user's call of the part's own constructor. None if a library makes the part."""
+    """The user's call of the part's constructor, or of a function that only calls that, as `layers.add` does."""
 
 
 def origin_of(part: Any, outermost: CodeType) -> Origin:
@@ -32,9 +25,15 @@ def origin_of(part: Any, outermost: CodeType) -> Origin:
         frames.append(frame)
         if frame.f_locals.get("self") is part:
             frames.clear()
-    is_direct = bool(frames) and is_users(frames[0].f_code.co_filename)
+    caller = next((frame for frame in frames[:2] if is_users(frame.f_code.co_filename)), None)
     line = user_line((frame.f_code.co_filename, frame.f_lineno) for frame in frames)
-    return Origin(line, call_site(frames[0]) if is_direct else None)
+    return Origin(line, caller and call_site(caller))
+
+
+def users_call(within: int | None = None) -> CallSite | None:
+    """Gives the innermost call that the user's code is making, if that is `within` so many calls of the caller."""
+    stack = itertools.islice(traceback.walk_stack(inspect.currentframe()), 2, within and 2 + within)
+    return next((call_site(frame) for frame, _ in stack if is_users(frame.f_code.co_filename)), None)
 
 
 def call_site(frame: FrameType) -> CallSite:

@@ -3,12 +3,15 @@
 import re
 from collections.abc import Container
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import keras
 import numpy as np
 
 from mpexp.evidence import RECURRENT
 from mpexp.keras_support.internals import graph_of, held_metrics, own_variables, recurrent_states, sublayers
+
+_DATA_LAYERS: WeakKeyDictionary[keras.Model, list[keras.Layer]] = WeakKeyDictionary()
 
 
 def layer_paths(model: keras.Layer) -> dict[str, keras.Layer]:
@@ -40,6 +43,15 @@ def pinnable_paths(model: keras.Layer) -> dict[str, keras.Layer]:
             found |= {where: one for where, one in ({path: layer} | inside).items() if id(one) not in seen}
             seen.update(map(id, found.values()))
     return found
+
+
+def data_layers(model: keras.Model) -> list[keras.Layer]:
+    """Gives the layers that process the model's data, outside it. Only a script shows those."""
+    return _DATA_LAYERS.get(model, [])
+
+
+def note_data_layers(model: keras.Model, layers: list[keras.Layer]) -> None:
+    _DATA_LAYERS[model] = layers
 
 
 def input_names(model: keras.Model, inputs: Any) -> list[tuple[str, Any]]:

@@ -51,6 +51,11 @@ def to_array(tensor: Any) -> np.ndarray:
     return widen(np.stack([array.real, array.imag], -1) if array.dtype.kind == "c" else array)
 
 
+def as_output(leaf: Any) -> Any:
+    """Gives a tensor as an array, as `predict` would, and anything else as it is."""
+    return _read(leaf) if is_tensor(leaf) else leaf
+
+
 def flat(tensors: list[Any], least: type = np.float64) -> np.ndarray:
     """Joins the tensors into one flat array, of the dtype `least` unless a tensor is wider."""
     arrays = [_read(tensor).ravel() for tensor in tensors]

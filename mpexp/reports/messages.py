@@ -34,6 +34,11 @@ def say(text: str) -> None:
     open_console().print(literal(text), soft_wrap=True)
 
 
+@cache
+def say_once(text: str) -> None:
+    say(text)
+
+
 def warn(text: str) -> None:
     open_console(stderr=True).print(Text.assemble(("Warning: ", "bold yellow"), literal(text)), soft_wrap=True)
 

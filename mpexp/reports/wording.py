@@ -51,11 +51,11 @@ def share_text(share: float) -> str:
 def metric_text(name: str, value: float | None) -> str:
     if value is None or not math.isfinite(value):
         return number(value)
-    if name == "step_seconds":
+    if name in ("step_seconds", "predict_seconds"):
         return f"{number(value * 1000)} ms"
-    if name == "peak_memory_bytes":
+    if name in ("peak_memory_bytes", "weight_bytes"):
         return f"{number(value / 2**20)} MiB"
-    return f"{value:.2%}" if name == "val_accuracy" else f"{value:.4g}"
+    return f"{value:.2%}" if name in ("val_accuracy", "top_agreement") else f"{value:.4g}"
 
 
 def logs_line(logs: Mapping[str, float]) -> str:

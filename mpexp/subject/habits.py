@@ -21,11 +21,15 @@ from mpexp.subject.eager import dry_train_step
 from mpexp.subject.runner import Habits, Runner
 from mpexp.training.feed import Feed
 from mpexp.training.first_call import call_once
+from mpexp.training.methods import call_method
 from mpexp.training.step_loss import noting_objectives
 
 
 def warm_up(model: keras.Model, feed: Feed, known: Habits | None) -> Habits:
     """Creates what the first step of `fit` would. Without `known` habits, it finds whether `call` takes the batch."""
+    if feed.step_method:
+        call_method(model, feed.step_method, feed.schedule[0][0])
+        return Habits(has_call=False, has_loss=False, step_is_call=False)
     batch, labelled = feed.schedule[0], [*feed.schedule.batches, *feed.validation] if feed.trains else None
     own_step = internals.overrides(model, "train_step" if feed.trains else "predict_step")
     if own_step and feed.trains and not backend.active().is_stateless and not _is_built(model):

@@ -14,7 +14,7 @@ from mpexp import backend
 from mpexp.backend.gradients import loss_scale
 from mpexp.engine.causes.trace import Trace
 from mpexp.engine.progress import Progress, Silent
-from mpexp.engine.subject import Batch, FirstPass, MetricTrace, Outline, ScalerRuns, Written
+from mpexp.engine.subject import Batch, FirstPass, InputPipeline, MetricTrace, Outline, ScalerRuns, Written
 from mpexp.errors import MpexpError, raise_if_out_of_memory
 from mpexp.evidence import Crash, Evidence, Run, State
 from mpexp.formats.closeness import norm
@@ -44,6 +44,8 @@ from mpexp.subject.written import written_pins
 class KerasSubject(PairedTrainer):
     """`mpexp.engine.subject` describes each method."""
 
+    origin: str | None = None
+
     @property
     def trains(self) -> bool:
         return self.feed.trains
@@ -59,11 +61,15 @@ class KerasSubject(PairedTrainer):
 
     @cached_property
     def _outline(self) -> Outline:
-        outline = replace(outline_of(self.reference), created=self.created())
+        outline = outline_of(self.reference)
+        outline = replace(outline, created=self.created(), unexamined=(*outline.unexamined, *self._dataset.unexamined))
         if not self.unwatched:
             return outline
         unwatched = Unexamined("reference", f"Its operations could not be seen to be float32. {self.unwatched}")
         return replace(outline, unexamined=(*outline.unexamined, unwatched))
+
+    def pipeline(self) -> InputPipeline | None:
+        return None
 
     # The course of an audit
 
@@ -112,6 +118,12 @@ class KerasSubject(PairedTrainer):
         except Exception as error:
             raise_if_out_of_memory(error)
             raise builder.whose_fault(self, error) from error
+
+    def for_serving(self, policy: Policy) -> keras.Model:
+        """Gives the model under the policy, with the weights that a scan compared."""
+        side = self.candidate(policy, self.tensor_float32)
+        side.load(self.with_scales(side, self.start, self.schedule.batches, False))
+        return side.model
 
     # Training
 

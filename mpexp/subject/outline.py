@@ -22,7 +22,8 @@ HOUSEKEEPING = ("get", "set", "save", "load", "export", "from", "to", "build", "
 
 def outline_of(reference: Runner) -> Outline:
     model, trains, habits = reference.model, reference.feed.trains, reference.habits
-    method = "predict_step" if internals.overrides(model, "predict_step") else "predict"
+    feed = reference.feed
+    method = feed.step_method or ("predict_step" if internals.overrides(model, "predict_step") else "predict")
     can_evaluate = trains and not (habits.cannot_evaluate_training is not None and not reference.feed.validation)
     return Outline(
         model.name,
@@ -31,9 +32,14 @@ def outline_of(reference: Runner) -> Outline:
         own_step=trains and internals.overrides(model, "train_step"),
         step_source=line_of(type(model).train_step),
         own_test_step=internals.overrides(model, "test_step"),
-        own_predict=method == "predict_step" or reference.runs_own(method),
-        predict_source=line_of(getattr(type(model), method)),
-        can_predict=internals.has_call(model) or method == "predict_step",
+        own_predict=method != "predict" or reference.runs_own(method),
+        predict_source=line_of(getattr(type(model), method, None) or getattr(model, method)),
+        method=feed.step_method,
+        text_method=feed.text_method,
+        gives_logits=any(
+            getattr(loss, "from_logits", False) for loss in keras.tree.flatten(internals.given_losses(model)[0])
+        ),
+        can_predict=internals.has_call(model) or method != "predict",
         can_evaluate=can_evaluate and internals.can_evaluate(model),
         has_loss=habits.has_loss,
         scores_outputs=model.compiled
@@ -62,7 +68,8 @@ def _innermost(layers: dict[str, keras.Layer]) -> Iterator[str]:
 
 def _never_examined(reference: Runner) -> Iterator[Unexamined]:
     for name in other_methods(reference.model):
-        yield Unexamined(name, "No step of fit, evaluate or predict calls this method of the model.")
+        if name != reference.feed.method:
+            yield Unexamined(name, "No step of fit, evaluate or predict calls this method. A scan can examine it.")
     if reference.habits.cannot_evaluate_training:
         failure = reference.habits.cannot_evaluate_training
         yield Unexamined("test_step", f"It does not run on the training data even in float32. {failure}")

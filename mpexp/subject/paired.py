@@ -22,6 +22,7 @@ from mpexp.keras_support.building import Builder, Construction, Identity
 from mpexp.keras_support.paths import layer_paths, pinnable_paths
 from mpexp.monitor import PrecisionMonitor
 from mpexp.observations import Weights
+from mpexp.script.programs import Program
 from mpexp.settings import FLOAT32, Execution, Policy, Training
 from mpexp.subject.alike import compute_alike, description_of
 from mpexp.subject.habits import learn_steps, warm_up
@@ -54,15 +55,21 @@ class PairedTrainer:
         trains: bool = True,
         callbacks: Callable[[], list[keras.callbacks.Callback]] | None = None,
         feed: Feed | None = None,
+        method: str | None = None,
+        program: Program | None = None,
+        rehearsal: Construction | None = None,
     ) -> None:
         """Without `trains`, the models need no loss or optimizer, and only predict.
 
         `callbacks` makes new ones for each training. With it, even if it makes none, epochs are validated and logged.
+        `method` is what a scan examines, `program` holds the builder's files, and `rehearsal` is the first build,
+        if that is finished already.
         """
         self._callbacks = callbacks
         self._leader: list[Logs] | None = None
         self._build, self._dataset, self._reuse = build, dataset, reuse
-        self.training, self.device, self.feed = training, device, feed or Feed(dataset, training, trains)
+        self.training, self.device, self.feed = training, device, feed or Feed(dataset, training, trains, method)
+        self.program = program
         self.masks_in = "float32"
         """The dtype in which both sides draw their dropout masks."""
         self.widened: str | None = None
@@ -73,7 +80,7 @@ class PairedTrainer:
         self._identities: dict[int, Identity] = {}
         """Those of the latest candidate's layers."""
         self._runners: dict[Policy, Runner] = {}
-        self._rehearsal = Construction(FLOAT32)
+        self._rehearsal = rehearsal or Construction(FLOAT32)
         self._repeats: dict[tuple[Hashable, frozenset[int]], dict[str, float]] = {}
         self._scored: WeakKeyDictionary[Runner, tuple[State, Execution, dict[str, Any]]] = WeakKeyDictionary()
 
@@ -156,7 +163,7 @@ class PairedTrainer:
         construction = Construction(policy, self._rehearsal)
         self._identities = construction.identities
         runner = self._built(construction, tensor_float32)
-        if is_usual and self._reuse and not policy.keep_float32 and not policy.keep_bfloat16:
+        if is_usual and (self._reuse or not self.feed.trains) and not policy.keep_float32 and not policy.keep_bfloat16:
             self._runners[policy] = runner
         return runner
 
@@ -294,6 +301,8 @@ class PairedTrainer:
 
     def _executions(self) -> list[Execution]:
         available, asked = backend.active().executions, self.training.execution
+        if self.feed.step_method:
+            return [Execution.EAGER]
         if asked != Execution.AUTO:
             return [backend.require_execution(asked, self.reference.model)]
         modes = [mode for mode in available if mode != Execution.XLA or self.reference.supports_xla]
@@ -311,7 +320,7 @@ class PairedTrainer:
 
     def _built(self, construction: Construction, tensor_float32: bool, build: Builder | None = None) -> Runner:
         keras.utils.set_random_seed(int(self.training.seed))
-        model = construction.run(build or self._build)
+        model = construction.run(build or self._build) if construction.model is None else construction.model
         if self.feed.trains:
             require_compiled(model)
         _require_new(model, construction)

@@ -23,6 +23,7 @@ from mpexp.keras_support import internals
 from mpexp.keras_support.logs import logged_loss, loss_names
 from mpexp.keras_support.paths import layer_paths, recurrent_paths, trained_paths, variable_paths
 from mpexp.keras_support.quantization import scale_paths
+from mpexp.keras_support.tensors import as_output, as_tensors
 from mpexp.settings import Execution
 from mpexp.subject.eager import DryStep, dry_train_step
 from mpexp.subject.recorders import AfterSteps, BeforeSteps, EvaluationRecorder, TrainingRecorder
@@ -30,6 +31,7 @@ from mpexp.training.batches import Batch, rows_of
 from mpexp.training.epochs import Epochs, as_validation
 from mpexp.training.feed import Feed
 from mpexp.training.indexed import Schedule
+from mpexp.training.methods import added_words, call_method
 from mpexp.training.states import state_of, value_of
 from mpexp.training.step_loss import logging_a_loss
 
@@ -141,6 +143,8 @@ class Runner:
 
     def eager_predict(self, batch: Batch) -> Any:
         with self.arithmetic():
+            if self.feed.step_method:
+                return getattr(self.model, self.feed.step_method)(batch[0])
             return backend.active().eager_predict_step(self.model, keras.utils.pack_x_y_sample_weight(batch[0]))
 
     @property
@@ -312,7 +316,9 @@ class Runner:
         """Gives the numeric outputs of the model's own `predict`, by their place in what it returns."""
         model = self.model
         self._use(execution)
-        if self.runs_own("predict"):
+        if self.feed.step_method:
+            outputs = keras.tree.map_structure(as_output, self.eager_predict(as_tensors(batch[:1])))
+        elif self.runs_own("predict"):
             with self.arithmetic():
                 outputs = model.predict(batch[0], batch_size=rows_of(batch), verbose=0)
         else:
@@ -320,6 +326,12 @@ class Runner:
                 outputs = keras.Model.predict(model, backend.active().feed(model, Schedule([batch[:1]], 1)), verbose=0)
         arrays = {"/".join(map(str, path)): leaf for path, leaf in keras.tree.flatten_with_path(outputs)}
         return {name: a for name, a in arrays.items() if isinstance(a, np.ndarray) and a.dtype.kind not in "OSU"}
+
+    def texts(self, execution: Execution) -> list[list[str]]:
+        self._use(execution)
+        method = str(self.feed.text_method)
+        with self.arithmetic():
+            return [words for x, *_ in self.feed.given for words in added_words(x, call_method(self.model, method, x))]
 
     def set_loss_scale(self, scale: float, ratio: float = 1.0) -> None:
         """Each further scaler gets `ratio` times the scale of the one before."""

@@ -14,6 +14,7 @@ from keras import tree
 from scipy.sparse import issparse
 
 from mpexp.data.dataset import check_arrays, check_finite
+from mpexp.data.splits import is_stream
 from mpexp.errors import DataError
 from mpexp.keras_support import internals
 
@@ -49,12 +50,6 @@ def read_epoch(data: Any, batch_size: int, seed: int, steps: int | None = None, 
         arrays = take_rows(arrays, np.random.default_rng(seed).permutation(rows))
     batches = [take_rows(arrays, slice(start, start + batch_size)) for start in range(0, rows, batch_size)[:steps]]
     return Epoch(batches, bare=len(arrays) == 1 and parts_of(data) is not data)
-
-
-def is_stream(data: Any) -> bool:
-    """Tells whether the data comes in batches already."""
-    in_rows = isinstance(data, tuple | list | Mapping | str | bytes) or hasattr(data, "shape")
-    return isinstance(data, keras.utils.PyDataset) or (isinstance(data, Iterable) and not in_rows)
 
 
 def parts_of(data: Any) -> Any:
@@ -116,15 +111,23 @@ def _read_stream(data: Any, seed: int, steps: int | None, key: str) -> Epoch:
 
 def open_stream(data: Any) -> tuple[Iterable[Any], float | None]:
     """Gives the batches, and how many there are if the source knows."""
+    length = length_of(data)
     if isinstance(data, keras.utils.PyDataset):
-        count = data.num_batches
-        return map(
-            data.__getitem__, itertools.count() if count is None else range(count)
-        ), np.inf if count is None else count
-    if hasattr(data, "as_numpy_iterator"):
-        count = int(data.cardinality())
-        return data.as_numpy_iterator(), {-1: np.inf, -2: None}.get(count, count)
-    return data, len(data) if hasattr(data, "__len__") else None
+        return map(data.__getitem__, itertools.count() if length == np.inf else range(data.num_batches)), length
+    return data.as_numpy_iterator() if hasattr(data, "as_numpy_iterator") else data, length
+
+
+def length_of(stream: Any) -> float | None:
+    """Counts the batches if the source knows, without opening it, which would shuffle it anew."""
+    if isinstance(stream, keras.utils.PyDataset):
+        return np.inf if stream.num_batches is None else stream.num_batches
+    if hasattr(stream, "as_numpy_iterator"):
+        count = int(stream.cardinality())
+        return {-1: np.inf, -2: None}.get(count, count)
+    try:
+        return len(stream)
+    except TypeError:
+        return None
 
 
 def _checked_size(batch: Batch, index: int) -> int:
@@ -158,7 +161,7 @@ def to_arrays(parts: Any, copy: bool = False) -> Batch:
         except ValueError as error:
             raise DataError(f"The data is not rectangular ({error}). Pad its rows to one length.") from None
         with np.errstate(over="ignore"):
-            return array.astype(np.float32, copy=False) if array.dtype.kind == "f" else array
+            return array.astype(np.float32, copy=False) if "float" in array.dtype.name else array
 
     arrays = [convert(part) for part in parts]
     while arrays and arrays[-1] is None:

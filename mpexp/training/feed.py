@@ -10,12 +10,14 @@ import numpy as np
 
 from mpexp import backend
 from mpexp.data.dataset import Dataset
+from mpexp.data.splits import is_stream
 from mpexp.errors import ModelError
 from mpexp.keras_support import internals
 from mpexp.keras_support.building import preserved_random_state
 from mpexp.settings import Training
-from mpexp.training.batches import PARTS, Epoch, is_stream, parts_of, read_epoch, weigh_classes
+from mpexp.training.batches import PARTS, Batch, Epoch, parts_of, read_epoch, weigh_classes
 from mpexp.training.indexed import Schedule
+from mpexp.training.methods import call_method, writes_text
 
 Arguments = dict[str, Any]
 """The keyword arguments of `fit`."""
@@ -28,7 +30,10 @@ class _Reached(BaseException):
 class Feed:
     """Reads the data once. A model with a `fit` of its own, such as a keras-hub task, may then `prepare` it."""
 
-    def __init__(self, dataset: Dataset, training: Training, trains: bool = True) -> None:
+    def __init__(self, dataset: Dataset, training: Training, trains: bool = True, method: str | None = None) -> None:
+        """`method` is what a scan examines, if that is not `predict`."""
+        self.method = None if method == "predict" else method
+        self._writes_text: bool | None = None
         self._dataset, self._training, self.trains = dataset, training, trains
         self._method = "fit" if trains else "predict"
         self._steps = training.steps_per_epoch or dataset.steps_per_epoch
@@ -44,7 +49,9 @@ class Feed:
 
     def prepare(self, model: keras.Model) -> None:
         """Runs the model's own `fit`, or in a scan `predict`, up to Keras's. The first model's data serves all."""
-        if not internals.overrides(model, self._method):
+        if self.method and self._writes_text is None:
+            self._writes_text = writes_text(call_method(model, self.method, self.given[0][0]))
+        if self.step_method or not internals.overrides(model, self._method):
             return
         held_out = None
         if self._given_validation and not self.prepared:
@@ -56,6 +63,20 @@ class Feed:
             self._hold(self._read(_data_of(reached), self._steps, self._key), reached.get("class_weight"))
             if self._given_validation and held_out:
                 self.validation = self._read(_data_of(held_out), *self._validation_steps).batches
+
+    @property
+    def given(self) -> list[Batch]:
+        """The batches of the first part of the data, before the model prepared them."""
+        return self._given.batches
+
+    @property
+    def step_method(self) -> str | None:
+        """The method that takes the place of `predict`, since it gives numbers."""
+        return None if self._writes_text else self.method
+
+    @property
+    def text_method(self) -> str | None:
+        return self.method if self._writes_text else None
 
     @property
     def makes_floats(self) -> bool:

@@ -11,6 +11,7 @@ import keras
 from mpexp import backend
 from mpexp.backend.gradients import optimizers_of
 from mpexp.data.dataset import Dataset
+from mpexp.data.splits import is_stream
 from mpexp.errors import MpexpError, raise_if_out_of_memory
 from mpexp.formats.finiteness import breaks_loss, spoilt_weights, with_infinities
 from mpexp.keras_support import internals
@@ -20,7 +21,6 @@ from mpexp.keras_support.quantization import require_quantized
 from mpexp.monitor import PrecisionMonitor
 from mpexp.report import Finding
 from mpexp.settings import Execution, Policy, Training
-from mpexp.training.batches import is_stream
 from mpexp.training.checkpointing import Checkpointer, CheckpointOptions
 from mpexp.training.epochs import Logs, as_validation
 from mpexp.training.first_call import call_once, require_compiled

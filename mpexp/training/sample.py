@@ -12,9 +12,9 @@ SEARCHED_BYTES = 2**30
 """In a larger array, the largest values are looked for in evenly spaced rows of about this size."""
 
 
-def sample_rows(arrays: Batch, batch_size: int) -> Batch:
+def sample_rows(arrays: Batch, batch_size: int, batches: int = BATCHES) -> Batch:
     """Picks evenly spaced rows, and one batch of those with the largest inputs, since these overflow first."""
-    rows, most = rows_of(arrays), BATCHES * batch_size
+    rows, most = rows_of(arrays), batches * batch_size
     if rows <= most:
         return to_arrays(arrays)
     largest = np.argsort(_magnitudes(arrays[0], rows), kind="stable")[-batch_size:]

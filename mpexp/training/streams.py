@@ -12,6 +12,7 @@ import keras
 import numpy as np
 
 from mpexp.data.dataset import Dataset, check_arrays
+from mpexp.data.splits import is_stream
 from mpexp.errors import DataError
 from mpexp.settings import Training
 from mpexp.training.batches import (
@@ -19,7 +20,6 @@ from mpexp.training.batches import (
     PARTS,
     Batch,
     by_name,
-    is_stream,
     open_stream,
     parts_of,
     read_epoch,

@@ -6,6 +6,7 @@ footer: |
 template: |
   ${hydra.help.header}
 
+    mpexp train.py repair=true -- --its-own arguments
     mpexp policy=mixed_bfloat16
     mpexp model=custom model.source=net.py:build dataset=custom dataset.source=net.py:data repair=true
     mpexp -m policy=float32,mixed_float16,mixed_bfloat16 seed=0,1,2

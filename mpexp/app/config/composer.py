@@ -31,7 +31,7 @@ from omegaconf.errors import OmegaConfBaseException
 from mpexp.app.config import schedulers, schema, yaml_files
 from mpexp.app.config.help_text import describe_keys
 from mpexp.app.config.hydra_internals import Callbacks, get_args_parser, read_files_with
-from mpexp.app.config.mistakes import parsable
+from mpexp.app.config.mistakes import in_quotes, parsable
 from mpexp.app.config.request import Request, overrides_of, read_request
 from mpexp.errors import MpexpError
 from mpexp.parts.catalogue import CONF
@@ -52,14 +52,35 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
 
     parser: Any = get_args_parser()
     parser.error = refuse
+    argv = _in_full(argv)
     arguments, rest = parser.parse_known_args(argv)
     flags = [word for word in rest if word.startswith("-")]
     if flags:
-        refuse(f"{flags[0]} is not a flag of mpexp")
+        refuse(
+            f"{flags[0]} is not a flag of mpexp"
+            + (", and a script's own go after --" if "model=script" in argv else "")
+        )
     given = [*arguments.overrides, *rest]  # The rest follow a flag.
     arguments.flags = [word for word in argv if word not in given]
     arguments.overrides = given if arguments.shell_completion else list(map(parsable, given))
     return arguments
+
+
+def _in_full(argv: Sequence[str]) -> list[str]:
+    """Spells out `train.py ... -- its arguments` as settings."""
+    end = argv.index("--") if "--" in argv else len(argv)
+    words = []
+    for word in argv[:end]:
+        if word.endswith(".ipynb") and "=" not in word:
+            raise MpexpError(
+                f"{word} is a notebook. In it, call mpexp.audit(model, (x, y)), or convert it to a script."
+            )
+        is_script = word.endswith(".py") and "=" not in word
+        words += ["model=script", f"model.source={in_quotes(word)}"] if is_script else [word]
+    if end < len(argv) and "model=script" not in words:
+        raise MpexpError("What follows -- is for a script, and none is named. Write: mpexp train.py -- --epochs 3")
+    arguments = ",".join(in_quotes(word.replace("${", "\\${")) for word in argv[end + 1 :])
+    return [*words, f"model.argv=[{arguments}]"] if arguments else words
 
 
 class Folders(SearchPathPlugin):

@@ -10,6 +10,7 @@ from typing import Any
 from mpexp.app.config.request import Request
 from mpexp.app.config.schema.rules import module_file
 
+DATA_SUFFIXES = (".las", ".laz", ".npz", ".bmp", ".gif", ".jpeg", ".jpg", ".png")
 LARGEST_READ = 2**28
 """A larger file is known by its size and time of change instead of its content."""
 
@@ -46,7 +47,7 @@ def file_digest(file: Path) -> str:
 def _data_files(path: str) -> list[Path]:
     place = Path(path).expanduser()
     if place.is_dir():
-        return sorted(file for file in place.rglob("*") if file.suffix.lower() in (".las", ".laz", ".npz"))
+        return sorted(file for file in place.rglob("*") if file.suffix.lower() in DATA_SUFFIXES)
     return [place] if place.exists() else sorted(map(Path, glob.glob(str(place), recursive=True)))  # noqa: PTH207
 
 

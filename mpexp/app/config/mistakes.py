@@ -33,11 +33,11 @@ def parsable(override: str) -> str:
             raise MpexpError(f"{key!r} is not a key. Keys look like train.epochs; mpexp --help lists them.") from None
         if re.match(r"\w+\(.*\)$", value):
             raise MpexpError(" ".join(str(error).partition("See https")[0].split())) from None
-        quoted = f"{key}={_quoted(value)}"
+        quoted = f"{key}={in_quotes(value)}"
         if "," not in value and not value.startswith(("[", "{", "'", '"', "$")):
             return quoted
         if value.startswith("[") and value.endswith("]"):
-            quoted = f"{key}=[{','.join(_quoted(item.strip()) for item in value[1:-1].split(','))}]"
+            quoted = f"{key}=[{','.join(in_quotes(item.strip()) for item in value[1:-1].split(','))}]"
         raise MpexpError(
             f"Hydra cannot parse {override}. Quote each value that holds special characters, inside the shell's "
             f"own quotes:\n  {shlex.quote(quoted)}"
@@ -45,7 +45,7 @@ def parsable(override: str) -> str:
     return override
 
 
-def _quoted(value: str) -> str:
+def in_quotes(value: str) -> str:
     def escape(match: re.Match[str]) -> str:
         backslashes, quote = match.groups()
         return backslashes * 2 + ('\\"' if quote else "")

@@ -27,6 +27,7 @@ from mpexp.parts import catalogue
 from mpexp.parts.digests import hidden
 
 CONSTANT = "mpexp.training.learning_rates.constant"
+SCRIPT, SCRIPTS_DATA = "mpexp.script.running.Script", "mpexp.script.arguments.dataset_of"
 OF_THE_JOB = ("${hydra:", "${now:")
 """Interpolations that tell where or when a job runs. Its params keep them as written."""
 
@@ -58,6 +59,10 @@ class Request:
     def identity_with(self, settings: dict[str, str]) -> dict[str, str]:
         return settings | self.section("task", "seed", "repair")
 
+    @property
+    def is_of_script(self) -> bool:
+        return self.config.task not in ("calibrate", "compare") and self.resolved["model"]["_target_"] == SCRIPT
+
     def section(self, *names: str) -> dict[str, str]:
         return {key: value for key, value in self.compared.items() if key.partition(".")[0] in names}
 
@@ -84,6 +89,12 @@ def read_request(composed: DictConfig, choices: Mapping[str, Any]) -> Request:
     for group in ("operator",) if config.task == "calibrate" else ("model", "dataset", "optimizer"):
         if not isinstance(resolved[group], dict) or "_target_" not in resolved[group]:
             raise MpexpError(f"{group} has no _target_. Choose an option with {group}=NAME; mpexp --help lists them.")
+    targets = {(resolved[group] or {}).get("_target_") for group in ("model", "dataset")}
+    if len(targets & {SCRIPT, SCRIPTS_DATA}) == 1:
+        raise MpexpError(
+            "A script brings both its model and its data, so model=script and dataset=script go together. For other "
+            "data, give the script other arguments, or use model=custom."
+        )
     if resolved.get("schedule") is not None and "_target_" not in resolved["schedule"]:
         raise MpexpError("schedule has no _target_. Choose an option with schedule=NAME; mpexp --help lists them.")
     if config.task != "compare" and find_spec(config.backend) is None:
@@ -161,7 +172,7 @@ def changed_keys(request: Request) -> list[str]:
                 "train": dataclasses.asdict(TrainConfig()),
                 "optimizer": catalogue.options("optimizer").get(optimizer, {}),
                 "dataset": dataset[0] if dataset else {},
-                "model": {"loss": None, "module": None},
+                "model": {"loss": None, "module": None, "task": None},
             }
         )
     )
@@ -208,7 +219,7 @@ def run_name(request: Request, policy: str, overrides: list[str]) -> str:
     group = "operator" if request.config.task == "calibrate" else "model"
     subject = request.params.get(group, "")
     source = request.params.get(f"{group}.source")
-    if subject == "custom" and source:
+    if subject in ("custom", "script") and source:
         subject = Path(source).name
     if request.config.incident:
         return f"{subject} {Path(request.config.incident).name}"

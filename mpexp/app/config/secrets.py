@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 from mpexp.app.config.keys import keys_with_choices
@@ -21,6 +22,7 @@ WHOLE_REFERENCE = re.compile(r"\$\{[\w.:]+\}")
 NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 NOT_TEXT = re.compile(rf"{NUMBER.pattern}|null|true|false|", re.IGNORECASE)
 ITEM_OF_A_DICT = re.compile(r"""([{,]\s*)([\w-]+)(\s*:\s*)("[^"]*"|'[^']*'|\$\{[^}]*\}|\{[^}]*\}|\[[^]]*\]|[^,}]*)""")
+VALUE_OF_A_FLAG = re.compile(r"""(--?\w[\w-]*)(=|["']?\s*,\s*["']?(?!["'-]))([^"',\]]*)""")
 SHORTEST_SCRUBBED = 6
 """A shorter value is as likely to be an ordinary word of a message."""
 
@@ -56,7 +58,7 @@ def conceal(resolved: dict[str, Any], written: Mapping[str, Any]) -> Concealed:
         if isinstance(value, dict):
             return {name: show(_joined(key, name), item, _part(source, name)) for name, item in value.items()}
         if isinstance(value, list):
-            return [show(key, item, _part(source, index)) for index, item in enumerate(value)]
+            return [show(name, value[index], _part(source, index)) for index, name in enumerate(_keys_of(key, value))]
         if not isinstance(value, str) or key in OWN_CHOICES:
             return value
         stand_in = _stand_in(key, value, str(source))
@@ -78,7 +80,7 @@ def without_secrets(written: Any, key: str = "") -> Any:
     if isinstance(written, dict):
         return {name: without_secrets(item, _joined(key, name)) for name, item in written.items()}
     if isinstance(written, list):
-        return [without_secrets(item, key) for item in written]
+        return list(map(without_secrets, written, _keys_of(key, written)))
     if not isinstance(written, str):
         return written
     return _as_typed(written) if _is_secret(key) else redacted(written)
@@ -94,7 +96,16 @@ def override_without_secrets(override: str) -> str:
         opening, name, colon, text = match.groups()
         return opening + name + colon + (_unless_numbers(text) if _is_secret(name) else ITEM_OF_A_DICT.sub(item, text))
 
-    return redacted(key + equals + ITEM_OF_A_DICT.sub(item, value))
+    def argument(match: re.Match[str]) -> str:
+        return match[1] + match[2] + (_unless_numbers(match[3]) if _is_secret(match[1]) else match[3])
+
+    return redacted(key + equals + VALUE_OF_A_FLAG.sub(argument, ITEM_OF_A_DICT.sub(item, value)))
+
+
+def command_without_secrets(words: list[str]) -> list[str]:
+    """Gives the words of the command line, as they may be stored."""
+    end = words.index("--") if "--" in words else len(words)
+    return [*map(override_without_secrets, words[:end]), *without_secrets(words[end:])]
 
 
 def _unless_numbers(typed: str) -> str:
@@ -129,10 +140,19 @@ def _texts(key: str, value: Any, source: Any) -> Iterator[tuple[str, str, str]]:
         for name, item in value.items():
             yield from _texts(_joined(key, name), item, _part(source, name))
     elif isinstance(value, list):
-        for index, item in enumerate(value):
-            yield from _texts(key, item, _part(source, index))
+        for index, name in enumerate(_keys_of(key, value)):
+            yield from _texts(name, value[index], _part(source, index))
     elif isinstance(value, str):
         yield key, value, str(source)
+
+
+def _keys_of(key: str, items: list[Any]) -> list[str]:
+    """Gives each item's key. In a script's arguments, a flag such as `--token` is part of its value's key."""
+    keys = []
+    for before, item in pairwise(["", *map(str, items)]):
+        flag, equals, _ = (item if item.startswith("-") else f"{before}=" if "=" not in before else "").partition("=")
+        keys.append(_joined(key, flag) if equals and flag.startswith("-") and _is_secret(flag) else key)
+    return keys
 
 
 def _part(source: Any, place: Any) -> Any:

@@ -29,6 +29,18 @@ def bind(key: str, node: DictConfig) -> partial:
         raise MpexpError(f"{place} cannot be built from its _target_. {reason}") from error.__cause__
 
 
+def made(key: str, target: Any, *arguments: Any, **changes: Any) -> Any:
+    """Calls a bound target, and names the key that it refuses."""
+    try:
+        return target(*arguments, **changes)
+    except (TypeError, ValueError) as error:
+        taken = [one.name for one in inspect.signature(target.func).parameters.values() if one.kind != one.VAR_KEYWORD]
+        for name in sorted(target.keywords.keys() - {*taken}):
+            if name in str(error):
+                raise MpexpError(f"{key}.{name} is not a key. {choose_from(name, taken)}") from None
+        raise MpexpError(f"{key} is not valid: {error}") from error
+
+
 @lru_cache(maxsize=1)
 def make_checks(configured: Any) -> tuple[Check, ...]:
     """Checks are pure, so the jobs of a sweep that configure them alike share them."""

@@ -10,6 +10,7 @@ from mpexp.app.config.effects import unread_by, warn_unused_keys
 from mpexp.app.config.fingerprint import digest
 from mpexp.app.config.keys import BASELINE_KEYS, keys_of_the_command
 from mpexp.app.config.request import Request, key_of, run_name, variant
+from mpexp.app.launch.scripts import settings_of_the_script
 from mpexp.errors import MpexpError
 from mpexp.sweeps.roster import Entry
 
@@ -53,6 +54,10 @@ def plan_sweep(composer: Composer, sweep: DictConfig) -> SweepPlan:
     jobs = []
     for overrides in map(list, dict.fromkeys(map(tuple, grid))):
         request = composer.preview(composer.compose_job(sweep, overrides))
+        further = settings_of_the_script(request, overrides, is_sweep=True)
+        if further:
+            overrides = [*overrides, *further]
+            request = composer.preview(composer.compose_job(sweep, overrides))
         name = run_name(request, request.config.policy.name, variant(overrides, tuple(swept)))
         jobs.append(PlannedJob(name, overrides, request, digest(request.identity)))
     _require_one_sweep([job.request for job in jobs], sweep.hydra.launcher._target_)

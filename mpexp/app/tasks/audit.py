@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,10 +14,12 @@ from mpexp.app.config.fingerprint import digest
 from mpexp.app.config.keys import BASELINE_KEYS
 from mpexp.app.config.request import key_of, run_name, run_params
 from mpexp.app.tasks.compare import summarise_sweep
-from mpexp.app.tasks.job import CONFIG_FILE, REPORT_FILES, Job, Task, of_the_epoch, recording_at_once
+from mpexp.app.tasks.job import CONFIG_FILE, PATCH_FILE, REPORT_FILES, Job, Task, of_the_epoch, recording_at_once
+from mpexp.data.dataset import Dataset
 from mpexp.errors import DataError
 from mpexp.evidence import Run
 from mpexp.report import Report
+from mpexp.reports import messages
 from mpexp.reports.audit.brief import report_suite
 from mpexp.reports.audit.composer import audit_document
 from mpexp.reports.document import Document
@@ -29,20 +32,21 @@ from mpexp.sweeps.outcome import Outcome
 from mpexp.tracking import history
 from mpexp.tracking.tracker import TrackedRun
 
+if TYPE_CHECKING:
+    from mpexp.app.tasks.parts import Parts
+    from mpexp.subject.keras_subject import KerasSubject
+
 
 def _audit(job: Job) -> Report:
-    from mpexp.app.tasks import data
+    from mpexp.app.tasks import data, products
     from mpexp.app.tasks.parts import Parts
     from mpexp.auditing.procedure import run_audit
-    from mpexp.subject.keras_subject import KerasSubject
 
     request, config = job.request, job.request.config
     job.stage_runs["candidate"] = job.run
     dataset = data.load_dataset(job)
-    parts, trains = Parts(job, dataset), config.task == "audit"
-    reuse = partial(job.launch.compiled.runners, digest(request.section(*BASELINE_KEYS), job.conditions))
-    callbacks = parts.callbacks if trains else None
-    trainer = KerasSubject(parts.model, dataset, config.training(), job.device, reuse, trains, callbacks)
+    parts = Parts(job, dataset)
+    trainer = _subject(job, parts, dataset)
     parts.steps = len(trainer.schedule)
     prints = data.fingerprints(dataset, trainer.schedule.batches, trainer.feed.validation)
     complaint = data.unlike_others(job, prints)
@@ -66,11 +70,30 @@ def _audit(job: Job) -> Report:
         obtain_baseline,
         config.memory,
         search_seconds=config.search_seconds,
+        serving=config.task == "scan",
     )
     job.run.log_metrics(report.metrics.get("candidate", {}))
     if report.evidence:
         job.save("dtypes.json", [asdict(layer) for layer in report.evidence.dtypes])
-    return replace(report, baseline_run_id=baseline_id)
+    return replace(products.deliver(job, trainer, report), baseline_run_id=baseline_id)
+
+
+def _subject(job: Job, parts: "Parts", dataset: Dataset) -> "KerasSubject":
+    from mpexp.app.tasks import products, scripts
+    from mpexp.subject.keras_subject import KerasSubject
+    from mpexp.subject.scripted import ScriptSubject
+
+    request, config = job.request, job.request.config
+    trains = config.task == "audit"
+    options: dict[str, Any] = {"trains": trains}
+    options |= {"callbacks": parts.callbacks} if trains else {"method": config.scan.method}
+    if job.script:
+        parts.settle(job.script.first.model)
+        data_of = partial(scripts.data_of, request)
+        return ScriptSubject(job.script, parts.model, data_of, config.training(), job.device, **options)
+    reuse = partial(job.launch.compiled.runners, digest(request.section(*BASELINE_KEYS, "scan"), job.conditions))
+    program = products.function_program(request)
+    return KerasSubject(parts.model, dataset, config.training(), job.device, reuse, program=program, **options)
 
 
 def _baseline(job: Job, train: Callable[[], Run], prints: dict[str, str]) -> tuple[Run, str | None]:
@@ -133,11 +156,13 @@ def _start_baseline_run(job: Job) -> TrackedRun:
 
 
 def _publish(job: Job, outcome: Outcome) -> Outcome:
-    evidence, report = outcome.report.evidence, replace(outcome.report, evidence=None)
+    evidence, report = outcome.report.evidence, replace(outcome.report, evidence=None, safe=None)
     if evidence:
         outcome = replace(outcome, report=report).with_evidence(evidence)
     document = audit_document(report, outcome.name, outcome.traces)
     job.announce(outcome, partial(print_document, document))
+    for line in job.closing_lines if job.launch.sweep_id is None else ():
+        messages.say(line)
     job.save(history.OUTCOME_FILE, outcome.to_json())
     job.save("junit.xml", junit(report_suite(report, name=outcome.name, seconds=outcome.seconds)))
     save_report(job, report, document, drawn=bool(evidence) and job.gets_page(report))
@@ -151,4 +176,4 @@ def save_report(job: Job, report: Report, document: Document, *, drawn: bool) ->
         job.save("report.html", page(document))
 
 
-TASK = Task(recording_at_once(*REPORT_FILES, history.BASELINE_FILE), _audit, _publish, summarise_sweep)
+TASK = Task(recording_at_once(*REPORT_FILES, PATCH_FILE, history.BASELINE_FILE), _audit, _publish, summarise_sweep)

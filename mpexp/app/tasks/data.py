@@ -10,6 +10,7 @@ from omegaconf import OmegaConf
 
 from mpexp.app.config.fingerprint import digest
 from mpexp.app.config.targets import bind
+from mpexp.app.tasks import scripts
 from mpexp.app.tasks.job import Job
 from mpexp.data.dataset import Dataset
 from mpexp.errors import DataError
@@ -27,6 +28,9 @@ def load_dataset(job: Job) -> Dataset:
     """Python's and NumPy's global generators start from the same state in every job."""
     job.begin("loading data", None)
     request = job.request
+    if request.is_of_script:
+        job.script = scripts.first_run(request, job.device)
+        return scripts.data_of(request, job.script.call)
     options = request.resolved["dataset"]
     python, numpy = _state_after_import(options["_target_"], str(options.get("source", "")))
     make = bind("dataset", request.composed.dataset)
@@ -66,6 +70,7 @@ def fingerprints(dataset: Dataset, train: list[Batch], validation: list[Batch]) 
 def log_data(job: Job, run: TrackedRun, prints: dict[str, str]) -> None:
     params = job.request.params
     source = params.get("dataset.source") or params.get("dataset.path", "null")
+    source = params["model.source"] if job.request.is_of_script else source
     name = params.get("dataset", "custom") if source == "null" else source
     for context, value in prints.items():
         suffix = "" if context == "training" else f" ({context})"

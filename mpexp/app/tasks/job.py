@@ -31,11 +31,13 @@ from mpexp.tracking.tracker import TrackedRun, Tracker
 
 if TYPE_CHECKING:
     from mpexp.backend import Device
+    from mpexp.script.programs import ScriptProgram
 
 CONFIG_FILE, LOG_FILE = "config.yaml", "backend.log"
 SETUP_FILES = (CONFIG_FILE, HYDRA_FOLDER)
 COMMON_RESULTS = (history.OUTCOME_FILE, "junit.xml", "dtypes.json")
 REPORT_FILES = ("report.json", "report.md", "report.html")
+PATCH_FILE = "repair.patch"
 VERDICT_TAGS = ("verdict", "error", "failed_checks", "culprit", "incident")
 
 
@@ -82,6 +84,10 @@ class Job:
     directions: dict[str, str | None] = field(default_factory=dict)
     loss: str | None = None
     """This and `directions` mean the same as in `Outcome`."""
+    script: "ScriptProgram | None" = None
+    """The job's script, once it has run for its data."""
+    closing_lines: list[str] = field(default_factory=list)
+    """What to say after the verdict."""
     calibration: Calibration | None = None
     """What `task=calibrate` measured."""
     training: dict[str, Any] = field(default_factory=dict)

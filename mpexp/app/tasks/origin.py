@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 from omegaconf import DictConfig, OmegaConf
 
-from mpexp.app.config.secrets import REDACTED, override_without_secrets, without_secrets
+from mpexp.app.config.secrets import REDACTED, command_without_secrets, override_without_secrets, without_secrets
 from mpexp.app.tasks.results import write
 from mpexp.tracking.tracker import provenance
 
@@ -16,7 +16,7 @@ HYDRA_FOLDER, MULTIRUN_FILE = ".hydra", "multirun.yaml"
 
 
 def origin_tags() -> dict[str, str]:
-    return provenance(shlex.join(["mpexp", *map(override_without_secrets, sys.argv[1:])]))
+    return provenance(shlex.join(["mpexp", *command_without_secrets(sys.argv[1:])]))
 
 
 def write_hydra_files(folder: Path, composed: DictConfig, hydra: DictConfig) -> None:

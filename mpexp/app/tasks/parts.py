@@ -1,9 +1,7 @@
 """A job's model, with the configured optimizer, schedule and metrics, and its callbacks."""
 
-import inspect
 import operator
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import Any
 
 import keras
@@ -11,19 +9,22 @@ import keras
 from mpexp.app.config.effects import is_under, warn_unused_keys
 from mpexp.app.config.fingerprint import digest
 from mpexp.app.config.flattening import flatten
-from mpexp.app.config.mistakes import choose_from
 from mpexp.app.config.request import CONSTANT, changed_keys, key_of, run_params
-from mpexp.app.config.targets import bind
+from mpexp.app.config.targets import bind, made
 from mpexp.app.tasks.job import Job
+from mpexp.app.tasks.metrics import adding_metrics, configured_metrics
 from mpexp.backend.gradients import optimizers_of
 from mpexp.data.dataset import Dataset
+from mpexp.data.splits import is_stream
 from mpexp.errors import MpexpError, tolerated
 from mpexp.keras_support import internals
-from mpexp.keras_support.objectives import SHORTHANDS, loss_description, metric_directions
+from mpexp.keras_support.objectives import loss_description, metric_directions
 from mpexp.monitor import PrecisionMonitor
+from mpexp.parts.sources import is_preset
 from mpexp.reports import messages
+from mpexp.script import arguments
+from mpexp.script.calls import Call, call_of
 from mpexp.sweeps.ranking import require_direction
-from mpexp.training.batches import is_stream
 from mpexp.training.epochs import monitored
 
 CUSTOM = "mpexp.models.custom.custom"
@@ -34,22 +35,32 @@ class Parts:
     def __init__(self, job: Job, dataset: Dataset) -> None:
         self._job, self._request, self._dataset = job, job.request, dataset
         self._settled = False
+        self._call: Call | None = None
+        """A script's call of `fit` on the first model, whose callbacks may hold that model."""
         self.steps: int | None = None
         """The number of steps in the whole run, which a learning-rate schedule needs."""
 
     def model(self) -> keras.Model:
         """Builds the model. The first build also shows which keys have no effect."""
-        optimizer = self._optimizer()
-        with self._adding_metrics():
-            model = self._request.call("model", self._dataset, optimizer)
-        if isinstance(model, keras.Model) and not self._settled:
-            self._settled = True
-            self._settle(model, optimizer)
+        optimizer, script = self._optimizer(), self._job.script
+        # With class weights, a weighted metric would no longer be what its name says.
+        with adding_metrics(self._request, weighted=not (script or self._dataset.class_weight)):
+            model = script.build() if script else self._request.call("model", self._dataset, optimizer)
+        if isinstance(model, keras.Model):
+            self.settle(model, optimizer)
         return model
+
+    def settle(self, model: keras.Model, configured: keras.Optimizer | None = None) -> None:
+        """Takes note of the first model."""
+        if not self._settled:
+            self._settled, self._call = True, call_of(model) if self._job.script else None
+            self._settle(model, configured)
 
     def callbacks(self) -> list[keras.callbacks.Callback]:
         configured = self._request.composed.get("callbacks") or {}
-        return [self._callback(f"callbacks.{name}", node) for name, node in configured.items() if node is not None]
+        callbacks = [self._callback(f"callbacks.{name}", node) for name, node in configured.items() if node is not None]
+        of_the_script = arguments.callbacks_of if self._request.config.task == "train" else arguments.steering_callbacks
+        return [*of_the_script(self._call), *callbacks] if self._call else callbacks
 
     def monitor_and_callbacks(self) -> tuple[PrecisionMonitor, list[keras.callbacks.Callback]]:
         """Gives a training's monitor and its other callbacks.
@@ -68,12 +79,12 @@ class Parts:
     def warn_of_unlogged_metrics(self, logs: Iterable[str]) -> None:
         """A step of the model's own decides which of the compiled metrics it computes."""
         logged = " ".join(logs).replace("_", "").lower()
-        for name in (getattr(metric, "name", metric) for metric in self._metrics()):
+        for name in (getattr(metric, "name", metric) for metric in configured_metrics(self._request)):
             if name.replace("_", "").lower() not in logged:
                 messages.warn_once(f"train.metrics has no effect: the model's own step does not log {name}.")
 
     def _callback(self, key: str, node: Any) -> keras.callbacks.Callback:
-        callback = _make(key, bind(key, node))
+        callback = made(key, bind(key, node))
         if not isinstance(callback, keras.callbacks.Callback):
             raise MpexpError(f"{key} is a {type(callback).__name__}. Its _target_ must give a Keras callback.")
         name = monitored(callback) or ""
@@ -89,47 +100,10 @@ class Parts:
             peak = request.resolved["optimizer"].get("learning_rate")
             if not isinstance(peak, int | float):
                 raise MpexpError("A schedule peaks at optimizer.learning_rate, so give that a number.")
-            changes["learning_rate"] = _make("schedule", bind("schedule", request.composed.schedule), peak, self.steps)
-        return _make("optimizer", bind("optimizer", request.composed.optimizer), **changes)
+            changes["learning_rate"] = made("schedule", bind("schedule", request.composed.schedule), peak, self.steps)
+        return made("optimizer", bind("optimizer", request.composed.optimizer), **changes)
 
-    @contextmanager
-    def _adding_metrics(self) -> Iterator[None]:
-        """Adds `train.metrics` to whichever `compile` is called, since Keras has no way to add a metric later."""
-        # With class weights, a weighted metric would no longer be what its name says.
-        key = "metrics" if self._dataset.class_weight else "weighted_metrics"
-
-        def wrap(compile_model: Callable[..., None]) -> Callable[..., None]:
-            def with_metrics(*args: Any, **kwargs: Any) -> None:
-                given = inspect.signature(compile_model).bind(*args, **kwargs).arguments
-                given_metrics = [given.get(name) or [] for name in ("metrics", "weighted_metrics")]
-                if any(isinstance(part, dict) for part in given_metrics):
-                    raise MpexpError("train.metrics cannot join metrics that are given by output. Add them in compile.")
-                added = [metric for metric in self._metrics() if metric not in (*given_metrics[0], *given_metrics[1])]
-                compile_model(**given | {key: [*(given.get(key) or []), *added] or None})
-
-            return with_metrics
-
-        if not self._request.config.train.metrics:
-            yield
-            return
-        with internals.replaced(keras.Model, "compile", wrap):
-            yield
-
-    def _metrics(self) -> list[Any]:
-        metrics = []
-        for one in self._request.composed.train.get("metrics") or ():
-            if isinstance(one, str) and one not in SHORTHANDS:
-                try:
-                    keras.metrics.get(one)
-                except (ValueError, TypeError):
-                    names = ["accuracy", *(name for name in dir(keras.metrics) if name[0].isupper())]
-                    raise MpexpError(
-                        f"train.metrics holds {one}, which is no Keras metric. {choose_from(one, names)}"
-                    ) from None
-            metrics.append(one if isinstance(one, str) else _make("train.metrics", bind("train.metrics", one)))
-        return metrics
-
-    def _settle(self, model: keras.Model, configured: keras.Optimizer) -> None:
+    def _settle(self, model: keras.Model, configured: keras.Optimizer | None) -> None:
         job, request = self._job, self._request
         unused = {f"dataset.{name}": reason for name, reason in self._dataset.unused.items()}
         parts = [part for part in (self._dataset.train, self._dataset.validation) if part is not None]
@@ -140,6 +114,8 @@ class Parts:
         options = request.resolved["model"]
         if options["_target_"] == CUSTOM and not options["source"].lower().endswith(".keras"):
             unused["model.module"] = "only a .keras file needs it"
+        if options["_target_"] == CUSTOM and not is_preset(options["source"]):
+            unused["model.task"] = "only a preset needs it"
         optimizers = [getattr(one, "inner_optimizer", one) for one in optimizers_of(model)]
         compiled_params = {}
         if (
@@ -163,25 +139,16 @@ class Parts:
                     f"{type(callback).__name__} cannot change a learning rate that follows a schedule. Leave one out."
                 )
 
-    def _is(self, optimizer: keras.Optimizer, configured: keras.Optimizer) -> bool:
+    def _is(self, optimizer: keras.Optimizer, configured: keras.Optimizer | None) -> bool:
         """Tells whether `optimizer` counts as the configured one.
 
         A `_target_` is handed the optimizer, and may make its own after it.
         """
+        if self._job.script or configured is None:
+            return False
         handed = self._request.resolved["model"]["_target_"] != CUSTOM
         rates = (_config_of(one).get("learning_rate") for one in (optimizer, configured))
         return optimizer is configured or (handed and operator.eq(*rates))
-
-
-def _make(key: str, target: Any, *arguments: Any, **changes: Any) -> Any:
-    try:
-        return target(*arguments, **changes)
-    except (TypeError, ValueError) as error:
-        taken = [one.name for one in inspect.signature(target.func).parameters.values() if one.kind != one.VAR_KEYWORD]
-        for name in sorted(target.keywords.keys() - {*taken}):
-            if name in str(error):
-                raise MpexpError(f"{key}.{name} is not a key. {choose_from(name, taken)}") from None
-        raise MpexpError(f"{key} is not valid: {error}") from error
 
 
 def _config_of(optimizer: keras.Optimizer) -> dict[str, Any]:

@@ -46,6 +46,12 @@ QUALITY_METRICS = {
     "val_loss": "validation loss",
     "val_accuracy": "validation accuracy",
 }
+SERVING_METRICS = {
+    "top_agreement": "same top prediction",
+    "largest_probability_change": "largest change in a probability",
+    "predict_seconds": "latency of a batch, here",
+    "weight_bytes": "size of the weights",
+}
 COST_METRICS = {"step_seconds": "step time", "peak_memory_bytes": "peak memory"}
 CHECK_COLUMNS = Column(), Column("check"), Column("value", "number"), Column("limit", "number"), Column("where", "name")
 
@@ -193,14 +199,15 @@ def _metrics(report: Report) -> list[Block]:
     if report.repair and report.repair.metrics:
         sides["repaired"] = report.repair.metrics
     further = [name for name in baseline if name.startswith("val_") and "loss" not in name]
-    titles = QUALITY_METRICS | {name: _metric_title(name) for name in further} | COST_METRICS
+    titles = QUALITY_METRICS | {name: _metric_title(name) for name in further} | SERVING_METRICS | COST_METRICS
     rows = [
         Row([title, *(wording.metric_text(name, values.get(name)) for values in sides.values())])
         for name, title in titles.items()
-        if name in baseline
+        if name in baseline or (name in SERVING_METRICS and name in sides[report.policy])
     ]
     blocks: list[Block] = [Table([Column(), *(Column(side, "number") for side in sides)], rows)]
-    if report.device == "cpu" and "step_seconds" in baseline and not gain_lines(report):
+    is_timed = "predict_seconds" in baseline or ("step_seconds" in baseline and not gain_lines(report))
+    if report.device == "cpu" and is_timed:
         blocks.append(Paragraph(CPU_TIMINGS, quiet=True))
     return blocks
 

@@ -39,7 +39,7 @@ def _coverage(report: Report) -> list[str]:
     coverage = report.coverage
     if coverage is None:
         return []
-    parts = []
+    parts = [f"examined {coverage.origin}"] if coverage.origin else []
     if coverage.rows:
         parts.append(f"{coverage.rows:,} rows compared")
     if coverage.work_share is not None:

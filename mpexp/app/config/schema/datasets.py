@@ -1,6 +1,7 @@
 """Options of the built-in datasets and of `dataset=custom`."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from mpexp.app.config.schema.rules import require_file, require_function, require_number
@@ -8,7 +9,10 @@ from mpexp.data.clouds.cloud import UNITS, Grid, class_numbers
 from mpexp.data.clouds.files import find_files
 from mpexp.data.labels import LABEL_TYPES
 from mpexp.data.roles import listed
+from mpexp.errors import MpexpError
 from mpexp.settings import require_choice, require_integer
+
+TABLE_READERS = {".csv": "read_csv", ".tsv": "read_table", ".parquet": "read_parquet", ".pq": "read_parquet"}
 
 
 @dataclass
@@ -81,11 +85,46 @@ class Arrays:
 
     def __post_init__(self) -> None:
         require_file("dataset.path", self.path)
+        _refuse_table(self.path)
         require_number("dataset.validation_share", self.validation_share, below=1)
         require_integer("dataset.max_bytes", self.max_bytes, 1)
         require_choice("dataset.label_type", self.label_type, LABEL_TYPES)
         for key in ("features", "labels", "validation_features", "validation_labels"):
             listed(key, getattr(self, key))
+
+
+def _refuse_table(path: str) -> None:
+    reader = TABLE_READERS.get(Path(path).suffix.lower())
+    if reader:
+        raise MpexpError(
+            f"{path} is a table, and only you know its features and its label. Put this in data.py, below `import "
+            "pandas`, and use dataset=custom dataset.source=data.py:data:\n"
+            "  def data():\n"
+            f"      table = pandas.{reader}({path!r})\n"
+            '      return table.drop(columns="label"), table["label"]'
+        )
+
+
+@dataclass
+class Folder:
+    _target_: str
+    path: str
+    size: int
+    batch_size: int
+
+    def __post_init__(self) -> None:
+        if not Path(self.path).expanduser().is_dir():
+            raise MpexpError(f"dataset.path: there is no folder {Path(self.path).absolute()}.")
+        require_integer("dataset.size", self.size, 1)
+
+
+@dataclass
+class Lines:
+    _target_: str
+    path: str
+
+    def __post_init__(self) -> None:
+        require_file("dataset.path", self.path)
 
 
 @dataclass
@@ -158,6 +197,8 @@ SCHEMAS: dict[str, type] = {
     "sequences": Sequences,
     "mnist": Mnist,
     "arrays": Arrays,
+    "folder": Folder,
+    "lines": Lines,
     "scenes": Scenes,
     "las": Las,
     "custom_dataset": CustomDataset,

@@ -1,6 +1,7 @@
 """Options of the models and the operators."""
 
 from dataclasses import dataclass, field, make_dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from mpexp.app.config.schema.rules import require_file, require_function, requir
 from mpexp.calibration.operators import OPERATORS
 from mpexp.calibration.operators.custom import Custom
 from mpexp.errors import MpexpError
+from mpexp.parts.sources import is_preset
 from mpexp.settings import require_integer
 
 
@@ -91,6 +93,7 @@ class CustomModel:
     loss: str | None
     module: str | None
     args: dict[str, Any] = field(default_factory=dict)
+    task: str | None = None
 
     def __post_init__(self) -> None:
         is_saved_model = self.source.lower().endswith(".keras")
@@ -99,6 +102,12 @@ class CustomModel:
             require_file("model.source", self.source)
             if self.args:
                 raise MpexpError("model.args are for a function, and a .keras file takes none. Leave them out.")
+        elif is_preset(self.source):
+            if find_spec("keras_hub") is None:
+                raise MpexpError(
+                    f"model.source={self.source} is taken for a keras-hub preset, and keras-hub is not installed. "
+                    "Install mpexp[hub], or give file.py:function, package.module:function or a .keras file."
+                )
         elif conversion:
             raise MpexpError(f"model.source={self.source} {conversion}")
         elif ":" in self.source:
@@ -114,9 +123,30 @@ class CustomModel:
             require_file("model.module", self.module)
 
 
+@dataclass
+class Script:
+    _target_: str
+    source: str
+    argv: list[Any]
+    call: int
+
+    def __post_init__(self) -> None:
+        require_file("model.source", self.source)
+        if not self.source.endswith(".py"):
+            raise MpexpError(f"model.source={self.source} is no .py file. Convert a notebook with jupyter nbconvert.")
+        require_integer("model.call", self.call, 1)
+
+
 def _conversion(source: str) -> str | None:
     """Says how to bring in a model that was saved in another format."""
     path, name = Path(source).expanduser(), source.lower()
+    if name.endswith(".py"):
+        return f"names no function. Give {source}:function, or run the file as a script: mpexp {source}"
+    if name.endswith((".pt", ".pth", ".ckpt", ".msgpack")):
+        return (
+            "holds another framework's weights. Load them into their module in a function, wrap that in a "
+            "keras.layers.TorchModuleWrapper or FlaxLayer inside a Keras model, and use model.source=file.py:function."
+        )
     if name.endswith((".weights.h5", ".weights.json")):
         return (
             "holds weights but no layers. Write a function that builds the model and calls "
@@ -166,6 +196,7 @@ SCHEMAS: dict[str, type] = {
     "spconv": Spconv,
     "fixed": Fixed,
     "custom_model": CustomModel,
+    "script": Script,
     "custom_operator": CustomOperator,
     **{f"{name}_operator": _schema(operator) for name, operator in OPERATORS.items() if operator is not Custom},
 }

@@ -193,6 +193,7 @@ class Config:
         effect=Effect.JOB,
         read_by=("audit",),
     )
+    scan: sections.ScanConfig = key(sections.ScanConfig, "Shapes a scan.", effect=Effect.MEASUREMENT, read_by=("scan",))
 
     def __post_init__(self) -> None:
         require_ranges("", self)

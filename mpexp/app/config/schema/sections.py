@@ -26,7 +26,7 @@ class PolicyConfig:
         MISSING, "Sets the loss scale: auto (what compile chose), dynamic, none or a number.", read_by=PINNED_TASKS
     )
     keep_float32: Any = key(
-        MISSING, "Keeps these layers in float32. It also takes input and loss.", Pins(), read_by=PINNED_TASKS
+        MISSING, "Keeps these layers in float32. It also takes input, loss and data.", Pins(), read_by=PINNED_TASKS
     )
     keep_bfloat16: Any = key(list, "Keeps these layers from being quantized.", Pins(), read_by=PINNED_TASKS)
 
@@ -57,6 +57,11 @@ class TrainConfig:
 
     def mode(self) -> Execution:
         return chosen_execution("train.execution", self.execution)
+
+
+@dataclass
+class ScanConfig:
+    method: str = key("predict", "Names the model's method to examine, such as generate. It takes a batch of inputs.")
 
 
 @dataclass

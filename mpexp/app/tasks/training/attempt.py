@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from mpexp.app.tasks import data
+from mpexp.app.tasks import data, scripts
 from mpexp.app.tasks.job import CONFIG_FILE, Job
 from mpexp.app.tasks.parts import Parts
 from mpexp.app.tasks.training import changes, verdict
@@ -20,12 +20,12 @@ from mpexp.app.tasks.training.record import LAST_GOOD, MODEL, RECORD_FILE, Recor
 from mpexp.app.tasks.training.verdict import Verdict
 from mpexp.auditing.trained import TrainedScan
 from mpexp.data.dataset import Dataset
+from mpexp.data.splits import is_stream
 from mpexp.errors import CannotResumeError, DataError
 from mpexp.report import Finding, Report
 from mpexp.reports import messages
 from mpexp.tracking import history
 from mpexp.training import fitting, saving
-from mpexp.training.batches import is_stream
 from mpexp.training.checkpointing import CheckpointOptions
 from mpexp.training.checkpoints import CHECKPOINT_FILE, EARLIER_FILE, Checkpoint
 from mpexp.training.fitting import Fitted, Fitting
@@ -53,6 +53,8 @@ class Attempt:
             if finished:
                 return finished
             job.begin("building", None)
+            if job.script:
+                scripts.announce_training(job.script, self._policy)
             self._parts.steps = self._fitting.steps
             if config.train.distribute:
                 self._distribute(distribution)
