@@ -16,7 +16,22 @@ from mpexp.settings import Execution
 from mpexp.subject.crashes import definition_of, line_of
 from mpexp.subject.runner import Runner
 
-HOUSEKEEPING = ("get", "set", "save", "load", "export", "from", "to", "build", "make", "reset", "enable", "disable")
+HOUSEKEEPING = (
+    "get",
+    "set",
+    "save",
+    "load",
+    "export",
+    "from",
+    "to",
+    "build",
+    "make",
+    "reset",
+    "enable",
+    "disable",
+    "has",
+    "is",
+)
 """A method whose name begins with one of these words computes no result."""
 
 

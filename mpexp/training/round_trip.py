@@ -39,7 +39,10 @@ class Original:
         outputs = self._predict(loaded) if self._outputs else []
         layers, twins = layer_paths(self._model), layer_paths(loaded).values()
         for (where, layer), twin in zip(layers.items(), twins, strict=False):
-            if type(layer) is type(twin) and not _is_container(layer) and precision_of(layer) != precision_of(twin):
+            is_immaterial = _is_container(layer) or (
+                _takes_values_as_they_are(layer) and twin.compute_dtype == "float32"
+            )
+            if type(layer) is type(twin) and not is_immaterial and precision_of(layer) != precision_of(twin):
                 return f"It would give {where} another dtype, {twin.dtype_policy.name} for {layer.dtype_policy.name}."
         if _shapes_of(self._model) != _shapes_of(loaded):
             return "It would have other weights. A get_config may leave out an argument."
@@ -85,6 +88,11 @@ def _is_container(layer: keras.Layer) -> bool:
     Those store no dtype if they only pass values on.
     """
     return type(layer).__module__.startswith("keras.") and bool(internals.sublayers(layer))
+
+
+def _takes_values_as_they_are(layer: keras.Layer) -> bool:
+    """Such a layer prepares data, as a tokenizer does, and loses nothing if it loads as float32."""
+    return not layer.weights and not internals.casts_inputs(layer)
 
 
 def _shapes_of(model: keras.Model) -> list[tuple[int, ...]]:
