@@ -105,6 +105,9 @@ class JaxBackend:
             finally:
                 jax.config.update("jax_explicit_x64_dtypes", flag)
 
+    def inside_functions(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
     def is_concrete(self, tensor: Any) -> bool:
         return isinstance(tensor, jax.Array) and not isinstance(tensor, jax.core.Tracer)
 

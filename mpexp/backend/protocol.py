@@ -133,6 +133,9 @@ class Backend(Protocol):
 
     def allow_float64(self) -> AbstractContextManager[None]: ...
 
+    def inside_functions(self) -> AbstractContextManager[None]:
+        """Inside it, a function that the user compiled runs as Python, so that the layers which it calls are seen."""
+
     def is_concrete(self, tensor: Any) -> bool:
         """Tells whether the tensor has a value, which it does not while a function is being traced."""
 

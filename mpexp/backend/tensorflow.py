@@ -108,6 +108,9 @@ class TensorFlowBackend:
     def allow_float64(self) -> AbstractContextManager[None]:
         return nullcontext()
 
+    def inside_functions(self) -> AbstractContextManager[None]:
+        return tensorflow_trace.inside_functions()
+
     def is_concrete(self, tensor: Any) -> bool:
         return isinstance(tensor, tf.__internal__.EagerTensor)
 
@@ -261,15 +264,17 @@ class TensorFlowBackend:
         return step
 
     def eager_train_step(self, model: keras.Model, batch: tuple) -> tuple[dict[str, Any], list[Any]]:
-        with replaced(tf, "custom_gradient", _reading_variables_first):
+        with replaced(tf, "custom_gradient", _reading_variables_first), self.inside_functions():
             logs = model.train_step(batch)
         return logs, [variable.value for variable in model.non_trainable_variables]
 
     def eager_test_step(self, model: keras.Model, batch: tuple) -> dict[str, Any]:
-        return model.test_step(batch)
+        with self.inside_functions():
+            return model.test_step(batch)
 
     def eager_predict_step(self, model: keras.Model, data: Any) -> Any:
-        return model.predict_step(data)
+        with self.inside_functions():
+            return model.predict_step(data)
 
     def tap_gradients(self, model: keras.Model, tiny: float | None = None) -> GradientTap:
         return VariableTap(model, tiny)

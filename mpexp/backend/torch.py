@@ -108,6 +108,9 @@ class TorchBackend:
     def allow_float64(self) -> AbstractContextManager[None]:
         return internals.explicit_float64()
 
+    def inside_functions(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
     def is_concrete(self, tensor: Any) -> bool:
         return isinstance(tensor, torch.Tensor) and not tensor.is_meta
 

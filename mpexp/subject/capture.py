@@ -205,6 +205,7 @@ class Capture:
         variables = [(variable, variable.value) for variable in model.variables]
         with (
             self.runner.arithmetic(),
+            backend.active().inside_functions(),
             keras.StatelessScope(variables, collect_losses=True),
             internals.intercepting_calls(on_call),
         ):

@@ -138,7 +138,7 @@ class Stage:
             handed.append(tensors_in((args, kwargs)))
             return outputs
 
-        with internals.intercepting_calls(stand_in):
+        with internals.intercepting_calls(stand_in), backend.active().inside_functions():
             outputs = self.layer(*args, **kwargs)
         handed.append(tensors_in(outputs))
         return [handed[receiver][index] for receiver, index in self.call.passed or ()]

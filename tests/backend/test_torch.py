@@ -57,7 +57,7 @@ def test_a_step_written_in_pytorch_is_examined():
     sound, unscaled = (mpexp.audit(lambda s=scaled: stepping(s), loader()) for scaled in (True, False))
     assert sound.passed and statuses(sound)["step_scaling"] == statuses(sound)["step_error"] == "pass", sound
     assert blamed(unscaled) == [("optimizer", "loss scaling")]
-    assert unscaled.culprits[0].source == line_of("def train_step", __file__)
+    assert unscaled.culprits[0].source == line_of("else loss).backward()", __file__)
 
 
 def test_the_monitor_reads_a_step_written_in_pytorch(tmp_path):

@@ -183,3 +183,39 @@ def test_an_optimizer_is_seen_behind_the_loss_scaler_and_inside_a_layer(holder):
     report = mpexp.audit(build, data(), epochs=2, execution="graph")
     assert report.passed, report
     assert report.evidence.candidate.gradient_norms.all()
+
+
+@pytest.mark.slow
+@tensorflow_only
+@pytest.mark.parametrize("method", ["train_step", "call"])
+def test_layers_are_seen_inside_a_method_that_the_user_compiled(method):
+    import tensorflow as tf
+
+    class Loud(layers.Layer):
+        def call(self, x):
+            return x * 1e6 / 1e6
+
+    class Net(keras.Model):
+        def __init__(self, middle):
+            super().__init__()
+            self.first, self.middle, self.head = layers.Dense(8), middle, layers.Dense(1, dtype="float32")
+            self.head(self.middle(self.first(X[:1])))
+            self.built = True
+
+        def call(self, x):
+            return self.head(self.middle(self.first(x)))
+
+        def train_step(self, batch):
+            with tf.GradientTape() as tape:
+                loss = self.compute_loss(y=batch[1], y_pred=self(2 * batch[0]))
+                scaled = self.optimizer.scale_loss(loss)
+            self.optimizer.apply(tape.gradient(scaled, self.trainable_variables), self.trainable_variables)
+            return {"loss": loss}
+
+    setattr(Net, method, tf.function(getattr(Net, method)))
+    sound, faulty = (
+        mpexp.audit(lambda kind=kind: Net(kind(name="middle")), (X, Y), loss="mse", epochs=2, execution="graph")
+        for kind in (layers.Identity, Loud)
+    )
+    assert sound.passed, sound
+    assert blamed(faulty)[0] == ("middle", "overflow")

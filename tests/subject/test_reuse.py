@@ -17,7 +17,7 @@ from mpexp.engine.progress import Silent
 from mpexp.settings import Execution, Policy, Training
 from mpexp.subject.keras_subject import KerasSubject
 from mpexp.subject.reuse import CompiledModels, load_run, save_run
-from tests.small import data, stack
+from tests.small import data, stack, tensorflow_only
 
 
 def trainer(seed, models, rate=0.3):
@@ -30,6 +30,7 @@ def evidence(trainer, policy="mixed_float16", **options):
 
 
 @pytest.mark.slow
+@tensorflow_only
 def test_a_reused_model_and_a_stored_baseline_change_no_loss(tmp_path):
     models = CompiledModels()
     warm, later = trainer(0, models), trainer(1, models)
