@@ -18,8 +18,9 @@ def blocks(language):
     return re.findall(rf"```{language}\n(.*?)```", README, re.DOTALL)
 
 
+LINES = [line for block in blocks("sh") for line in block.splitlines()]
 # scripts/test is what runs this.
-COMMANDS = [line for block in blocks("sh") for line in block.splitlines() if not line.startswith("scripts/test")]
+COMMANDS = [line for line in LINES if not line.startswith(("scripts/test", "git "))]
 
 
 @pytest.mark.slow
@@ -31,12 +32,14 @@ def test_a_command_of_the_readme(line, tmp_path):
     program, *arguments = shlex.split(line, comments=True)
     start = [sys.executable, "-m", "mpexp"] if program == "mpexp" else [ROOT / program]
     done = subprocess.run([*start, *arguments], cwd=tmp_path, capture_output=True, text=True, timeout=1800)
-    faulty = "rms_norm" in line
+    faulty = "train.py" in line
     assert done.returncode == (3 if faulty else 0), done.stdout + done.stderr
     if faulty:
         # The figures depend on the CPU's kernels, and the line breaks on the terminal.
         shown, printed = (re.sub(r"[\d,.]+|\s", "", text) for text in (blocks("text")[0], done.stdout))
         assert shown in printed, done.stdout
+        subprocess.run(LINES[LINES.index(line) + 1], shell=True, cwd=tmp_path, check=True)
+        assert 'RmsNorm(dtype="float32")' in (tmp_path / "examples/train.py").read_text()
 
 
 @pytest.mark.slow

@@ -32,23 +32,26 @@ def serving_figures(bench: Bench) -> tuple[Figures, Figures]:
         side.load(state)
     for batch in bench.subject.batches:
         reference, served = (timed(side, batch) for side in sides)
-        for exact, found in _probabilities(reference, served, bench.subject.outline.gives_logits):
+        for exact, found, is_probability in _scores(reference, served, bench.subject.outline.gives_logits):
             agreeing += int((exact.argmax(axis=-1) == found.argmax(axis=-1)).sum())
             decisions += exact.size // exact.shape[-1]
-            changes.append(np.abs(exact - found).max())
+            if is_probability:
+                changes.append(np.abs(exact - found).max())
     baseline, candidate = (
         {"predict_seconds": float(np.median(taken)), "weight_bytes": float(side.variable_bytes)}
         for side, taken in zip(sides, seconds, strict=True)
     )
     if decisions:
-        candidate |= {"top_agreement": agreeing / decisions, "largest_probability_change": float(np.max(changes))}
+        candidate["top_agreement"] = agreeing / decisions
+    if changes:
+        candidate["largest_probability_change"] = float(np.max(changes))
     return baseline, candidate
 
 
-def _probabilities(
-    exact: dict[str, np.ndarray], found: dict[str, np.ndarray], are_logits: bool
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Gives each output that scores classes, as the probability of each class."""
+def _scores(
+    exact: dict[str, np.ndarray], found: dict[str, np.ndarray], are_logits: bool | None
+) -> Iterator[tuple[np.ndarray, np.ndarray, bool]]:
+    """Gives each output that may score classes, and whether that is known well enough to give it as probabilities."""
     for name, values in exact.items():
         if (
             values.dtype.kind != "f"
@@ -64,6 +67,8 @@ def _probabilities(
                 np.concatenate([1 - one if is_probability else 0 * one, one], -1) for one in (first, second)
             )
         if is_probability:
-            yield first, second
+            yield first, second, True
         elif are_logits:
-            yield softmax(first, axis=-1), softmax(second, axis=-1)
+            yield softmax(first, axis=-1), softmax(second, axis=-1), True
+        elif are_logits is None and not is_binary:
+            yield first, second, False

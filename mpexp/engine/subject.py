@@ -41,8 +41,8 @@ class Outline:
     """The method that a scan examines in the place of `predict`."""
     text_method: str | None = None
     """The method that it examines beside `predict`, because that one writes text."""
-    gives_logits: bool = False
-    """Whether its loss takes the outputs for logits."""
+    gives_logits: bool | None = None
+    """Whether its loss takes the outputs for logits. None if it has no loss."""
     can_predict: bool = True
     can_evaluate: bool = True
     has_loss: bool = True

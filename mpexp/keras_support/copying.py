@@ -19,17 +19,21 @@ OF_KERAS = {"name", "built", "stop_training", "stop_evaluating", "stop_predictin
 
 
 def copier_of(model: keras.Model, compiled: bool = True) -> Callable[[], keras.Model]:
-    """Gives a builder of copies, with the weights as they are now. Without `compiled`, they can only predict."""
+    """Gives a builder of copies, with the weights as they are now. Without `compiled`, they need only predict."""
     functions: list[Callable[..., Any]] = []
     try:
         with internals.noting_custom_objects() as objects, internals.functions_by_reference(functions):
             config = keras.saving.serialize_keras_object(model)
     except Exception as error:
         raise_if_out_of_memory(error)
-        raise _refusal(f"Keras cannot describe it. {summarise(error)}") from error
-    if compiled and model.compiled and internals.overrides(model, "compile") and internals.has_own_step(model):
-        raise _refusal("It has a compile of its own, whose arguments Keras does not keep.")
-    if not compiled:
+        lacks_config = isinstance(error, NotImplementedError)
+        reason = (
+            "A class of its has arguments, and no get_config that gives them." if lacks_config else summarise(error)
+        )
+        raise _refusal(f"Keras cannot describe it. {reason}") from error
+    if model.compiled and internals.overrides(model, "compile") and internals.has_own_step(model):
+        if compiled:
+            raise _refusal("It has a compile of its own, whose arguments Keras does not keep.")
         config.pop("compile_config", None)
     weights = model.get_weights()
 

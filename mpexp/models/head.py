@@ -15,7 +15,7 @@ MAX_CLASSES = 100_000
 
 def row_shape(dataset: Dataset, model: str, ranks: tuple[int, ...], expected: str) -> tuple[int, ...]:
     """Gives the shape of one example, which must have one of `ranks` axes."""
-    train = dataset.train
+    train = _known_rows(dataset)
     if not (isinstance(train, tuple | list) and len(train) > 1 and all(isinstance(a, np.ndarray) for a in train)):
         raise DataError(
             f"model={model} needs one array of features and one of labels. "
@@ -33,7 +33,7 @@ def finish(
     inputs: keras.KerasTensor, features: keras.KerasTensor, dataset: Dataset, optimizer: keras.Optimizer, name: str
 ) -> keras.Model:
     """Adds the head that suits the labels (integer, one-hot, -1 and +1, or real-valued) and compiles."""
-    labels = dataset.train[1]
+    labels = _known_rows(dataset)[1]
     columns = int(np.prod(labels.shape[1:]))
     classes = dataset.classes
     if classes is None and columns == 1 and labels.dtype.kind in "biu":
@@ -52,6 +52,14 @@ def finish(
     model = keras.Model(inputs, keras.layers.Dense(width, dtype="float32", name="head")(features), name=name)
     model.compile(optimizer, loss, metrics=metrics)
     return model
+
+
+def _known_rows(dataset: Dataset) -> Any:
+    """A `tf.data.Dataset` that names its classes shows the form of its rows without being read."""
+    specs = getattr(dataset.train, "element_spec", None)
+    if dataset.classes and isinstance(specs, tuple):
+        return tuple(np.zeros((1, *spec.shape[1:]), spec.dtype.as_numpy_dtype) for spec in specs)
+    return dataset.train
 
 
 def _require_class_numbers(labels: np.ndarray, classes: int) -> None:

@@ -2,7 +2,6 @@
 
 import ast
 import inspect
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -14,7 +13,7 @@ from mpexp.errors import ModelError, MpexpError, raise_if_out_of_memory, summari
 from mpexp.keras_support import internals
 from mpexp.keras_support.building import Construction
 from mpexp.parts.edits import Edit, Patch, call_at, inserting, lines_of, parsed
-from mpexp.parts.sources import Line, user_line
+from mpexp.parts.sources import Line
 from mpexp.script.calls import Call, call_of
 from mpexp.script.modules import afresh, is_of_program
 from mpexp.script.running import Script
@@ -71,12 +70,12 @@ class ScriptProgram:
             raise
         except Exception as error:
             raise_if_out_of_memory(error)
-            frames = reversed(list(traceback.walk_tb(error.__traceback__)))
-            line = user_line((frame.f_code.co_filename, number) for frame, number in frames) or self.script.source
+            # TensorFlow's own text begins with a traceback.
+            cause = getattr(getattr(error, "ag_error_metadata", None), "cause_message", None) or summarise(error)
             raise ModelError(
                 f"{self.script.source} raised in float32, before the call that is examined, so the precision is not "
                 f"the cause. Mend it until `python {self.script.source}` runs from this folder, and give its arguments "
-                f"after --.\n  {line}: {summarise(error)}"
+                f"after --.\n  {cause}"
             ) from error
 
     def build(self) -> keras.Model:

@@ -37,7 +37,7 @@ HOUSEKEEPING = (
 
 def outline_of(reference: Runner) -> Outline:
     model, trains, habits = reference.model, reference.feed.trains, reference.habits
-    feed = reference.feed
+    feed, losses = reference.feed, list(filter(None, keras.tree.flatten(internals.given_losses(model)[0])))
     method = feed.step_method or ("predict_step" if internals.overrides(model, "predict_step") else "predict")
     can_evaluate = trains and not (habits.cannot_evaluate_training is not None and not reference.feed.validation)
     return Outline(
@@ -51,9 +51,7 @@ def outline_of(reference: Runner) -> Outline:
         predict_source=line_of(getattr(type(model), method, None) or getattr(model, method)),
         method=feed.step_method,
         text_method=feed.text_method,
-        gives_logits=any(
-            getattr(loss, "from_logits", False) for loss in keras.tree.flatten(internals.given_losses(model)[0])
-        ),
+        gives_logits=any(getattr(loss, "from_logits", False) for loss in losses) if losses else None,
         can_predict=internals.has_call(model) or method != "predict",
         can_evaluate=can_evaluate and internals.can_evaluate(model),
         has_loss=habits.has_loss,

@@ -80,3 +80,25 @@ def test_the_fine_tuning_example_is_audited_and_trained_and_its_model_loads(comm
     model = keras.saving.load_model(project.files("model.keras")[0])
     assert [layer.compute_dtype for layer in model.layers] == ["float32", "bfloat16", "bfloat16", "float32"]
     assert model.predict(np.zeros((1, 32, 32, 3)), verbose=0).shape == (1, 2)
+
+
+def test_a_published_classifier_is_scanned_on_a_folder_of_digits(command, project, real_data):
+    (project.folder / "photos").mkdir()
+    for number, digit in enumerate(np.load(real_data / "mnist.npz")["x_test"][:4]):
+        keras.utils.save_img(project.folder / "photos" / f"{number}.png", digit[..., None])
+    source = "model.source=hf://timm/resnet18.a1_in1k"
+    result = command("task=scan", "model=custom", source, "dataset=folder", "dataset.path=photos")
+    assert result.status == 0, result
+    assert project.read("report.json")[0]["metrics"]["candidate"]["largest_probability_change"] < 0.05
+    assert keras.saving.load_model(project.files("model.keras")[0]).backbone.compute_dtype == "float16"
+
+
+def test_a_published_language_model_is_scanned_as_it_generates(command, project):
+    (project.folder / "prompts.txt").write_text("The train to Berlin leaves at\nShe opened the door and saw\n")
+    source = "model.source=hf://distilbert/distilgpt2"
+    result = command(
+        "task=scan", "model=custom", source, "dataset=lines", "dataset.path=prompts.txt", "scan.method=generate"
+    )
+    assert result.status == 0, result
+    assert "of 2 texts from generate" in str(project.read("report.json")[0]["findings"])
+    assert project.files("model.keras")

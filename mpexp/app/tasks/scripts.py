@@ -15,6 +15,7 @@ from mpexp.reports import messages
 from mpexp.script import arguments
 from mpexp.script.calls import Call
 from mpexp.script.programs import ScriptProgram
+from mpexp.script.running import Script
 from mpexp.settings import Policy
 from mpexp.subject.isolation import isolated
 from mpexp.subject.scripted import layers_in_the_pipeline
@@ -43,7 +44,9 @@ def first_run(request: Request, device: Device) -> ScriptProgram:
     if program is None:
         config = request.config
         of_a_scan = dict.fromkeys(("fit", "evaluate", "predict", config.scan.method))
-        program = ScriptProgram(request.call("model"), [*of_a_scan] if config.task == "scan" else ["fit"], config.seed)
+        # Hydra would take a `${` in an argument for an interpolation of its own.
+        script = Script(**{key: value for key, value in request.resolved["model"].items() if key != "_target_"})
+        program = ScriptProgram(script, [*of_a_scan] if config.task == "scan" else ["fit"], config.seed)
         # This loads TensorFlow, whose tf.data a script may use on any backend, so that each run can seed it.
         keras.utils.set_random_seed(config.seed)
         with isolated(device, lambda: "float32"), adding_metrics(request, weighted=False):
