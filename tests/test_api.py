@@ -187,7 +187,7 @@ def reused_layer(shared=layers.Dense(3, name="old")):  # noqa: B008
     [
         (lambda: None, data(), ModelError, "returned NoneType"),
         (lambda: 1 / 0, data(), ModelError, "even in float32. ZeroDivisionError"),
-        (keras.Sequential(), data(), ModelError, "Expected a function"),
+        (layers.Dense(1), data(), ModelError, "Expected a function"),
         (lambda: keras.Sequential([layers.Dense(1)]), data(), ModelError, "not compiled"),
         (reused_layer, data(), ModelError, "reuses the layer old"),
         (stack, (data()[0], np.r_[data()[1][:-1], 3]), DataError, "label 3 is out of range"),

@@ -4,12 +4,13 @@ import keras
 import numpy as np
 import pytest
 from keras import layers, ops
+from scipy.special import softmax
 
 import mpexp
 from mpexp.data.files import folder, lines
 from mpexp.data.splits import as_dataset
 from mpexp.errors import DataError, ModelError
-from tests.small import blamed, data, line_of, stack, torch_only
+from tests.small import blamed, data, line_of, stack, tensorflow_only, torch_only
 
 X, Y = data()
 
@@ -73,25 +74,40 @@ def test_a_copy_has_the_weights_the_lambdas_and_the_frozen_layers():
     )
 
 
+class Net(keras.Model):
+    """It has no get_config, and keeps only one of its arguments."""
+
+    def __init__(self, width, activation="relu"):
+        super().__init__()
+        self.width, self.hidden = width, layers.Dense(width, activation, name="hidden")
+
+    def call(self, x):
+        return self.hidden(x)
+
+
 def test_a_subclassed_model_is_copied():
-    class Net(keras.Model):
-        def __init__(self):
-            super().__init__()
-            self.hidden = layers.Dense(5)
-
-        def call(self, x):
-            return self.hidden(x)
-
-    model = Net()
+    model = Net(5)
     model(X)
     copy = mpexp.build_model(model)
     assert copy.hidden.compute_dtype == "float16"
     np.testing.assert_array_equal(copy.get_weights()[0], model.get_weights()[0])
 
 
+@tensorflow_only
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_a_copy_has_what_its_layers_adapted_to(is_saved, tmp_path):
+    codes = np.array([[7], [9], [9], [30]])
+    lookup, centre = layers.IntegerLookup(output_mode="one_hot"), layers.Normalization()
+    lookup.adapt(codes), centre.adapt(lookup(codes).numpy())
+    model = keras.Sequential([keras.Input((1,), dtype="int64"), lookup, centre, layers.Dense(2)])
+    model.save(tmp_path / "net.keras")
+    copy = mpexp.build_model(tmp_path / "net.keras" if is_saved else model, "float32")
+    np.testing.assert_array_equal(copy(codes), model(codes))
+
+
 def test_a_model_whose_config_forgets_an_argument_is_refused():
-    with pytest.raises(ModelError, match=r"gives the model another `factor`: 1\.0 for 3\.0"):
-        mpexp.build_model(Coder(3.0))
+    with pytest.raises(ModelError, match="gives hidden another `activation`: 'relu' for 'tanh'"):
+        mpexp.build_model(Net(5, "tanh"))
     with pytest.raises(ModelError, match=r"gives gain another `factor`: 1\.0 for 300\.0"):
         mpexp.scan(stack(Forgetful(300.0, name="gain")), X)
 
@@ -106,11 +122,9 @@ def test_a_builder_that_loads_a_file_is_refused_and_its_path_is_taken(tmp_path):
 @pytest.mark.slow
 def test_a_scan_gives_the_figures_of_serving():
     model = stack()
-    report = mpexp.scan(model, X, "mixed_bfloat16")
-    exact, found = (
-        np.asarray(ops.convert_to_numpy(ops.softmax(one.predict(X, verbose=0))), float)
-        for one in (model, mpexp.build_model(model, "mixed_bfloat16"))
-    )
+    report = mpexp.scan(model, X, "mixed_bfloat16", execution="eager")
+    sides = model, mpexp.build_model(model, "mixed_bfloat16")
+    exact, found = (softmax(ops.convert_to_numpy(ops.cast(side(X), "float32")), axis=1) for side in sides)
     figures = report.metrics["candidate"]
     assert figures["top_agreement"] == np.mean(exact.argmax(axis=1) == found.argmax(axis=1))
     assert figures["largest_probability_change"] == pytest.approx(np.abs(exact - found).max(), rel=0.01)

@@ -20,7 +20,7 @@ from mpexp.formats.floats import HALF
 from mpexp.keras_support import internals, quantization
 from mpexp.keras_support.copying import copier_of
 from mpexp.keras_support.foreign import way_in
-from mpexp.keras_support.loading import load_retyped
+from mpexp.keras_support.loading import load_retyped, source_of
 from mpexp.keras_support.origins import Origin, origin_of
 from mpexp.keras_support.paths import data_layers, layer_paths, pinnable_paths
 from mpexp.parts.sources import stack_lines, user_line
@@ -56,8 +56,9 @@ def build_model(
     file or module named in `module` defines.
     """
     precision = Policy(policy, loss_scale, keep_float32, keep_bfloat16)  # type: ignore[arg-type]
-    model = Construction(precision).run(builder_of(build, module))
-    _require_reached(precision, model)
+    construction = Construction(precision)
+    model = construction.run(builder_of(build, module))
+    _require_reached(construction)
     return model
 
 
@@ -88,6 +89,8 @@ class Construction:
         self.origins: dict[int, Origin] = {}
         """The origin of each layer, loss and optimizer of a float32 build, by `id`."""
         self.made: list[Any] = []
+        self.loaded: set[int] = set()
+        """The `id` of each part that was made from a stored config."""
         self._made_by_builder: dict[int, Identity] = {}
         self._counts: Counter[tuple[str, str]] = Counter()
         self._names = internals.new_name_counters()
@@ -152,6 +155,8 @@ class Construction:
         identity = self.identities[id(made)] = (*kind, self._counts[kind])
         self._counts[kind] += 1
         self.made.append(made)
+        if internals.is_deserializing():
+            self.loaded.add(id(made))
         # The reference must be float32 even where the builder asks for half precision by name.
         reference = self.policy.name == "float32"
         if reference:
@@ -241,15 +246,13 @@ def require_model(model: Any, maker: str) -> None:
         raise ModelError(f"{maker} returned {type(model).__name__}, not a Keras model. {way_out}")
 
 
-def _require_reached(policy: Policy, model: keras.Model) -> None:
+def _require_reached(construction: Construction) -> None:
     """A layer that is loaded, or that existed before, keeps the dtype that it has."""
-    pinned = set(map(id, pinned_layers(policy.keep_float32, model)))
-    layers = [one for one in layer_paths(model).values() if one.weights and id(one) not in pinned]
-    if (
-        layers
-        and policy.compute_dtype in HALF
-        and not any(one.compute_dtype in HALF for one in layer_paths(model).values())
-    ):
+    model, policy = construction.model, construction.policy
+    layers = layer_paths(model).values()
+    is_foreign = any(id(layer) in construction.loaded or id(layer) not in construction.identities for layer in layers)
+    is_reached = any(layer.compute_dtype == policy.compute_dtype for layer in layers if not internals.graph_of(layer))
+    if is_foreign and not is_reached and not source_of(model):
         raise ModelError(
             f"No layer of the builder's model took {policy.name}: one that is loaded or reused keeps its dtype. Give "
             "build_model the model itself, or the path of its .keras file."

@@ -200,6 +200,10 @@ def has_logits(tensor: Any) -> bool:
     return hasattr(tensor, "_keras_logits")
 
 
+def takes_logits(loss: Any) -> bool:
+    return bool(getattr(loss, "_fn_kwargs", {}).get("from_logits"))
+
+
 def best_of(metric: keras.Metric) -> str | None:
     """Tells whether `min` or `max` is best, as Keras's callbacks take it. Gives None if the metric does not say."""
     return {"up": "max", "down": "min"}.get(getattr(metric, "_direction", ""))
@@ -349,6 +353,10 @@ def functions_by_reference(functions: list[Callable[..., Any]]) -> Iterator[None
         warnings.catch_warnings(action="ignore"),
     ):
         yield
+
+
+def is_deserializing() -> bool:
+    return any(file == serialization_lib.__file__ for file, _ in stack_lines())
 
 
 def resolve_policy_map(layer: keras.Layer) -> None:

@@ -1,8 +1,10 @@
 """Loads a `.keras` file under another policy. Keras itself keeps each layer's saved one."""
 
 import json
+import tempfile
 import zipfile
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -33,7 +35,7 @@ def load_retyped(file: str, module: str | None) -> keras.Model:
     objects = {name: item for name, item in vars(load_module(module)).items() if callable(item)} if module else {}
     try:
         with keras.saving.custom_object_scope(objects):
-            model = from_config(config, lambda built: built.load_weights(path), safe_mode=True)
+            model = from_config(config, partial(_fill, path), safe_mode=True)
     except (TypeError, ValueError) as error:
         if "safe_mode" in str(error) or "unsafe_deserialization" in str(error):
             raise ModelError(
@@ -61,6 +63,24 @@ def from_config(config: dict[str, Any], fill: Callable[[keras.Model], None], saf
     if compile_config:
         model.compile(**keras.saving.deserialize_keras_object(_unscaled(compile_config), safe_mode=safe_mode))
     return model
+
+
+def copy_assets(layer: keras.Layer, twin: keras.Layer) -> None:
+    """Hands over what is neither a weight nor in the config, such as a vocabulary."""
+    if hasattr(layer, "save_assets"):
+        with tempfile.TemporaryDirectory() as folder:
+            layer.save_assets(folder)
+            twin.load_assets(folder)
+
+
+def _fill(path: Path, model: keras.Model) -> None:
+    """Only `load_model` reads a file's assets."""
+    model.load_weights(path)
+    layers = layer_paths(model).values()
+    if any(hasattr(layer, "load_assets") for layer in layers):
+        saved = keras.saving.load_model(path, compile=False, safe_mode=True)
+        for layer, twin in zip(layer_paths(saved).values(), layers, strict=True):
+            copy_assets(layer, twin)
 
 
 def note_source(model: keras.Model, expression: str, module: str | None = None) -> None:

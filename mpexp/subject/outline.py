@@ -51,7 +51,7 @@ def outline_of(reference: Runner) -> Outline:
         predict_source=line_of(getattr(type(model), method, None) or getattr(model, method)),
         method=feed.step_method,
         text_method=feed.text_method,
-        gives_logits=any(getattr(loss, "from_logits", False) for loss in losses) if losses else None,
+        gives_logits=any(map(internals.takes_logits, losses)) if losses else None,
         can_predict=internals.has_call(model) or method != "predict",
         can_evaluate=can_evaluate and internals.can_evaluate(model),
         has_loss=habits.has_loss,

@@ -14,6 +14,10 @@ from mpexp.report import plain
 
 EXPERIMENT = "# @package _global_\n# café\ntrain:\n  epochs: 77\n"
 NEEDS = {
+    "model=script": ["model.source=net.py"],
+    "dataset=script": ["model=script", "model.source=net.py"],
+    "dataset=folder": ["dataset.path=."],
+    "dataset=lines": ["dataset.path=net.py"],
     "model=custom": ["model.source=net.py:build", "dataset.source=net.py:data"],
     "dataset=custom": ["dataset.source=net.py:data"],
     "dataset=arrays": ["dataset.path=data.npz"],

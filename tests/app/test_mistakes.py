@@ -28,7 +28,7 @@ MISTAKES = {
     "model=null": "--help lists the options",
     "~seed": "seed has no value",
     "model=custom": "model.source has no value",
-    "model=custom model.source=net.py": "file.py:function, package.module:function or a .keras file",
+    "model=custom model.source=net.txt": "file.py:function, package.module:function or a .keras file",
     "model=custom model.source=nett.py:build": "nett.py. Files of that kind in its folder: net.py",
     "model=custom model.source=net.py:biuld": "no function 'biuld'. It defines: Loud, network, build",
     "model=custom model.source=net:biuld": "no function 'biuld'",
