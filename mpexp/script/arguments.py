@@ -47,13 +47,16 @@ def dataset_of(call: Call) -> Dataset:
 
 def bounded(dataset: Dataset, call: Call, batch_size: int, most: int = MOST_BATCHES) -> Dataset:
     """Gives the part that an audit takes, with a word on the rest."""
-    shuffles = call.method == "fit" and call.arguments.get("shuffle", True)
-    train, steps, left_out = _part(dataset.train, dataset.steps_per_epoch, batch_size, most, shuffles)
+    is_sequence = not call.arguments.get("shuffle", True)
+    train, steps, left_out = _part(dataset.train, dataset.steps_per_epoch, batch_size, most, is_sequence)
+    if call.method == "fit" and not is_sequence and not is_stream(train):
+        arrays = to_arrays(parts_of(train))
+        train = _rows(train, arrays, np.random.default_rng(0).permutation(rows_of(arrays)))
     unexamined = [Unexamined("further rows", f"{left_out} train.steps_per_epoch takes more.")] if left_out else []
     dataset = replace(dataset, train=train, steps_per_epoch=steps)
     if dataset.validation is not None:
         held_out, steps, left_out = _part(
-            dataset.validation, dataset.validation_steps, batch_size, MOST_VALIDATION_BATCHES, False
+            dataset.validation, dataset.validation_steps, batch_size, MOST_VALIDATION_BATCHES, is_sequence
         )
         unexamined += [Unexamined("further validation rows", left_out)] if left_out else []
         dataset = replace(dataset, validation=held_out, validation_steps=steps)
@@ -83,8 +86,8 @@ def unrun_callbacks(call: Call) -> list[Unexamined]:
     return [Unexamined(name, reason) for name in dict.fromkeys(own)]
 
 
-def _part(data: Any, steps: int | None, batch_size: int, most: int, shuffles: bool) -> tuple[Any, int | None, str]:
-    """Gives the data, its steps, and a sentence if anything is left out."""
+def _part(data: Any, steps: int | None, batch_size: int, most: int, is_sequence: bool) -> tuple[Any, int | None, str]:
+    """Gives the data, its steps, and a sentence if anything is left out. A sequence keeps its first rows."""
     if is_stream(data):
         length = length_of(data)
         if length is None and steps is None:
@@ -93,14 +96,12 @@ def _part(data: Any, steps: int | None, batch_size: int, most: int, shuffles: bo
             return data, steps, ""
         return data, most, f"The first {most} batches were taken."
     arrays = to_arrays(parts_of(data))
-    rows, sentence = rows_of(arrays), ""
-    if rows > most * batch_size:
-        first = take_rows(arrays, slice(most * batch_size))
-        arrays, steps = sample_rows(arrays, batch_size, most) if shuffles else first, None
-        which = "evenly spaced, and those with the largest inputs" if shuffles else "the first"
-        sentence = f"{rows_of(arrays):,} of the {rows:,} rows were taken: {which}."
-    order = np.random.default_rng(0).permutation(rows_of(arrays)) if shuffles else slice(None)
-    return _rows(data, arrays, order), steps, sentence
+    rows, kept = rows_of(arrays), most * batch_size
+    if rows <= kept:
+        return data, steps, ""
+    part = take_rows(arrays, slice(kept)) if is_sequence else sample_rows(arrays, batch_size, most)
+    which = "the first" if is_sequence else "evenly spaced, and those with the largest inputs"
+    return _rows(data, part, slice(None)), None, f"{kept:,} of the {rows:,} rows were taken: {which}."
 
 
 def _rows(data: Any, arrays: tuple, rows: slice | np.ndarray) -> Any:

@@ -128,6 +128,16 @@ def test_a_training_takes_the_scripts_length_and_callbacks(command, project):
     assert users_files(project) == ["best.keras", "log.csv", "net.py", "train.py"]
 
 
+def test_a_training_on_a_pipeline_resumes_in_another_process_without_a_warning(project):
+    script(project, PIPELINE.format(before="", offset=0))
+    train = ["train.py", "task=train", "train.execution=graph", "monitor.scan=false", "hydra.run.dir=outputs/run"]
+    assert project.run(*train).status == 0
+    result = project.run(*train, "train.epochs=2", "resume=true")
+    assert (result.status, "resuming after epoch 1" in result.out, "have changed" in result.err) == (0, True, False), (
+        result
+    )
+
+
 def test_a_sweep_over_the_arguments_follows_the_policy_that_each_sets(command, project):
     script(project, "import sys\nkeras.config.set_dtype_policy(sys.argv[1])\nbuild().fit(*data())")
     result = command("-m", "train.py", "model.argv=[mixed_float16],[mixed_bfloat16]", *SHORT)

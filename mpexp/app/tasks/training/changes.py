@@ -13,6 +13,7 @@ from mpexp.app.config.effects import is_under
 from mpexp.app.config.fingerprint import file_digest
 from mpexp.formats.precisions import PRECISIONS
 from mpexp.parts.digests import HIDDEN
+from mpexp.parts.sources import is_users
 from mpexp.settings import Policy
 
 FREE_KEYS = ("train.epochs", "device")
@@ -58,7 +59,11 @@ def imported_code() -> dict[str, str]:
     user_files = [
         path for path in paths if "site-packages" not in path.parts and not any(map(path.is_relative_to, installed))
     ]
-    return {os.path.relpath(path): file_digest(path) for path in sorted(user_files) if _is_code(path)}
+    return {
+        os.path.relpath(path): file_digest(path)
+        for path in sorted(user_files)
+        if _is_code(path) and is_users(str(path))
+    }
 
 
 def is_edited(code: Mapping[str, str]) -> bool:
