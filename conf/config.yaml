@@ -1,4 +1,4 @@
-# Each key and group is declared, with its default, in mpexp/app/config/schema. mpexp --help describes them.
+# Each key and group is declared, with its default, in mpexp/app/config/schema. mpexp --keys describes them.
 defaults:
   - root_schema
   - _self_

@@ -1,8 +1,11 @@
 """The result of an audit."""
 
+import json
 import math
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -12,6 +15,7 @@ from mpexp.parts.edits import Patch
 from mpexp.reports.audit.brief import gist
 from mpexp.reports.audit.composer import audit_document
 from mpexp.reports.wording import share_text as share_text
+from mpexp.reports.writers.markdown import markdown
 from mpexp.reports.writers.text import plain_text
 from mpexp.settings import Execution, Policy
 from mpexp.worth import Cost
@@ -175,6 +179,16 @@ class Report:
         fields["coverage"] = self.coverage and asdict(self.coverage)
         fields["cost"] = self.cost and asdict(self.cost)
         return plain({"schema_version": SCHEMA_VERSION, **fields})
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Writes report.json, report.html and report.md into the folder, which is made if need be."""
+        from mpexp.reports.writers.html import page
+
+        place, document = Path(folder).expanduser(), audit_document(self)
+        files = {"json": json.dumps(self.to_dict(), indent=2) + "\n", "html": page(document), "md": markdown(document)}
+        place.mkdir(parents=True, exist_ok=True)
+        for suffix, text in files.items():
+            (place / f"report.{suffix}").write_text(text, encoding="utf-8")
 
     def __repr__(self) -> str:
         return gist(self)

@@ -1,53 +1,17 @@
 """The answer of a sweep: a verdict for each policy under each combination of the other keys."""
 
-import math
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from typing import Any
 
-import numpy as np
-
-from mpexp.report import SCHEMA_VERSION, Report, failed_checks, plain
-from mpexp.sweeps.groups import Group, group
+from mpexp.report import SCHEMA_VERSION, plain
+from mpexp.sweeps.comparison import Comparison, compare
+from mpexp.sweeps.groups import group
 from mpexp.sweeps.outcome import EXIT_STATUS, Outcome, worst
 from mpexp.sweeps.ranking import Ranking, metrics_of, rank
+from mpexp.sweeps.recommendation import Recommendation, recommend
 from mpexp.sweeps.roster import NOT_FINISHED
-from mpexp.sweeps.statistics import MOST_SEEDS, Estimate, estimate, log_ratios
 from mpexp.worth import CPU_TIMINGS
-
-LOSS_METRICS = ("val_rescored_loss", "rescored_loss")
-
-
-@dataclass(frozen=True)
-class Comparison:
-    policy: str
-    overrides: tuple[str, ...]
-    verdict: str
-    message: str
-    seeds: tuple[int, ...]
-    loss_metric: str | None
-    loss_ratio: float | None
-    interval: tuple[float, float] | None
-    seeds_needed: int | None
-    validation_change: dict[str, float]
-    """The mean of candidate less float32, for each `val_` metric."""
-    failed_checks: dict[str, list[int]]
-    """The seeds on which each check failed."""
-    step_time_ratio: float | None
-    peak_memory_bytes: dict[str, float] | None
-    """The peak memory of `baseline` and `candidate`, where the device reports it."""
-    outcomes: tuple[Outcome, ...] = field(repr=False)
-    keep_float32: tuple[str, ...] = ()
-    keep_bfloat16: tuple[str, ...] = ()
-    """The verdict rests on both kinds of pins."""
-
-    @property
-    def name(self) -> str:
-        return " ".join((self.policy, *self.overrides))
-
-    def to_dict(self) -> dict[str, Any]:
-        content = {name: value for name, value in vars(self).items() if name != "outcomes"}
-        return {**content, "run_ids": [outcome.report.run_id for outcome in self.outcomes]}
 
 
 @dataclass(frozen=True)
@@ -64,6 +28,10 @@ class Summary:
     @property
     def verdict(self) -> str:
         return "error" if self.missing else worst(comparison.verdict for comparison in self.comparisons)
+
+    @property
+    def recommendation(self) -> Recommendation | None:
+        return None if self.missing else recommend(self.comparisons, self.margin)
 
     @property
     def task(self) -> str:
@@ -84,6 +52,7 @@ class Summary:
             {
                 "schema_version": SCHEMA_VERSION,
                 "verdict": self.verdict,
+                "recommendation": self.recommendation and asdict(self.recommendation),
                 "margin": self.margin,
                 "run_id": self.run_id,
                 "comparisons": [comparison.to_dict() for comparison in self.comparisons],
@@ -108,7 +77,7 @@ def summarise(
     `rank_by` is a metric and its mode. `unnamed` describes missing jobs of which there is not even a roster.
     """
     groups = group(outcomes)
-    comparisons = tuple(_compare(one, margin) for one in groups)
+    comparisons = tuple(compare(one, margin) for one in groups)
     sound = [one for one, result in zip(groups, comparisons, strict=True) if result.verdict not in ("fail", "error")]
     ranking, cautions = rank(sound, *rank_by)
     missing = dict.fromkeys(one.name for each in groups for one in each.outcomes if one.report.error == NOT_FINISHED)
@@ -117,101 +86,3 @@ def summarise(
     if timed_on_cpu:
         notes += (CPU_TIMINGS,)
     return Summary(comparisons, margin, notes, run_id, ranking, (*missing, *unnamed))
-
-
-def _pairs(reports: Sequence[Report], metric: str) -> np.ndarray:
-    """Gives a row of float32's values and one of the candidate's, from the reports that have the metric for both."""
-    sides = [[report.metrics.get(side, {}).get(metric) for side in ("baseline", "candidate")] for report in reports]
-    return np.array([pair for pair in sides if None not in pair], np.float64).reshape(-1, 2).T
-
-
-def _compare(samples: Group, margin: float) -> Comparison:
-    ran = [outcome for outcome in samples.outcomes if outcome.report.verdict != "error"]
-    reports = [outcome.report for outcome in ran]
-    metric = next((name for name in LOSS_METRICS if ran and _pairs(reports, name).shape[1] == len(ran)), None)
-    result = None
-    if metric and samples.policy == "float32":
-        result = Estimate("pass", 1.0, (1.0, 1.0))
-    elif metric:
-        initial = [outcome.curves.baseline[0] if outcome.curves else math.nan for outcome in ran]
-        reference, candidate = _pairs(reports, metric)
-        result = estimate(log_ratios(reference, candidate, initial), margin)
-    failed: dict[str, list[int]] = {}
-    for report in reports:
-        for check in failed_checks(report.findings):
-            failed.setdefault(check, []).append(report.seed)
-    validation = sorted({name for report in reports for name in report.metrics.get("candidate", {})})
-    changes = {name: _pairs(reports, name) for name in validation if name.startswith("val_")}
-    times, memory = _pairs(reports, "step_seconds"), _pairs(reports, "peak_memory_bytes")
-    times = times[:, (times > 0).all(axis=0)]
-    verdict, message = _judge(samples, result, margin)
-    # The seeds share their pins, but one that could not run may not have recorded them.
-    pinned = (ran or samples.outcomes)[0].report
-    with np.errstate(invalid="ignore"):
-        return Comparison(
-            policy=samples.policy,
-            overrides=samples.overrides,
-            verdict=verdict,
-            message=message,
-            seeds=tuple(outcome.report.seed for outcome in samples.outcomes),
-            loss_metric=metric,
-            loss_ratio=result.ratio if result else None,
-            interval=result.interval if result else None,
-            seeds_needed=result.seeds_needed if result and verdict == "inconclusive" else None,
-            validation_change={name: float(np.mean(pair[1] - pair[0])) for name, pair in changes.items() if pair.size},
-            failed_checks=failed,
-            step_time_ratio=float(np.median(times[1] / times[0])) if times.size else None,
-            peak_memory_bytes={"baseline": memory[0].max(), "candidate": memory[1].max()} if memory.size else None,
-            outcomes=samples.outcomes,
-            keep_float32=pinned.keep_float32,
-            keep_bfloat16=pinned.keep_bfloat16,
-        )
-
-
-def _judge(samples: Group, result: Estimate | None, margin: float) -> tuple[str, str]:
-    reports = [outcome.report for outcome in samples.outcomes]
-    count, allowed = len(reports), f"the {margin * 100:g}% margin"
-    trained = samples.outcomes[0].task == "train"
-    absent = [str(report.seed) for report in reports if report.error == NOT_FINISHED]
-    if absent:
-        return "error", f"{len(absent)} of {count} seeds have not finished: {', '.join(absent)}."
-    errors = [report for report in reports if report.verdict == "error"]
-    if errors:
-        return "error", f"{len(errors)} of {count} seeds could not run. Seed {errors[0].seed}: {errors[0].error}"
-    failures = [report for report in reports if report.verdict == "fail"]
-    if failures:
-        how = "failed" if trained else "failed the audit"
-        return "fail", f"{len(failures)} of {count} seeds {how}. {_first_cause(failures[0])}".strip()
-    if trained:
-        return "pass", "Every training stayed finite."
-    if samples.policy == "float32":
-        return "pass", "The reference. Its own checks passed."
-    if all(report.is_scan for report in reports):
-        return "pass", "Every scan passed. Training was not examined."
-    if result is None:
-        return "inconclusive", "The audits passed, but they recorded no final loss to compare."
-    if result.verdict == "fail" and result.interval is None:
-        return "fail", "A final loss is not finite."
-    if result.verdict == "fail":
-        return "fail", (
-            f"Each audit passed alone, but together they show a loss above float32's by more than {allowed}. "
-            "Keep the layers with the largest error in float32, or use another policy."
-        )
-    if result.verdict == "pass":
-        return "pass", f"Every audit passed, and the loss is within {allowed} of float32's."
-    if result.interval is None:
-        return "inconclusive", f"The audit passed, but one seed gives no interval. Run at least {result.seeds_needed}."
-    if result.seeds_needed is None:
-        advice = f"The estimate is so near it that {MOST_SEEDS} seeds would not settle it."
-    else:
-        advice = f"About {result.seeds_needed} seeds in all would settle it."
-    return "inconclusive", f"Every audit passed, but the interval spans {allowed}. {advice}"
-
-
-def _first_cause(report: Report) -> str:
-    for culprit in report.culprits:
-        return f"Seed {report.seed} blames {culprit.where} ({culprit.cause}): {culprit.message}"
-    for finding in report.findings:
-        if finding.status == "fail":
-            return f"Seed {report.seed}, {finding.check}: {finding.message}"
-    return ""

@@ -1,6 +1,7 @@
-"""One declaration gives a key its default, its range, its line in --help and the tasks that read it."""
+"""One declaration gives a key its default, its range, its line in --keys and the tasks that read it."""
 
 import re
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -9,13 +10,28 @@ import yaml
 from mpexp.app.config.effects import unread_by
 from mpexp.app.config.keys import BASELINE_KEYS, KEYS, is_setting
 from mpexp.errors import MpexpError
+from mpexp.settings import TASKS
 from tests.app.test_configuration import request, write
 
 MANUAL = (Path(__file__).parents[2] / "docs/configuration.md").read_text(encoding="utf-8")
 
 
-def test_help_says_what_every_key_means(command):
-    words = " ".join(command("--help").out.split())
+def test_help_fits_a_screen_and_names_every_task(command):
+    text = command("--help").out
+    assert len(text.splitlines()) <= 24
+    assert [task for task in TASKS if f"task={task} " not in text] == []
+
+
+def test_the_version_is_mpexps(command):
+    assert command("--version").out == f"mpexp {version('mpexp')}\n"
+
+
+def test_a_flag_of_hydras_that_would_do_nothing_is_refused(command):
+    assert "Give the command again" in command("--experimental-rerun", "config.pickle").err
+
+
+def test_keys_says_what_every_key_means(command):
+    words = " ".join(command("--keys").out.split())
     assert [name for name, declaration in KEYS.items() if f"{name} {declaration.meaning}" not in words] == []
     assert "passes over the data. Values: at least 1. Tasks: audit, train." in words
     assert "exit 3. Tasks: audit -m, scan -m, compare." in words

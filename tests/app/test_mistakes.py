@@ -25,7 +25,7 @@ MISTAKES = {
     "policy.loss_scale=2**15": "auto, dynamic, none or a positive number",
     "margin=0": "above 0",
     "model=mlp model.hidden=[8,0]": "model.hidden[1]=0",
-    "model=null": "--help lists the options",
+    "model=null": "--keys lists the options",
     "~seed": "seed has no value",
     "model=custom": "model.source has no value",
     "model=custom model.source=net.txt": "file.py:function, package.module:function or a .keras file",

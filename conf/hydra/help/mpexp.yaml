@@ -1,28 +1,22 @@
 app_name: mpexp
-header: Does a Keras model train safely in half precision, which layer is at fault, and what is the smallest fix?
+header: Does a Keras model train safely in low precision, which line is at fault, and what is the smallest fix?
 footer: |
   Exit status: 0 passed, 3 ran and failed, 1 could not run.
-  --cfg job prints the whole configuration, and --hydra-help lists Hydra's own flags.
+  --keys explains every key, --cfg job prints their values, and --hydra-help lists Hydra's own flags.
 template: |
   ${hydra.help.header}
 
-    mpexp train.py repair=true -- --its-own arguments
-    mpexp policy=mixed_bfloat16
-    mpexp model=custom model.source=net.py:build dataset=custom dataset.source=net.py:data repair=true
-    mpexp -m policy=float32,mixed_float16,mixed_bfloat16 seed=0,1,2
-    mpexp task=train policy=mixed_bfloat16 optimizer=adamw schedule=cosine
-    mpexp task=diagnose model=custom model.source=net.py:build incident=incidents/step-307
-    mpexp task=compare
-    mpexp task=calibrate operator=gru policy=float32 trials=3000
+    mpexp train.py repair=true -- --its-own arguments        audit a script, and write a patch
+    mpexp -m train.py policy=mixed_float16,mixed_bfloat16 seed=0,1,2        which policy to use
+    mpexp model=custom model.source=net.py:build dataset.source=net.py:data
 
-  Choose with group=option:
+  task=audit       trains briefly beside float32, and names the line at fault (the default)
+  task=scan        compares predictions, without training
+  task=train       trains, warns before a layer overflows, and keeps the model
+  task=diagnose    explains the step at which a training went wrong
+  task=compare     summarises stored runs
+  task=calibrate   measures a tolerance for one layer's tests
 
-  $APP_CONFIG_GROUPS
-  Change any value with key=value:
-
-  $CONFIG
-  What the keys mean (-m marks a task that reads the key only in a sweep):
-
-  ${mpexp.keys:}
+  policy=mixed_float16 (the default), mixed_bfloat16, float8, float16, bfloat16 or float32
 
   ${hydra.help.footer}

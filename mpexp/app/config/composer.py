@@ -11,6 +11,7 @@ from collections import ChainMap
 from collections.abc import Sequence
 from contextlib import redirect_stderr
 from dataclasses import dataclass
+from importlib.metadata import version
 from io import StringIO
 from pathlib import Path
 from typing import Any, ClassVar, cast
@@ -53,6 +54,9 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     parser: Any = get_args_parser()
     parser.error = refuse
     argv = _in_full(argv)
+    if "--version" in argv:
+        print(f"mpexp {version('mpexp')}")
+        sys.exit(0)
     arguments, rest = parser.parse_known_args(argv)
     flags = [word for word in rest if word.startswith("-")]
     if flags:
@@ -60,6 +64,8 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
             f"{flags[0]} is not a flag of mpexp"
             + (", and a script's own go after --" if "model=script" in argv else "")
         )
+    if arguments.experimental_rerun:
+        refuse("--experimental-rerun needs a pickle that mpexp does not write. Give the command again")
     given = [*arguments.overrides, *rest]  # The rest follow a flag.
     arguments.flags = [word for word in argv if word not in given]
     arguments.overrides = given if arguments.shell_completion else list(map(parsable, given))
@@ -67,7 +73,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
 
 
 def _in_full(argv: Sequence[str]) -> list[str]:
-    """Spells out `train.py ... -- its arguments` as settings."""
+    """Spells out `train.py ... -- its arguments`, and `--keys`, as settings."""
     end = argv.index("--") if "--" in argv else len(argv)
     words = []
     for word in argv[:end]:
@@ -76,6 +82,9 @@ def _in_full(argv: Sequence[str]) -> list[str]:
                 f"{word} is a notebook. In it, call mpexp.audit(model, (x, y)), or convert it to a script."
             )
         is_script = word.endswith(".py") and "=" not in word
+        if word == "--keys":
+            words += ["hydra/help=keys", "--help"]
+            continue
         words += ["model=script", f"model.source={in_quotes(word)}"] if is_script else [word]
     if end < len(argv) and "model=script" not in words:
         raise MpexpError("What follows -- is for a script, and none is named. Write: mpexp train.py -- --epochs 3")
@@ -157,7 +166,7 @@ class Composer:
         try:
             config = self._loader.load_configuration(self._name, overrides, RunMode.MULTIRUN)
         except ValueError as error:
-            raise MpexpError(f"The configuration is not valid: {error}. mpexp --help lists the options.") from None
+            raise MpexpError(f"The configuration is not valid: {error}. mpexp --keys lists the options.") from None
         if sweep or config.hydra.mode == RunMode.MULTIRUN:
             config.hydra.mode = RunMode.MULTIRUN
             return config

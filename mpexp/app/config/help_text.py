@@ -1,4 +1,4 @@
-"""The part of --help that says what each key means."""
+"""The part of --keys that says what each key means."""
 
 import textwrap
 

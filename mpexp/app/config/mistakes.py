@@ -30,7 +30,7 @@ def parsable(override: str) -> str:
         if not equals:
             raise MpexpError(f"{override!r} is not a setting. Write key=value, as in policy=mixed_bfloat16.") from None
         if not re.fullmatch(r"[~+]*[\w./@]+", key, re.ASCII):
-            raise MpexpError(f"{key!r} is not a key. Keys look like train.epochs; mpexp --help lists them.") from None
+            raise MpexpError(f"{key!r} is not a key. Keys look like train.epochs; mpexp --keys lists them.") from None
         if re.match(r"\w+\(.*\)$", value):
             raise MpexpError(" ".join(str(error).partition("See https")[0].split())) from None
         quoted = f"{key}={in_quotes(value)}"

@@ -88,7 +88,7 @@ def read_request(composed: DictConfig, choices: Mapping[str, Any]) -> Request:
     config = Config(**typed)
     for group in ("operator",) if config.task == "calibrate" else ("model", "dataset", "optimizer"):
         if not isinstance(resolved[group], dict) or "_target_" not in resolved[group]:
-            raise MpexpError(f"{group} has no _target_. Choose an option with {group}=NAME; mpexp --help lists them.")
+            raise MpexpError(f"{group} has no _target_. Choose an option with {group}=NAME; mpexp --keys lists them.")
     targets = {(resolved[group] or {}).get("_target_") for group in ("model", "dataset")}
     if len(targets & {SCRIPT, SCRIPTS_DATA}) == 1:
         raise MpexpError(
@@ -96,7 +96,7 @@ def read_request(composed: DictConfig, choices: Mapping[str, Any]) -> Request:
             "data, give the script other arguments, or use model=custom."
         )
     if resolved.get("schedule") is not None and "_target_" not in resolved["schedule"]:
-        raise MpexpError("schedule has no _target_. Choose an option with schedule=NAME; mpexp --help lists them.")
+        raise MpexpError("schedule has no _target_. Choose an option with schedule=NAME; mpexp --keys lists them.")
     if config.task != "compare" and find_spec(config.backend) is None:
         raise MpexpError(f"backend={config.backend} is not installed. Install mpexp[{config.backend}].")
     chosen = {group: str(option) for group, option in choices.items() if option and group in (*keys, "experiment")}

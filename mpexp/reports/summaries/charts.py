@@ -11,7 +11,7 @@ from matplotlib.ticker import NullLocator
 from mpexp.calibration.result import Calibration
 from mpexp.reports.charts import canvas
 from mpexp.sweeps.calibrations import CalibrationRow
-from mpexp.sweeps.summary import Comparison
+from mpexp.sweeps.comparison import Comparison
 
 VERDICT_COLOURS = {"pass": "#15803d", "inconclusive": canvas.SECOND, "fail": canvas.ALARM, "error": canvas.ALARM}
 LEAST, MOST = 1e-3, 1e7

@@ -23,9 +23,10 @@ from mpexp.reports.document import (
     Verdict,
     badge,
 )
+from mpexp.sweeps.comparison import Comparison
 from mpexp.sweeps.outcome import SEVERITY, worst
 from mpexp.sweeps.ranking import Ranking
-from mpexp.sweeps.summary import Comparison, Summary
+from mpexp.sweeps.summary import Summary
 
 MOST_DRAWN = 8
 """Up to this many comparisons get their own charts, the worst first."""
@@ -36,6 +37,7 @@ def summary_document(summary: Summary) -> Document:
     worst_first = sorted(summary.comparisons, key=lambda comparison: -SEVERITY.index(comparison.verdict))
     notes = [Paragraph(note, quiet=True) for note in (_method(summary), *summary.notes)]
     sections = [
+        Section(_recommendation(summary)),
         Section(_problems(summary, worst_first)),
         Section([_comparisons(summary), Drawing(partial(_draw_ratios, summary)), *notes, *_ranking(summary)]),
         Section([Drawing(partial(_draw_comparisons, worst_first))]),
@@ -56,6 +58,20 @@ def problem_card(name: str, verdict: str, message: str) -> Card:
     """An error may quote a traceback, so it keeps its lines."""
     body = Code(message.splitlines()) if verdict == "error" else Paragraph(message)
     return Card((Span(name, "strong"),), [body], verdict)
+
+
+def _recommendation(summary: Summary) -> list[Block]:
+    advised = summary.recommendation
+    if advised is None:
+        return []
+    outcomes = [outcome for one in summary.comparisons for outcome in one.outcomes]
+    models = dict.fromkeys(outcome.name.partition(f" {outcome.report.policy} ")[0] for outcome in outcomes)
+    pins = wording.pins_text(advised.policy, advised.keep_float32, advised.keep_bfloat16)
+    choice = " ".join([wording.with_pins(advised.policy, pins), *advised.overrides])
+    title = f"{', '.join(models)}: {'likely ' if advised.is_likely else ''}use {choice}"
+    return [
+        Card((Span(title, "strong"),), [Paragraph(advised.reason)], "inconclusive" if advised.is_likely else "pass")
+    ]
 
 
 def _headline(summary: Summary) -> str:
@@ -81,6 +97,9 @@ def _next_step(summary: Summary) -> str:
         return "A sweep was cut short, so there is no verdict yet. Finish it: rerun its command with resume=true."
     if summary.task == "train" and summary.verdict != "error":
         return "Every training stayed finite." if summary.verdict == "pass" else "Audit a configuration that failed."
+    reports = [outcome.report for one in summary.comparisons for outcome in one.outcomes]
+    if summary.verdict == "fail" and any(report.repair and report.repair.verified for report in reports):
+        return "Use a policy that failed only with its repair."
     if summary.task == "scan" and summary.verdict == "pass":
         return "Every scan passed. Audit a policy before you train in it."
     return {
