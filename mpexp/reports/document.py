@@ -117,7 +117,7 @@ class Fold:
 
 @dataclass(frozen=True)
 class More:
-    """The rest of a long series waits behind its summary. An output that cannot fold just goes on with it."""
+    """The rest of a long series waits behind its summary. Text and Markdown just go on with it."""
 
     summary: str
     blocks: Sequence["Block"]
@@ -145,6 +145,8 @@ class Section:
     blocks: Sequence[Block]
     side: Literal["left", "right"] | None = None
     """A wide page begins with two columns, of the sections that have a side."""
+    is_detail: bool = False
+    """The terminal shows a detail only when it is asked to."""
 
 
 @dataclass(frozen=True)
@@ -168,4 +170,4 @@ class Verdict:
 class Document:
     verdict: Verdict
     sections: Sequence[Section]
-    """The most important comes first. A terminal is read from its end, so it gets them in reverse, then the verdict."""
+    """The most important comes first."""

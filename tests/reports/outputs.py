@@ -12,7 +12,7 @@ from mpexp.reports.writers.terminal import print_document
 
 
 def print_report(report):
-    print_document(audit_document(report))
+    print_document(audit_document(report), verbose=True)
 
 
 def report_markdown(report):

@@ -30,7 +30,7 @@ def test_an_audit_names_its_pins_beside_the_verdict(capsys):
     one = pinned()
     outputs.print_report(one.report)
     line = f"PASS  float8 with {NAMED}, seed 0, CPU: 1 passed"
-    assert capsys.readouterr().out.splitlines()[-1] == str(one.report).splitlines()[0] == line
+    assert capsys.readouterr().out.splitlines()[0] == str(one.report).splitlines()[0] == line
     assert repr(one.report) == f"PASS: float8 with {NAMED}"
     assert outputs.report_markdown(one.report).startswith(f"## PASS: float8 with {NAMED}, seed 0")
     assert f"with {NAMED}</h1>" in outputs.report_html(replace(one, curves=None))
@@ -60,7 +60,7 @@ def test_a_sweep_names_the_pins_that_all_its_jobs_share(capsys):
     (comparison,) = summary.to_dict()["comparisons"]
     assert (comparison["keep_float32"], comparison["keep_bfloat16"]) == (["norm", "head"], ["hidden"])
     outputs.print_summary(summary)
-    assert capsys.readouterr().out.splitlines()[-1] == f"PASS  float8 with {NAMED}"
+    assert capsys.readouterr().out.splitlines()[0] == f"PASS  float8 with {NAMED}"
     assert f"| PASS | float8 | {NAMED} | 3 |" in outputs.summary_markdown(summary)
     assert f"float8 with {NAMED}</h1>" in outputs.summary_html(summary)
     (case,) = ElementTree.fromstring(outputs.summary_junit(summary, False).encode())[0]

@@ -35,7 +35,7 @@ def holding(*blocks):
 @pytest.fixture
 def printed(capsys):
     def printed(content):
-        print_document(content)
+        print_document(content, verbose=True)
         return capsys.readouterr().out
 
     return printed
@@ -67,7 +67,7 @@ def test_only_a_page_draws(printed):
         return [document.Figure("<svg></svg>")]
 
     content = holding(document.Drawing(draw))
-    assert (plain_text(content), printed(content)) == ("PASS  subject", "PASS  subject\n")
+    assert (plain_text(content), printed(content)) == ("PASS  subject", "PASS  subject\n\n")
     assert (markdown(content), calls) == ("## PASS: subject\n", [])
     assert "<svg></svg>" in page(content)
 
@@ -84,10 +84,10 @@ def test_folded_rows_are_left_out_of_plain_text_alone(printed):
     assert ["hidden" in output for output in outputs] == [False, True, True, True]
 
 
-def test_the_terminal_ends_with_what_plain_text_begins_with(printed):
+def test_the_terminal_and_plain_text_begin_with_the_verdict(printed):
     content = holding(Paragraph("major"), Paragraph("minor"))
     assert plain_text(content).splitlines() == ["PASS  subject", "major", "minor"]
-    assert printed(content).splitlines() == ["minor", "", "major", "", "PASS  subject"]
+    assert printed(content).splitlines() == ["PASS  subject", "", "major", "", "minor", ""]
 
 
 def test_the_terminal_never_wraps_code(printed):

@@ -58,7 +58,7 @@ def run_single(composer: Composer, composed: DictConfig) -> int:
     if outcome.report.verdict != "error":
         page = "training.html" if config.task == "train" else "report.html"
         if outcome.model and outcome.report.passed:
-            page = Path(outcome.model).name
+            messages.say(f"Model:   {wording.nearby(outcome.model)}")
         messages.say_where(folder, page, store.how_to_view())
     return EXIT_STATUS[outcome.report.verdict]
 

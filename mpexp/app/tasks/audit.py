@@ -160,7 +160,7 @@ def _publish(job: Job, outcome: Outcome) -> Outcome:
     if evidence:
         outcome = replace(outcome, report=report).with_evidence(evidence)
     document = audit_document(report, outcome.name, outcome.traces)
-    job.announce(outcome, partial(print_document, document))
+    job.announce(outcome, partial(print_document, document, job.request.config.verbose))
     for line in job.closing_lines if job.launch.sweep_id is None else ():
         messages.say(line)
     job.save(history.OUTCOME_FILE, outcome.to_json())

@@ -73,7 +73,7 @@ def _publish(job: Job, outcome: Outcome) -> Outcome:
 
 def _print(job: Job, record: Record, document: Document) -> None:
     report, folder = record.report, wording.nearby(str(job.folder))
-    print_document(document)
+    print_document(document, job.request.config.verbose)
     if record.last_good:
         messages.say(f"The last good weights are in {folder}/{record.last_good}.")
     if report.repair and report.repair.override:

@@ -80,7 +80,8 @@ def audit_document(report: Report, name: str = "", traces: Traces | None = None)
         Section(_causes(report), "left"),
         Section(_alarms(report), "left"),
         Section([*_unexamined(report), *_gain(report)], "left"),
-        Section([_checks(report), *_metrics(report)], "right"),
+        Section([_checks(report)], "right", is_detail=True),
+        Section(_metrics(report), "right"),
         Section([Drawing(draw)]),
     ]
     return Document(verdict, sections)
@@ -142,8 +143,12 @@ def _with_operations(culprit: Culprit) -> Text:
 def _alarms(report: Report) -> list[Block]:
     """A failure or a warning gets a card, unless a culprit's card has its message already."""
     alarms = [one for one in _by_severity(report) if one.status in ALARMS]
-    cards = [finding_card(one) for one in alarms if not any(_tells(culprit, one) for culprit in report.culprits)]
-    return _first_few(cards, ALARMS_IN_VIEW, "more messages")
+    alarms = [one for one in alarms if not any(_tells(culprit, one) for culprit in report.culprits)]
+    # One fault fails many checks, and its culprit is what to act on.
+    failed = [one for one in alarms if one.status == "fail" and report.culprits]
+    cards = _first_few([finding_card(one) for one in alarms if one not in failed], ALARMS_IN_VIEW, "more messages")
+    names = ", ".join(dict.fromkeys(one.check for one in failed))
+    return [More(f"It also fails {names}", list(map(finding_card, failed))), *cards] if failed else cards
 
 
 def _tells(culprit: Culprit, finding: Finding) -> bool:

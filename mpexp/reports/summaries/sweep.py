@@ -99,7 +99,7 @@ def _next_step(summary: Summary) -> str:
         return "Every training stayed finite." if summary.verdict == "pass" else "Audit a configuration that failed."
     reports = [outcome.report for one in summary.comparisons for outcome in one.outcomes]
     if summary.verdict == "fail" and any(report.repair and report.repair.verified for report in reports):
-        return "Use a policy that failed only with its repair."
+        return "Do not train in a policy that failed, unless you apply its repair."
     if summary.task == "scan" and summary.verdict == "pass":
         return "Every scan passed. Audit a policy before you train in it."
     return {

@@ -1,4 +1,4 @@
-"""This writer prints to the terminal, with the verdict at the end."""
+"""This writer prints to the terminal, with the verdict first."""
 
 from collections.abc import Iterable
 
@@ -17,14 +17,17 @@ STATUS_WIDTH = 7
 INDENT = 2
 
 
-def print_document(content: Document) -> None:
-    printer, verdict = _Printer(open_console()), content.verdict
-    for section in reversed(content.sections):
-        printer.blocks(section.blocks, 0)
-        printer.gap()
+def print_document(content: Document, verbose: bool = False) -> None:
+    """Unless it is `verbose`, it leaves out the details, and gives only the summary of what a page folds."""
+    printer, verdict = _Printer(open_console(), verbose), content.verdict
     printer.whole(_styled((badge(verdict.status), f"  {verdict.line}"), "bold"))
     if verdict.is_urgent:
         printer.whole(literal(verdict.advice))
+    printer.gap()
+    for section in content.sections:
+        if verbose or not section.is_detail:
+            printer.blocks(section.blocks, 0)
+            printer.gap()
 
 
 def print_verdict(verdict: Verdict) -> None:
@@ -45,8 +48,8 @@ def _styled(text: Text, style: str = "") -> rich.text.Text:
 
 
 class _Printer:
-    def __init__(self, console: Console) -> None:
-        self._console = console
+    def __init__(self, console: Console, verbose: bool) -> None:
+        self._console, self._verbose = console, verbose
         self._is_after_gap = True
 
     def blocks(self, blocks: Iterable[Block], indent: int) -> None:
@@ -83,6 +86,8 @@ class _Printer:
                 self._titled(block.title, block.blocks, indent)
             case document.Fold(is_open=True):
                 self._titled(block.summary, block.blocks, indent)
+            case document.More() if not self._verbose:
+                self._wrapped(literal(f"{block.summary}. The page and verbose=true show them.", "dim"), indent)
             case document.More():
                 self.blocks(block.blocks, indent)
             case document.Panels():

@@ -193,6 +193,9 @@ class Config:
         effect=Effect.JOB,
         read_by=("audit",),
     )
+    verbose: bool = key(
+        False, "Prints every check and message, as the page has them.", effect=Effect.COMMAND, read_by=MODEL_TASKS
+    )
     scan: sections.ScanConfig = key(sections.ScanConfig, "Shapes a scan.", effect=Effect.MEASUREMENT, read_by=("scan",))
 
     def __post_init__(self) -> None:
