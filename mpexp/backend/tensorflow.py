@@ -1,5 +1,6 @@
 """The TensorFlow backend."""
 
+import inspect
 import logging
 import math
 from collections import Counter
@@ -24,7 +25,7 @@ from mpexp.formats.floats import is_narrow
 from mpexp.keras_support import internals
 from mpexp.keras_support.internals import DirectFeed, replaced
 from mpexp.keras_support.tensors import as_tensors
-from mpexp.parts.sources import stack_lines, telling_line
+from mpexp.parts.sources import is_users, stack_lines, telling_line
 from mpexp.settings import Execution
 
 STATELESS_DRAWS = (
@@ -109,7 +110,19 @@ class TensorFlowBackend:
         return nullcontext()
 
     def inside_functions(self) -> AbstractContextManager[None]:
-        return tensorflow_trace.inside_functions()
+        """Keras's and mpexp's own functions stay compiled, since their kernels differ from the eager ones."""
+
+        def wrap(call: Function) -> Function:
+            @tf.autograph.experimental.do_not_convert
+            def calling(compiled: Any, *args: Any, **kwargs: Any) -> Any:
+                code = getattr(inspect.unwrap(compiled.python_function), "__code__", None)
+                if code and is_users(code.co_filename):
+                    return compiled.python_function(*args, **kwargs)
+                return call(compiled, *args, **kwargs)
+
+            return calling
+
+        return replaced(tf.__internal__.function.Function, "__call__", wrap)
 
     def is_concrete(self, tensor: Any) -> bool:
         return isinstance(tensor, tf.__internal__.EagerTensor)

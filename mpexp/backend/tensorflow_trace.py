@@ -25,7 +25,7 @@ NAMES = {"realdiv": "div", "unsortedsegmentsum": "segmentsum"}
 
 def trace(function: Callable[[], list[Any]], named: Sequence[tuple[Any, str]]) -> Trace:
     try:
-        with inside_functions():
+        with _inside_functions():
             return _Tracer(named).run(function)
     except tf.errors.OpError:  # A compiled function may stand in for a kernel that this device lacks.
         return _Tracer(named).run(function)
@@ -118,7 +118,7 @@ class _Tracer:
 
 
 @contextmanager
-def inside_functions() -> Iterator[None]:
+def _inside_functions() -> Iterator[None]:
     """Runs compiled functions eagerly. Keras compiles a float16 mean so that it adds up in float32."""
 
     def wrap(mean: Callable[..., Any]) -> Callable[..., Any]:

@@ -25,9 +25,17 @@ def origin_of(part: Any, outermost: CodeType) -> Origin:
         frames.append(frame)
         if frame.f_locals.get("self") is part:
             frames.clear()
-    caller = next((frame for frame in frames[:2] if is_users(frame.f_code.co_filename)), None)
+    callers = frames[1:] if frames and _passes_arguments_on(frames[0]) else frames
+    caller = callers[0] if callers and is_users(callers[0].f_code.co_filename) else None
     line = user_line((frame.f_code.co_filename, frame.f_lineno) for frame in frames)
     return Origin(line, caller and call_site(caller))
+
+
+def _passes_arguments_on(frame: FrameType) -> bool:
+    """Tells whether this is one of the plain functions in `keras.layers`, which hand their keywords to a layer."""
+    code = frame.f_code
+    is_of_layers = frame.f_globals.get("__name__", "").startswith("keras.src.layers.")
+    return is_of_layers and code.co_qualname == code.co_name and bool(code.co_flags & inspect.CO_VARKEYWORDS)
 
 
 def users_call(within: int | None = None) -> CallSite | None:

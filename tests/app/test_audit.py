@@ -110,7 +110,7 @@ def test_a_scan_trains_nothing_and_says_so(command, project):
     (report,) = project.read("report.json")
     assert report["coverage"]["rows"] > 0
     assert [one["where"] for one in report["coverage"]["unexamined"]] == ["training"]
-    assert not any(report["metrics"].values())
+    assert set(report["metrics"]["baseline"]) == {"predict_seconds", "weight_bytes"}
 
 
 @pytest.mark.exhaustive

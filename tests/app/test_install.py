@@ -28,7 +28,7 @@ ROOT = Path(__file__).parents[2]
 FRESH = os.environ.get("MPEXP_FRESH_INSTALL") == "1"
 MAIN_JOB = ["policy=mixed_bfloat16", "dataset.count=8", "dataset.depths=2", *SHORT]
 CUSTOM_JOB = ["model=custom", "model.source=net:faulty", "dataset.source=net.py:data", *SHORT]
-ONLY_IN_EXTRAS = {"hydra_plugins", "jax", "submitit", "torch"}
+ONLY_IN_EXTRAS = {"keras_hub", "hydra_plugins", "jax", "submitit", "torch"}
 
 
 def run(*command, folder=None, status=0):

@@ -56,6 +56,8 @@ def visible(project, name):
     """What the folder and its MLflow run hold, less what tells when and where it ran."""
     folder, result = project.folder / name, training(project, name)
     run = project.store().client.get_run(result.pop("run_id"))
+    if result["repair"]:
+        result["repair"]["metrics"].pop("step_seconds", None)
     files = {str(file.relative_to(folder)) for file in folder.rglob("*")}
     return {
         "result": result,
