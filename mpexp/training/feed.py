@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from itertools import accumulate, pairwise
 from typing import Any
 
 import keras
@@ -15,7 +16,17 @@ from mpexp.errors import ModelError
 from mpexp.keras_support import internals
 from mpexp.keras_support.building import preserved_random_state
 from mpexp.settings import Training
-from mpexp.training.batches import PARTS, Batch, Epoch, parts_of, read_epoch, weigh_classes
+from mpexp.training.batches import (
+    PARTS,
+    Batch,
+    Epoch,
+    parts_of,
+    read_epoch,
+    rows_of,
+    take_rows,
+    to_arrays,
+    weigh_classes,
+)
 from mpexp.training.indexed import Schedule
 from mpexp.training.methods import call_method, writes_text
 
@@ -60,9 +71,11 @@ class Feed:
         reached = self._reaching(model, given)
         if not self.prepared and reached and any(reached.get(part) is not given.get(part) for part in PARTS):
             self.prepared = True
-            self._hold(self._read(_data_of(reached), self._steps, self._key), reached.get("class_weight"))
+            epoch = self._read(_data_of(reached), self._steps, self._key)
+            self._hold(self._labelled(epoch, self._dataset.train), reached.get("class_weight"))
             if self._given_validation and held_out:
-                self.validation = self._read(_data_of(held_out), *self._validation_steps).batches
+                epoch = self._read(_data_of(held_out), *self._validation_steps)
+                self.validation = self._labelled(epoch, self._dataset.validation).batches
 
     @property
     def given(self) -> list[Batch]:
@@ -115,6 +128,15 @@ class Feed:
             undo.callback(framework.restore_stream, framework.stream_state())
             framework.reseed(self._training.seed)  # A DataLoader draws its order from that stream.
             return read_epoch(data, self._training.batch_size, self._training.seed, steps, key)
+
+    def _labelled(self, prepared: Epoch, data: Any) -> Epoch:
+        """Gives back the labels that `predict` does not take. They tell a scan whether the model has learnt."""
+        if self.trains or is_stream(data) or len(prepared.batches[0]) > 1:
+            return prepared
+        labels, ends = to_arrays(parts_of(data))[1:], list(accumulate(map(rows_of, prepared.batches), initial=0))
+        rows = (slice(start, end) for start, end in pairwise(ends))
+        batches = [(*batch, *take_rows(labels, at)) for batch, at in zip(prepared.batches, rows, strict=True)]
+        return Epoch(batches) if labels else prepared
 
     def _hold(self, epoch: Epoch, class_weight: Any) -> None:
         training, batches = self._training, weigh_classes(epoch.batches, class_weight)

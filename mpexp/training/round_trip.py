@@ -98,9 +98,10 @@ def _takes_values_as_they_are(layer: keras.Layer) -> bool:
 def _shapes_of(model: keras.Model) -> list[tuple[int, ...]]:
     """Gives the weights' shapes.
 
-    They are sorted, because a quantized layer that is loaded may create its scales before its kernel.
+    They are sorted, because a quantized layer that is loaded may create its scales before its kernel. Keras saves
+    LoRA's factors as part of the kernel.
     """
-    return sorted(tuple(weight.shape) for weight in model.weights)
+    return sorted(tuple(weight.shape) for weight in model.weights if not weight.name.startswith("lora_"))
 
 
 def _distances(one: np.ndarray, other: np.ndarray) -> np.ndarray:

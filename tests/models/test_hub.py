@@ -44,7 +44,7 @@ def test_it_is_trained_and_resumed_through_its_own_fit(command, project):
     for folder, epochs in [("parts", 1), ("parts", 3), ("whole", 3)]:
         result = command(*task, f"train.epochs={epochs}", f"hydra.run.dir=outputs/{folder}")
         assert result.status == 0, result
-    parts, whole = project.read("training.json")
+    *_, parts, whole = project.read("training.json")
     assert parts["epochs"] == whole["epochs"]
     assert keras.saving.load_model(project.files("model.keras")[-1]).predict(["sun rain"], verbose=0).shape == (1, 2)
 
