@@ -157,6 +157,8 @@ class Mechanism:
     """What to change, if that is not to compute in float32."""
     before: tuple[tuple[str, "Mechanism"], ...] = ()
     """The layers whose rounding it magnifies or comes from, each with the operation that rounds there."""
+    overflowed: float | None = None
+    """In an overflow, the largest value that float32 has there."""
 
 
 @dataclass(frozen=True)

@@ -58,6 +58,11 @@ class Culprit:
     remedy: str | None = None
     """What to change, where the cause calls for something else than float32."""
 
+    @property
+    def section(self) -> str:
+        """Gives the anchor of the cause in docs/causes.md."""
+        return self.cause.replace(" ", "-")
+
 
 @dataclass(frozen=True)
 class Repair:
@@ -174,7 +179,7 @@ class Report:
         """Gives the content of `report.json`: strict JSON, with None for a non-finite number."""
         fields = {name: value for name, value in vars(self).items() if name not in ("evidence", "safe")}
         fields["findings"] = [asdict(finding) for finding in self.findings]
-        fields["culprits"] = [asdict(culprit) for culprit in self.culprits]
+        fields["culprits"] = [asdict(one) | {"manual": f"docs/causes.md#{one.section}"} for one in self.culprits]
         fields["repair"] = self.repair and asdict(self.repair)
         fields["coverage"] = self.coverage and asdict(self.coverage)
         fields["cost"] = self.cost and asdict(self.cost)

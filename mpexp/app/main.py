@@ -10,6 +10,7 @@ from hydra.types import RunMode
 from mpexp.app.config import composer
 from mpexp.app.config.mistakes import explained
 from mpexp.app.launch import endings
+from mpexp.errors import MpexpError
 from mpexp.reports.messages import complain
 
 
@@ -36,17 +37,24 @@ def main() -> None:
 
 
 def _run(arguments: Namespace) -> int:
-    if arguments.help or arguments.hydra_help or arguments.cfg or arguments.info or arguments.shell_completion:
+    if arguments.help or arguments.hydra_help or arguments.info or arguments.shell_completion:
         composer.show_information(arguments)
         return 0
     from mpexp.app.launch.command import run_single, run_sweep
     from mpexp.app.launch.jobs import import_from_here
+    from mpexp.app.launch.repeating import spelt_out
     from mpexp.app.launch.scripts import settings_of_the_script
 
+    command = spelt_out(arguments)
+    if arguments.cfg:
+        composer.show_information(command.arguments)
+        return 0
     import_from_here()
-    hydra = composer.Composer(arguments)
-    config = hydra.compose(arguments.overrides, sweep=arguments.multirun)
+    hydra, overrides = composer.Composer(command.arguments), command.arguments.overrides
+    config = hydra.compose(overrides, sweep=arguments.multirun)
+    if config.get("rerun") and not command.repeats:
+        raise MpexpError("rerun replaces the whole configuration, so give it on the command line and not in a file.")
     if config.hydra.mode == RunMode.MULTIRUN:
-        return run_sweep(hydra, config)
-    further = settings_of_the_script(hydra.preview(config), arguments.overrides, is_sweep=False)
-    return run_single(hydra, hydra.compose([*arguments.overrides, *further], sweep=False) if further else config)
+        return run_sweep(command, hydra, config)
+    further = settings_of_the_script(hydra.preview(config), [*overrides, *command.fixed], is_sweep=False)
+    return run_single(command, hydra, hydra.compose([*overrides, *further], sweep=False) if further else config)

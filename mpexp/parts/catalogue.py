@@ -10,6 +10,8 @@ import yaml
 _PACKAGE = Path(__file__).resolve().parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 """The folder of built-in options, which lies inside the package in a wheel and beside it in a checkout."""
+CAUSES = CONF.with_name("docs") / "causes.md"
+"""This page of the manual is installed too, since each culprit links to it."""
 FURTHER_CHECKS = "further_checks"
 """standard.yaml includes, under this name, every check that it does not list."""
 

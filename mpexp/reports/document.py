@@ -2,7 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
+
+from mpexp.reports.wording import nearby
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,19 @@ def badge(status: str) -> Badge:
     return Badge(status, status)
 
 
-Piece = str | Span | Badge
+@dataclass(frozen=True)
+class Link:
+    """A link leads to a section of the installed manual."""
+
+    file: Path
+    anchor: str
+
+    @property
+    def text(self) -> str:
+        return f"{nearby(str(self.file))}#{self.anchor}"
+
+
+Piece = str | Span | Badge | Link
 Text = str | tuple[Piece, ...]
 
 

@@ -1,7 +1,7 @@
 """Traces are the part of the evidence that is drawn. They are small enough to store with every job."""
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import MISSING, dataclass, fields
 from typing import Any
 
 import numpy as np
@@ -38,6 +38,13 @@ class StageFigures:
     largest: float
     smallest: float
     underflow_share: float
+    overflowed: float | None = None
+    """The largest value that float32 has where an operation of the stage overflows."""
+
+    @property
+    def reach(self) -> float:
+        """Gives the largest magnitude that is known of the stage, inside it or in its output."""
+        return max(self.largest, self.overflowed or 0)
 
     @property
     def error(self) -> float:
@@ -55,11 +62,28 @@ class Traces:
 
 
 def traces_of(evidence: Evidence) -> Traces:
-    names = [item.name for item in fields(StageFigures)]
-    stages = tuple(StageFigures(*(getattr(replay, name) for name in names)) for replay in evidence.replays)
+    names = [item.name for item in fields(StageFigures) if item.default is MISSING]
+    overflowed: dict[str, float] = {}
+    for one in evidence.observations:
+        if one.replay and one.mechanism and one.mechanism.overflowed:
+            overflowed[one.replay.where] = max(overflowed.get(one.replay.where, 0), one.mechanism.overflowed)
+    stages = tuple(
+        StageFigures(**{name: getattr(replay, name) for name in names}, overflowed=overflowed.get(replay.where))
+        for replay in evidence.replays
+    )
     count = len(evidence.baseline.losses)
     gradients = gradient_figures(evidence.baseline, evidence.candidate, stretch_starts(count)) if count else None
     return Traces(_curves(evidence), gradients, stages, evidence.dtypes)
+
+
+def training_curves(losses: dict[int, float]) -> Curves | None:
+    """Gives the curves of a training without a baseline, from its logged losses by step."""
+    if not losses:
+        return None
+    logged = sorted(losses)
+    steps = sorted({*(logged[start] for start in stretch_starts(len(logged))), logged[-1]})
+    unknown = [math.nan] * len(steps)
+    return Curves(list(map(float, steps)), unknown, [losses[step] for step in steps], unknown, unknown)
 
 
 def _curves(evidence: Evidence) -> Curves | None:

@@ -51,9 +51,11 @@ def count_work(capture: Capture, policy: Policy) -> Work:
         own, *children = (count(one).total() - low(one) for one in (key, *capture.calls[key].children))
         left[key[0] or runner.model.name] += own - sum(children)
     awkward: Counter[tuple[str, tuple[int, ...], int]] = Counter()
+    given = _given_sizes(capture)
     for key, layer in layers.items():
         multiple = ALIGNMENT if is_quantized(layer) else ALIGNMENT // 2
-        if layer.compute_dtype in HALF and any(size % multiple for size in _sizes(layer)):
+        chosen = [size for size, fixed in zip(_sizes(layer), given, strict=False) if size not in fixed]
+        if layer.compute_dtype in HALF and any(size % multiple for size in chosen):
             awkward[key[0], _sizes(layer), multiple] += count(key).total()
     misfits = [Misfit(*one, amount / total) for one, amount in awkward.most_common() if amount >= HEAVY * total > 0]
     is_unreached = bool(total) and not reached and not _reaches_without_products(capture, layers, count)
@@ -72,6 +74,15 @@ def _reaches_without_products(
     last = [key for key in multiplying if key[0] in producers or key == multiplying[-1]]
     heads = [key for key in last if leaves[key].compute_dtype not in HALF]
     return (MODEL, 0) in layers and sum(count(key).total() for key in heads) == count((MODEL, 0)).total()
+
+
+def _given_sizes(capture: Capture) -> tuple[set[int], set[int]]:
+    """Gives the channel counts of the model's inputs and of its outputs. The data decides those, and not the user."""
+    call = capture.calls.get((MODEL, 0))
+    ends = floats_in((call.args, call.kwargs)) if call else [], floats_in(capture.outputs)
+    shapes = [[tuple(tensor.shape[1:]) for tensor in tensors] for tensors in ends]
+    taken, made = ({size for shape in end for size in (*shape[-1:], math.prod(shape))} for end in shapes)
+    return taken, made
 
 
 def _sizes(layer: keras.Layer) -> tuple[int, ...]:

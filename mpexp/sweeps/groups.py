@@ -1,5 +1,6 @@
 """Which outcomes are samples of the same thing, and the fewest overrides that tell the groups apart."""
 
+import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, replace
@@ -39,9 +40,19 @@ def group(outcomes: Iterable[Outcome]) -> list[Group]:
     groups = []
     for part, label in zip(members, labels, strict=True):
         rivals = [other[0].conditions for other in members if other[0].settings == part[0].settings]
-        label += [f"{key}={value}" for key, value in part[0].conditions.items() if key in _varying(rivals)]
+        label += [_condition(key, part) for key in part[0].conditions if key in _varying(rivals)]
         groups.append(Group(part[0].report.policy, tuple(label), _one_a_seed(part)))
     return sorted(groups, key=lambda group: (group.overrides, POLICIES.index(group.policy)))
+
+
+def _condition(key: str, outcomes: list[Outcome]) -> str:
+    """A version of the files is told by when it first ran, and from which commit."""
+    text = f"{key}={outcomes[0].conditions[key]}"
+    if key != "files":
+        return text
+    first = min((one for one in outcomes if one.conditions), key=lambda one: one.finished)
+    date = time.strftime("%Y-%m-%d %H:%M", time.localtime(first.finished))
+    return f"{text} ({date}, commit {first.commit})" if first.commit else f"{text} ({date})"
 
 
 def _split(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[Item]]:

@@ -57,6 +57,8 @@ class Outcome:
     """A digest of what the model minimises. Losses with different ones cannot be compared."""
     overridden: list[str] | None = None
     """These settings are not at their defaults. Version 1 of the settings lacks the list: see `matching`."""
+    commit: str | None = field(default=None, compare=False)
+    """The commit that it ran from, in words. It comes from the run's tags, and is not stored here."""
 
     @property
     def traces(self) -> Traces:
@@ -67,7 +69,7 @@ class Outcome:
 
     def to_json(self) -> str:
         content = {
-            **vars(self),
+            **{name: value for name, value in vars(self).items() if name != "commit"},
             "schema_version": SCHEMA_VERSION,
             "report": self.report.to_dict(),
             "curves": self.curves and _spelt(vars(self.curves)),

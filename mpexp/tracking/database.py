@@ -13,6 +13,9 @@ from filelock import FileLock
 
 from mpexp.tracking.address import sqlite_uri
 
+LOCATIONS = {"runs": "artifact_uri", "logged_models": "artifact_location", "model_versions": "storage_location"}
+"""The column of each table that holds a path under `mlruns`."""
+
 
 class Point(NamedTuple):
     key: str
@@ -60,11 +63,12 @@ def relocate(database: Path, experiment_id: str, old: str) -> None:
     new = artifact_location(database)
     with closing(sqlite3.connect(database, timeout=60)) as connection, connection:
         connection.execute("UPDATE experiments SET artifact_location = ? WHERE experiment_id = ?", (new, experiment_id))
-        connection.execute(
-            "UPDATE runs SET artifact_uri = :new || substr(artifact_uri, length(:old) + 1) "
-            "WHERE experiment_id = :experiment AND substr(artifact_uri, 1, length(:old) + 1) = :old || '/'",
-            {"new": new, "old": old, "experiment": experiment_id},
-        )
+        for table, column in LOCATIONS.items():
+            connection.execute(
+                f"UPDATE {table} SET {column} = :new || substr({column}, length(:old) + 1) "
+                f"WHERE substr({column}, 1, length(:old) + 1) = :old || '/'",
+                {"new": new, "old": old},
+            )
 
 
 def last_steps(database: Path, run_id: str) -> dict[str, int]:

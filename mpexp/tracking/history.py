@@ -13,7 +13,8 @@ from mpexp.errors import MpexpError
 from mpexp.sweeps.outcome import Outcome
 from mpexp.sweeps.roster import ROSTER_FILE, Roster
 from mpexp.tracking import address
-from mpexp.tracking.store import Store, reason
+from mpexp.tracking.provenance import commit_of
+from mpexp.tracking.store import Store, open_run, reason
 
 ROLE = "mpexp.role"
 """Tags each run with its task, or as a `baseline` or a `sweep`."""
@@ -119,7 +120,28 @@ def _download(run: Any, name: str, folder: str | Path, store: Store) -> Path:
 
 def _outcome(run: Any, store: Store) -> Outcome:
     with tempfile.TemporaryDirectory() as folder:
-        return Outcome.from_json(_download(run, OUTCOME_FILE, folder, store).read_text(encoding="utf-8"))
+        outcome = Outcome.from_json(_download(run, OUTCOME_FILE, folder, store).read_text(encoding="utf-8"))
+    return replace(outcome, commit=commit_of(run.data.tags))
+
+
+@dataclass(frozen=True)
+class StoredJob:
+    run_id: str
+    experiment: str
+    tags: dict[str, str]
+    files: dict[str, bytes]
+
+
+def read_job(uri: str | None, run_id: str, names: Sequence[str]) -> StoredJob:
+    """Reads a run's tags, and those of the named files that it has."""
+    store, run = open_run(uri, run_id)
+    try:
+        stored = [file.path for file in store.client.list_artifacts(run_id) if file.path in names]
+        with tempfile.TemporaryDirectory() as folder:
+            files = {name: _download(run, name, folder, store).read_bytes() for name in stored}
+    except Exception as error:
+        raise MpexpError(f"The files of the run {run_id} cannot be read: {reason(error)}.") from None
+    return StoredJob(run_id, store.experiment_name, dict(run.data.tags), files)
 
 
 def has_finished(store: Store, run_id: str) -> bool:

@@ -13,6 +13,18 @@ from mpexp.tracking.redaction import is_database_server, redacted
 
 MOST_RUNS = 100
 """Their ids must fit in a tag of 5,000 characters."""
+COLOUR = "mlflow.runColor"
+SECTION, FIRST_CURVES = "mpexp", ("loss", "grad_norm")
+LINE = {"xAxisKey": "step", "scaleType": "linear", "xAxisScaleType": "linear", "lineSmoothness": 0, "range": {}}
+DIFFERENCES = {
+    "chartName": "Settings and dtypes that differ",
+    "compareGroups": ["Parameters"],
+    "showDifferencesOnly": True,
+}
+
+
+def _chart(name: str, **options: Any) -> dict[str, Any]:
+    return {"uuid": f"{SECTION}-{name}", "metricSectionId": SECTION, "deleted": False, "isGenerated": False, **options}
 
 
 @dataclass(frozen=True)
@@ -32,8 +44,16 @@ class View:
 
     def tag(self) -> tuple[str, str]:
         """Gives the experiment tag in which the UI's Share button would keep the view."""
-        # Otherwise only ten runs are drawn, and the loss comes after a chart for every weight's gradient.
-        layout = {"runsHiddenMode": "SHOW_ALL", "chartsSearchFilter": "^[^/]+$"}
+        # Otherwise only ten runs are drawn, and the charts are in the order of the alphabet.
+        layout = {
+            "runsHiddenMode": "SHOW_ALL",
+            "isAccordionReordered": True,
+            "compareRunSections": [{"uuid": SECTION, "name": "Precision", "display": True, "isReordered": True}],
+            "compareRunCharts": [
+                *(_chart(name, type="LINE", metricKey=name, **LINE) for name in FIRST_CURVES),
+                _chart("differences", type="DIFFERENCE", **DIFFERENCES),
+            ],
+        }
         return f"mlflow.sharedViewState.{self._key}", json.dumps(self._selection | layout)
 
     def query(self, *, tagged: bool) -> dict[str, str]:
@@ -42,15 +62,16 @@ class View:
         return {**state, "compareRunsMode": "CHART"}
 
 
-def how_to_view(uri: str, experiment_id: str, query: dict[str, str]) -> str:
-    """Gives the link to an experiment's runs, after whatever must be done before it opens."""
+def how_to_view(uri: str, experiment_id: str, query: dict[str, str], run_id: str | None = None) -> str:
+    """Gives the link to an experiment's runs or to one of them, after whatever must be done before it opens."""
     # Without this the UI opens on its GenAI page, which lists no runs.
     query = {**query, "workflowType": "machine_learning"}
-    page, uri = f"/#/experiments/{experiment_id}/runs?{urlencode(query, quote_via=quote)}", redacted(uri)
+    run = f"/{run_id}" if run_id else ""
+    page, uri = f"/#/experiments/{experiment_id}/runs{run}?{urlencode(query, quote_via=quote)}", redacted(uri)
     if address.is_http(uri):
         return uri.rstrip("/") + page
     if address.is_databricks(uri):
-        return f"your Databricks workspace, at /ml/experiments/{experiment_id}"
+        return f"your Databricks workspace, at /ml/experiments/{experiment_id}{run and f'/runs{run}'}"
     if not (address.sqlite_file(uri) or is_database_server(uri)):
         return f"the UI of {uri}, at {page}"
     # A bare `mlflow ui` prefers an old-style folder store to the database, and then refuses it.

@@ -4,7 +4,7 @@ import os
 import shlex
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -45,6 +45,9 @@ class Store:
         view = links.comparison(sweep_id, [run_id for run_id in run_ids if run_id])
         return links.how_to_view(self.uri, self.experiment_id, view.query(tagged=self._share(view)) if view else {})
 
+    def how_to_view_run(self, run_id: str | None) -> str:
+        return links.how_to_view(self.uri, self.experiment_id, {}, run_id)
+
     def _share(self, view: links.View) -> bool:
         """Saves the view as a tag of the experiment, and tells whether that worked.
 
@@ -56,6 +59,28 @@ class Store:
                 self.client.set_experiment_tag(self.experiment_id, *view.tag())
                 return True
         return False
+
+
+def open_run(configured_uri: str | None, run_id: str) -> tuple[Store, Any]:
+    """Opens the experiment that holds a run, and gives the run too."""
+    uri = address.resolve(configured_uri)
+    try:
+        address.probe(uri)
+        run = find_run(_client(uri), run_id)
+        name = run and _client(uri).get_experiment(run.info.experiment_id).name
+    except MpexpError:
+        raise
+    except Exception as error:
+        raise MpexpError(
+            f"The tracking store {_name(uri)} cannot be read: {reason(error)}. Set tracking.uri."
+        ) from None
+    if run is None:
+        raise MpexpError(
+            f"{_name(uri)} has no run {run_id!r}. Give the whole id, which is run_id in the result's JSON, or name "
+            "the store that holds it with tracking.uri."
+        )
+    store = _open(uri, name, create=False)
+    return store, _client(uri).get_run(run_id)  # Opening follows a folder that has moved.
 
 
 def open_store(configured_uri: str | None, experiment_name: str | None, *, create: bool = True) -> Store:
@@ -71,7 +96,7 @@ def open_store(configured_uri: str | None, experiment_name: str | None, *, creat
             f"The tracking server {_name(uri)} is unreachable: {reason(error)}. {_ways_to_reach(uri, reason(error))}"
         ) from None
     try:
-        return _open(uri, experiment_name, create)
+        store = _open(uri, experiment_name, create)
     except MpexpError:
         raise
     except Exception as error:
@@ -79,6 +104,8 @@ def open_store(configured_uri: str | None, experiment_name: str | None, *, creat
             f"The tracking store {_name(uri)} cannot be used: {reason(error)}. "
             "Put that right, or name another store with tracking.uri=sqlite:///path/to/mlflow.db."
         ) from None
+    # As `mlflow.start_run` does, so that neither a user's code nor a worker takes the same run.
+    return replace(store, given_run_id=os.environ.pop("MLFLOW_RUN_ID", None) or None)
 
 
 def _ways_to_reach(uri: str, cause: str) -> str:
@@ -190,9 +217,7 @@ def _open(uri: str, name: str | None, create: bool) -> Store:
             f"  MLFLOW_TRACKING_URI={shlex.quote(redacted(uri))} {restore}"
         )
     notes = _follow_move(file, experiment) if file else ()
-    # As `mlflow.start_run` does, so that neither a user's code nor a worker takes the same run.
-    given_run_id = os.environ.pop("MLFLOW_RUN_ID", None) or None
-    return Store(uri, experiment.experiment_id, notes, experiment.name, given_run_id)
+    return Store(uri, experiment.experiment_id, notes, experiment.name)
 
 
 def _given_run(uri: str) -> Any:

@@ -1,25 +1,21 @@
 """Buffered writes to MLflow. A store that fails delays or loses the logging, and never stops the job."""
 
-import getpass
 import hashlib
 import json
 import math
-import platform
 import re
-import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
-from mpexp import __version__
 from mpexp.errors import MpexpError
 from mpexp.tracking import address
 from mpexp.tracking.database import Point, insert_history, last_steps
+from mpexp.tracking.models import TrainedModel
 from mpexp.tracking.redaction import redacted
 from mpexp.tracking.store import Store, find_run, reason
 
@@ -31,7 +27,8 @@ LONGEST_VALUE = 5000
 LONGEST = 250
 LONGEST_DIGEST = 36
 UNSAFE = re.compile(r"[^/\w.\- ]")
-ORIGIN = ("mlflow.source.", "mlflow.user", "mlflow.runName")
+RUN_NAME, FAILED = "mlflow.runName", "FAIL "
+ORIGIN = ("mlflow.source.", "mlflow.user", RUN_NAME)
 """The tags that a run keeps when it is continued."""
 CHANGED = "changed."
 """Begins the tag that holds a param's new value, since MLflow refuses to change a param."""
@@ -70,6 +67,9 @@ class TrackedRun:
         self._metrics: list[Point] = []
         self._datasets: list[tuple[str, str, str, str]] = []
         self._files: list[Artifact] = []
+        self._model: TrainedModel | None = None
+        self._is_given = False
+        self._has_failed = False
         self._stored_params: dict[str, str] = {}
         self._stored_steps: dict[str, int] = {}
         self._changed: set[str] = set()
@@ -113,6 +113,13 @@ class TrackedRun:
     def attach_content(self, name: str, content: bytes) -> None:
         self._files.append(Artifact(name, content))
 
+    def log_model(self, file: Path, step: int, backend: str) -> None:
+        self._model = TrainedModel(file, step, backend)
+
+    def mark_failed(self) -> None:
+        """The list of runs then shows the verdict in the run's name. A run that the user gave keeps its name."""
+        self._has_failed = True
+
     def unsent_points(self) -> list[Point]:
         return list(self._metrics)
 
@@ -127,6 +134,7 @@ class TrackedRun:
             "params and tags": self._params or self._tags,
             "datasets": self._datasets,
             ", ".join(file.name for file in self._files): self._files,
+            "the logged model": self._model,
             "the final status": self.status and not self._closed,
         }
         return [name for name, pending in parts.items() if pending]
@@ -142,6 +150,7 @@ class TrackedRun:
             self._send_results,
             self._send_datasets,
             *(partial(self._send_file, file) for file in self._files),
+            self._send_model,
             self._send_labels,
             self._send_status,
         ]
@@ -169,6 +178,9 @@ class TrackedRun:
         kept = {name for name in run.data.tags if name.startswith(ORIGIN)}
         self._tags = {name: value for name, value in self._tags.items() if name not in kept}
         self._changed = {name for name in run.data.tags if name.startswith(CHANGED)}
+        self._is_given = run.info.run_name.removeprefix(FAILED) != _text(self.name)
+        if not self._is_given:
+            self._tags[RUN_NAME] = self.name  # An earlier verdict no longer holds.
         self.id, self._stored_params = run.info.run_id, dict(run.data.params)
 
     def _send_metrics(self) -> None:
@@ -218,9 +230,16 @@ class TrackedRun:
                 self._store.client.log_artifact(self.id, str(copy), file.folder)
         self._files.remove(file)
 
+    def _send_model(self) -> None:
+        if self.id and self._model:
+            self._model.log(self._store, self.id)
+            self._model = None
+
     def _send_labels(self) -> None:
         from mlflow.entities import Param, RunTag
 
+        if self.id and self._has_failed and not self._is_given:
+            self._tags[RUN_NAME], self._has_failed = (FAILED + self.name)[:LONGEST], False
         if self.id and (self._params or self._tags):
             params = {safe_key(name): _text(value) for name, value in self._params.items()}
             new = {key: value for key, value in params.items() if key not in self._stored_params}
@@ -351,21 +370,3 @@ def safe_key(name: str) -> str:
     if len(key) > LONGEST - 13:
         key = f"{key[:140]}---{key[-90:]}"
     return f"{key}-{digest}"
-
-
-def provenance(command: str) -> dict[str, str]:
-    """Gives the tags that say who ran what. `MlflowClient` adds none by itself."""
-    tags = {
-        "mlflow.source.name": "mpexp",
-        "mlflow.source.type": "LOCAL",
-        "command": command,
-        "version.mpexp": __version__,
-        "version.python": platform.python_version(),
-    }
-    # A container's user may have no name, and the folder need not be a repository.
-    with suppress(KeyError, OSError):
-        tags["mlflow.user"] = getpass.getuser()
-    with suppress(OSError, subprocess.SubprocessError):
-        head = subprocess.run(["git", "rev-parse", "HEAD"], capture_output=True, text=True, check=True, timeout=5)
-        tags["mlflow.source.git.commit"] = head.stdout.strip()
-    return tags

@@ -40,6 +40,8 @@ from mpexp.reports import messages
 from mpexp.settings import require_integer
 
 VERSION_BASE = "1.3"
+FOLDER_FLAGS = ("config_dir", "config_path", "config_name")
+"""These flags say which files a command composes."""
 Jobs = dict[tuple[str, ...], DictConfig]
 """The configuration of each job, by its overrides."""
 
@@ -65,7 +67,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
             + (", and a script's own go after --" if "model=script" in argv else "")
         )
     if arguments.experimental_rerun:
-        refuse("--experimental-rerun needs a pickle that mpexp does not write. Give the command again")
+        refuse("--experimental-rerun needs a pickle that mpexp does not write. Use rerun=<run id>")
     given = [*arguments.overrides, *rest]  # The rest follow a flag.
     arguments.flags = [word for word in argv if word not in given]
     arguments.overrides = given if arguments.shell_completion else list(map(parsable, given))
@@ -86,7 +88,7 @@ def _in_full(argv: Sequence[str]) -> list[str]:
             words += ["hydra/help=keys", "--help"]
             continue
         words += ["model=script", f"model.source={in_quotes(word)}"] if is_script else [word]
-    if end < len(argv) and "model=script" not in words:
+    if end < len(argv) and not any(word == "model=script" or word.startswith("rerun=") for word in words):
         raise MpexpError("What follows -- is for a script, and none is named. Write: mpexp train.py -- --epochs 3")
     arguments = ",".join(in_quotes(word.replace("${", "\\${")) for word in argv[end + 1 :])
     return [*words, f"model.argv=[{arguments}]"] if arguments else words
@@ -123,7 +125,10 @@ def show_information(arguments: argparse.Namespace) -> None:
     def answer(config: DictConfig) -> None:
         sys.exit("Hydra ran a job instead of answering.")
 
-    argv, sys.argv = sys.argv, [sys.argv[0], *arguments.overrides, *arguments.flags, "-cp", _set_up(arguments)]
+    # The last of each flag counts, and a stored configuration has replaced those that were typed.
+    files = ["-cp", _set_up(arguments), "-cn", arguments.config_name or "config"]
+    files += ["-cd", arguments.config_dir] if arguments.config_dir else []
+    argv, sys.argv = sys.argv, [sys.argv[0], *arguments.overrides, *arguments.flags, *files]
     Folders.further.pop("command-line", None)  # `hydra.main` adds it.
     try:
         # Without it Hydra prints a mistake its own way, with a traceback for one in a user's file.

@@ -43,7 +43,7 @@ def _defaults(composed: DictConfig, settings: Values) -> dict[str, str]:
         if default_option:
             defaults[group] = default_option
         if default_option and group in unchosen:
-            defaults |= _option_values(group, default_option)
+            defaults |= option_values(group, default_option)
         if group in GROUPS and OmegaConf.is_config(composed.get(group)):
             schema: Any = OmegaConf.get_type(composed[group])
             defaults |= _schema_values(group, schema)
@@ -51,7 +51,7 @@ def _defaults(composed: DictConfig, settings: Values) -> dict[str, str]:
         defaults |= _values_of_built_in_targets(group, settings)
         defaults |= _values_of_held_sets(group, settings)
     for group, option in chosen.items():
-        defaults |= _option_values(group, option)
+        defaults |= option_values(group, option)
     defaults.pop("policy.name", None)  # The settings have it under `policy`.
     return defaults
 
@@ -59,7 +59,7 @@ def _defaults(composed: DictConfig, settings: Values) -> dict[str, str]:
 def _values_of_built_in_targets(group: str, settings: Values) -> Iterator[tuple[str, str]]:
     """A part with a built-in `_target_` has the defaults of that file. That the job has the part is no default."""
     for option in catalogue.options(group):
-        values = _option_values(group, option)
+        values = option_values(group, option)
         targets = {key: value for key, value in values.items() if key.endswith("._target_")}
         if len(targets) == 1 and targets.items() <= settings.items():
             yield from ((key, value) for key, value in values.items() if key in settings and key not in targets)
@@ -75,7 +75,7 @@ def _values_of_held_sets(group: str, settings: Values) -> Iterator[tuple[str, st
 
 
 @cache
-def _option_values(group: str, option: str) -> Values:
+def option_values(group: str, option: str) -> Values:
     """Returns what choosing the option gives, with the options that it picks in other groups."""
     if group == "checks":
         return dict(flatten(catalogue.check_options([option]), group))

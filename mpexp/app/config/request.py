@@ -60,6 +60,19 @@ class Request:
         return settings | self.section("task", "seed", "repair")
 
     @property
+    def stored(self) -> dict[str, Any]:
+        """Gives the content of config.yaml. What tells where or when a job runs stays as written, for the next job."""
+
+        def kept(shown: Any, key: str) -> Any:
+            if isinstance(shown, dict):
+                return {name: kept(item, f"{key}.{name}".lstrip(".")) for name, item in shown.items()}
+            source = self.written.get(key, "")
+            is_of_the_job = isinstance(shown, str) and any(start in source for start in OF_THE_JOB)
+            return without_secrets(source, key) if is_of_the_job else shown
+
+        return kept(self.concealed.shown, "")
+
+    @property
     def is_of_script(self) -> bool:
         return self.config.task not in ("calibrate", "compare") and self.resolved["model"]["_target_"] == SCRIPT
 
@@ -215,15 +228,33 @@ def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
 
 
-def run_name(request: Request, policy: str, overrides: list[str]) -> str:
+def _subject(request: Request) -> str:
     group = "operator" if request.config.task == "calibrate" else "model"
     subject = request.params.get(group, "")
     source = request.params.get(f"{group}.source")
     if subject in ("custom", "script") and source:
-        subject = Path(source).name
+        return Path(source).name
+    return subject or request.resolved[group]["_target_"].rpartition(".")[2]
+
+
+def job_name(request: Request, policy: str, overrides: list[str]) -> str:
+    subject = _subject(request)
     if request.config.incident:
         return f"{subject} {Path(request.config.incident).name}"
     return " ".join([subject, policy, *overrides, f"seed={request.config.seed}"])
+
+
+def run_name(request: Request, policy: str, overrides: list[str], swept: tuple[str, ...]) -> str:
+    """Gives a job's name in MLflow. In a sweep it leads with what was swept, since the UI cuts long names off."""
+    if not swept:
+        return job_name(request, policy, overrides)
+    last_words = [key_of(one).rpartition(".")[2] for one in overrides]
+    is_distinct = len(set(last_words)) == len(last_words)
+    short = [word + one.removeprefix(key_of(one)) for word, one in zip(last_words, overrides, strict=True)]
+    parts = {"model": _subject(request), "policy": policy, "seed": f"seed={request.config.seed}"}
+    leading = [parts.pop(key) for key in list(parts) if key in swept or (key == "model" and "operator" in swept)]
+    rest = [parts[key] for key in ("policy", "seed", "model") if key in parts]
+    return " ".join([*(short if is_distinct else overrides), *leading, *rest])
 
 
 def run_params(params: dict[str, str]) -> dict[str, str]:

@@ -18,12 +18,13 @@ from mpexp.app.config.secrets import override_without_secrets
 from mpexp.app.launch import endings, framework
 from mpexp.app.launch.jobs import run_job, unrun
 from mpexp.app.launch.planning import PlannedJob, SweepPlan, plan_sweep
+from mpexp.app.launch.repeating import Command
 from mpexp.app.launch.resuming import Earlier, find_earlier, in_own_folder, require_fixed_folder
 from mpexp.app.tasks import JOB_TASKS
 from mpexp.app.tasks.compare import compare
 from mpexp.app.tasks.folder import owned, require_no_running_job, set_aside
 from mpexp.app.tasks.job import Launch
-from mpexp.app.tasks.origin import MULTIRUN_FILE, origin_tags, write_multirun_file
+from mpexp.app.tasks.origin import MULTIRUN_FILE, write_multirun_file
 from mpexp.app.tasks.results import SUMMARY_FILES, ResultFiles, write
 from mpexp.errors import MpexpError
 from mpexp.reports import messages, wording
@@ -38,7 +39,7 @@ from mpexp.tracking.tracker import TrackedRun, Tracker
 MOST_LISTED = 10
 
 
-def run_single(composer: Composer, composed: DictConfig) -> int:
+def run_single(command: Command, composer: Composer, composed: DictConfig) -> int:
     request = composer.preview(composed)
     config = request.config
     given = map(key_of, overrides_of(composed.hydra))
@@ -50,7 +51,7 @@ def run_single(composer: Composer, composed: DictConfig) -> int:
     if config.task == "compare":
         return composer.run(composed, partial(compare, store))
     try:
-        outcome = composer.run(composed, partial(run_job, Launch(store, origin_tags())))
+        outcome = composer.run(composed, partial(run_job, command.launch(store)))
     except KeyboardInterrupt:
         if config.task == "train":
             _say_how_to_resume("run", folder)
@@ -59,32 +60,31 @@ def run_single(composer: Composer, composed: DictConfig) -> int:
         page = "training.html" if config.task == "train" else "report.html"
         if outcome.model and outcome.report.passed:
             messages.say(f"Model:   {wording.nearby(outcome.model)}")
-        messages.say_where(folder, page, store.how_to_view())
+        messages.say_where(folder, page, store.how_to_view_run(outcome.report.run_id))
     return EXIT_STATUS[outcome.report.verdict]
 
 
-def run_sweep(composer: Composer, sweep: DictConfig) -> int:
+def run_sweep(command: Command, composer: Composer, sweep: DictConfig) -> int:
     if sweep.get("resume"):
         require_fixed_folder(sweep.hydra, "sweep")
     # Before any job is composed: each gets a copy of what `${now:...}` has resolved to so far.
     folder = Path(sweep.hydra.sweep.dir).absolute()
-    plan = plan_sweep(composer, sweep)
+    plan = plan_sweep(composer, sweep, command.fixed)
     config = plan.jobs[0].request.config
     if config.task == "diagnose":
         raise MpexpError("task=diagnose replays one incident, so it cannot be swept. Leave out -m.")
     store = _open_store(config)
     with owned(folder):
         require_no_running_job(folder)
-        return _sweep_in(folder, composer, sweep, plan, store)
+        return _sweep_in(folder, composer, sweep, plan, command.launch(store))
 
 
-def _sweep_in(folder: Path, composer: Composer, sweep: DictConfig, plan: SweepPlan, store: Store) -> int:
-    config = plan.jobs[0].request.config
+def _sweep_in(folder: Path, composer: Composer, sweep: DictConfig, plan: SweepPlan, launch: Launch) -> int:
+    config, store = plan.jobs[0].request.config, launch.store
     earlier = find_earlier(plan, folder, store) if config.resume else Earlier(plan.jobs)
     set_aside(folder, SUMMARY_FILES if earlier.sweep_id else (*SUMMARY_FILES, ROSTER_FILE, MULTIRUN_FILE))
     write_multirun_file(folder, sweep)
-    tags = origin_tags()
-    tracker = Tracker(store, tags)
+    tracker = Tracker(store, launch.tags)
     status, roster = "KILLED", None
     try:
         parent = _start_parent(tracker, plan, earlier.sweep_id or store.given_run_id)
@@ -95,9 +95,8 @@ def _sweep_in(folder: Path, composer: Composer, sweep: DictConfig, plan: SweepPl
         write(folder / ROSTER_FILE, roster.to_dict())
         parent.attach(folder / ROSTER_FILE)
         tracker.flush()
-        launch = Launch(
-            store, tags | ({history.PARENT: parent.id} if parent.id else {}), roster.sweep_id, tuple(plan.swept)
-        )
+        tags = launch.tags | ({history.PARENT: parent.id} if parent.id else {})
+        launch = replace(launch, tags=tags, sweep_id=roster.sweep_id, swept=tuple(plan.swept))
         outcomes = _run_jobs(composer, sweep, plan, earlier, launch)
         status = "FAILED"
         parent.set_params(_shared(outcome.params for outcome in outcomes if outcome.params))

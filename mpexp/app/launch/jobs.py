@@ -11,7 +11,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from mpexp.app.config.fingerprint import files_digest
-from mpexp.app.config.request import Request, overrides_of, read_request, run_name, run_params, variant
+from mpexp.app.config.request import Request, job_name, overrides_of, read_request, run_name, run_params, variant
 from mpexp.app.launch import endings, framework
 from mpexp.app.tasks import JOB_TASKS
 from mpexp.app.tasks.folder import owned
@@ -21,7 +21,7 @@ from mpexp.report import Report
 from mpexp.reports import messages
 from mpexp.reports.messages import ProgressBar
 from mpexp.sweeps.outcome import Outcome
-from mpexp.tracking import history
+from mpexp.tracking import history, provenance
 from mpexp.tracking.redaction import redacted
 from mpexp.tracking.tracker import Tracker
 
@@ -58,13 +58,15 @@ def run_job(launch: Launch, composed: DictConfig) -> Outcome:
 
 
 def _new_job(request: Request, launch: Launch, hydra: Any, folder: Path) -> Job:
-    name = run_name(request, request.config.policy.name, variant(overrides_of(hydra), launch.swept))
+    policy, overrides = request.config.policy.name, variant(overrides_of(hydra), launch.swept)
+    name = job_name(request, policy, overrides)
     bar = ProgressBar(name, animate=os.getpid() == launch.process, log_stages=not launch.sweep_id)
     tracker = Tracker(launch.store, launch.tags, held=True)
     given = None if launch.sweep_id else launch.store.given_run_id
-    files = ResultFiles(folder, tracker.start(name, {}, {history.ROLE: request.config.task}, given))
+    tags = {history.ROLE: request.config.task, **launch.colour_tags(policy)}
+    files = ResultFiles(folder, tracker.start(run_name(request, policy, overrides, launch.swept), {}, tags, given))
     signals = endings.raise_if_interrupted, endings.deferring
-    return Job(request, launch, hydra, files, tracker, bar, *signals, request.params)
+    return Job(name, request, launch, hydra, files, tracker, bar, *signals, request.params)
 
 
 def _finish(job: Job, task: Task) -> Outcome:
@@ -74,7 +76,7 @@ def _finish(job: Job, task: Task) -> Outcome:
     number, job_id = job.launch.places.get(tuple(job.overrides), (0, None))
     outcome = Outcome(
         task=job.request.config.task,
-        name=job.run.name,
+        name=job.name,
         report=replace(report, run_id=job.run.id or report.run_id),
         settings=job.request.settings,
         conditions=job.conditions,
@@ -108,7 +110,7 @@ def _attempt(job: Job, task: Task) -> Report:
             _select_device(job)
             report = task.run(job)
     except (Exception, SystemExit) as error:
-        report = unrun(job.request, job.run.name, endings.describe(error)).report
+        report = unrun(job.request, job.name, endings.describe(error)).report
     # A signal is never a verdict, whatever error a framework has made of it.
     endings.raise_if_interrupted()
     return report
@@ -122,7 +124,12 @@ def _select_device(job: Job) -> None:
         messages.warn_once(warning)
     job.conditions = {"device": job.device.kind, "files": files_digest(job.request)}
     job.environment = {"device": job.device.name, **{f"version.{name}": text for name, text in versions().items()}}
-    job.run.set_tags(job.environment)
+    tags = {**job.environment, provenance.FILES: job.conditions["files"]}
+    job.run.set_tags(tags)
+    earlier = job.launch.repeats
+    differences = provenance.differences(earlier.tags, job.launch.tags | tags) if earlier else []
+    if differences:
+        messages.warn_once(f"This differs from the run that it repeats: {'; '.join(differences)}.")
 
 
 def unrun(request: Request, name: str, error: str) -> Outcome:

@@ -1,5 +1,6 @@
 """The jobs of a sweep: all checked first, and in an order that trains each baseline once."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 
@@ -9,7 +10,7 @@ from mpexp.app.config.composer import Composer
 from mpexp.app.config.effects import unread_by, warn_unused_keys
 from mpexp.app.config.fingerprint import digest
 from mpexp.app.config.keys import BASELINE_KEYS, keys_of_the_command
-from mpexp.app.config.request import Request, key_of, run_name, variant
+from mpexp.app.config.request import Request, job_name, key_of, variant
 from mpexp.app.launch.scripts import settings_of_the_script
 from mpexp.errors import MpexpError
 from mpexp.sweeps.roster import Entry
@@ -45,7 +46,8 @@ class SweepPlan:
         return self.first + self.second
 
 
-def plan_sweep(composer: Composer, sweep: DictConfig) -> SweepPlan:
+def plan_sweep(composer: Composer, sweep: DictConfig, fixed: Sequence[str] = ()) -> SweepPlan:
+    """A script does not change the `fixed` keys."""
     grid = composer.expand(sweep)
     if not grid:
         raise MpexpError("The sweep has no jobs: one of its ranges or globs is empty.")
@@ -54,11 +56,11 @@ def plan_sweep(composer: Composer, sweep: DictConfig) -> SweepPlan:
     jobs = []
     for overrides in map(list, dict.fromkeys(map(tuple, grid))):
         request = composer.preview(composer.compose_job(sweep, overrides))
-        further = settings_of_the_script(request, overrides, is_sweep=True)
+        further = settings_of_the_script(request, [*overrides, *fixed], is_sweep=True)
         if further:
             overrides = [*overrides, *further]
             request = composer.preview(composer.compose_job(sweep, overrides))
-        name = run_name(request, request.config.policy.name, variant(overrides, tuple(swept)))
+        name = job_name(request, request.config.policy.name, variant(overrides, tuple(swept)))
         jobs.append(PlannedJob(name, overrides, request, digest(request.identity)))
     _require_one_sweep([job.request for job in jobs], sweep.hydra.launcher._target_)
     task = jobs[0].request.config.task

@@ -14,7 +14,7 @@ from mpexp.app.config.fingerprint import digest
 from mpexp.app.config.keys import BASELINE_KEYS
 from mpexp.app.config.request import key_of, run_name, run_params
 from mpexp.app.tasks.compare import summarise_sweep
-from mpexp.app.tasks.job import CONFIG_FILE, PATCH_FILE, REPORT_FILES, Job, Task, of_the_epoch, recording_at_once
+from mpexp.app.tasks.job import PATCH_FILE, REPORT_FILES, Job, Task, of_the_epoch, recording_at_once
 from mpexp.data.dataset import Dataset
 from mpexp.errors import DataError
 from mpexp.evidence import Run
@@ -74,7 +74,7 @@ def _audit(job: Job) -> Report:
     )
     job.run.log_metrics(report.metrics.get("candidate", {}))
     if report.evidence:
-        job.save("dtypes.json", [asdict(layer) for layer in report.evidence.dtypes])
+        job.save_dtypes([asdict(layer) for layer in report.evidence.dtypes])
     return replace(products.deliver(job, trainer, report), baseline_run_id=baseline_id)
 
 
@@ -149,9 +149,10 @@ def _start_baseline_run(job: Job) -> TrackedRun:
     params = run_params(
         {key: value for key, value in job.params.items() if is_under(key, (*BASELINE_KEYS, "seed", "experiment"))}
     )
-    tags = {history.ROLE: "baseline", **job.environment}
-    run = job.tracker.start(run_name(request, "float32", overrides), {**params, "policy": "float32"}, tags)
-    run.attach(job.folder / CONFIG_FILE)
+    tags = {history.ROLE: "baseline", **job.environment, **job.launch.colour_tags("float32")}
+    name = run_name(request, "float32", overrides, job.launch.swept)
+    run = job.tracker.start(name, {**params, "policy": "float32"}, tags)
+    job.attach_setup(run)
     return run
 
 

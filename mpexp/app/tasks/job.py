@@ -12,20 +12,22 @@ from omegaconf import DictConfig
 from mpexp.app.config.flattening import flatten
 from mpexp.app.config.request import Request, overrides_of, variant
 from mpexp.app.config.schema.root import Config
+from mpexp.app.tasks.dtypes import dtype_params
 from mpexp.app.tasks.folder import files_named, set_aside
 from mpexp.app.tasks.native_log import NativeLog
-from mpexp.app.tasks.origin import HYDRA_FOLDER, as_yaml, write_hydra_files
+from mpexp.app.tasks.origin import COMMAND_FILE, CONFIG_FILE, HYDRA_FOLDER, as_yaml, command_record, write_hydra_files
 from mpexp.app.tasks.results import Content, ResultFiles, write
 from mpexp.calibration.result import Calibration
 from mpexp.report import Report, failed_checks
 from mpexp.reports import messages
 from mpexp.reports.audit.brief import job_verdict
+from mpexp.reports.colours import policy_colour
 from mpexp.reports.messages import ProgressBar
 from mpexp.reports.writers.terminal import print_verdict
 from mpexp.settings import MONITORED
 from mpexp.subject.reuse import CompiledModels
 from mpexp.sweeps.outcome import Outcome
-from mpexp.tracking import history
+from mpexp.tracking import history, links
 from mpexp.tracking.store import Store
 from mpexp.tracking.tracker import TrackedRun, Tracker
 
@@ -33,8 +35,8 @@ if TYPE_CHECKING:
     from mpexp.backend import Device
     from mpexp.script.programs import ScriptProgram
 
-CONFIG_FILE, LOG_FILE = "config.yaml", "backend.log"
-SETUP_FILES = (CONFIG_FILE, HYDRA_FOLDER)
+LOG_FILE = "backend.log"
+SETUP_FILES = (CONFIG_FILE, COMMAND_FILE, HYDRA_FOLDER)
 COMMON_RESULTS = (history.OUTCOME_FILE, "junit.xml", "dtypes.json")
 REPORT_FILES = ("report.json", "report.md", "report.html")
 PATCH_FILE = "repair.patch"
@@ -47,6 +49,9 @@ class Launch:
 
     store: Store
     tags: dict[str, str]
+    flags: dict[str, str | None] = field(default_factory=dict)
+    """The flags that name the user's configuration files."""
+    repeats: history.StoredJob | None = None
     sweep_id: str | None = None
     swept: tuple[str, ...] = ()
     """The keys that take several values."""
@@ -54,6 +59,11 @@ class Launch:
     """Each job's number and id in the sweep, by its overrides."""
     process: int = field(default_factory=os.getpid)
     compiled: CompiledModels = field(default_factory=CompiledModels)
+
+    def colour_tags(self, policy: str) -> dict[str, str]:
+        """A sweep of something else than the policy keeps MLflow's own colours, which tell its runs apart."""
+        is_of_other_keys = "policy" not in self.swept and set(self.swept) - {"seed"}
+        return {} if is_of_other_keys else {links.COLOUR: policy_colour(policy)}
 
 
 @dataclass
@@ -63,6 +73,7 @@ class Job:
     Until `start_recording`, it changes no file and nothing in MLflow.
     """
 
+    name: str
     request: Request
     launch: Launch
     hydra: DictConfig
@@ -124,10 +135,23 @@ class Job:
         self.tracker.release()
         self.native_log.keep_in(self.folder / LOG_FILE)
         write_hydra_files(self.folder, self.request.composed, self.hydra)
-        write(self.folder / CONFIG_FILE, as_yaml(self.request.concealed.shown))
-        self.run.attach(self.folder / CONFIG_FILE)
+        write(self.folder / CONFIG_FILE, as_yaml(self.request.stored))
+        write(self.folder / COMMAND_FILE, command_record(self.overrides, self.launch.flags))
+        self.attach_setup(self.run)
         self.tracker.flush()
         return aside
+
+    def attach_setup(self, run: TrackedRun) -> None:
+        for name in (CONFIG_FILE, COMMAND_FILE):
+            run.attach(self.folder / name)
+
+    def save_dtypes(self, layers: list[dict[str, Any]]) -> None:
+        """They become params too, which MLflow's UI can compare between runs."""
+        self.save("dtypes.json", layers)
+        self.run.set_params(dtype_params(layers))
+        baseline = self.stage_runs.get("baseline", self.run)
+        if baseline is not self.run:
+            baseline.set_params(dtype_params([one | {"compute": "float32", "variable": None} for one in layers]))
 
     def save(self, name: str, content: Content) -> None:
         if self.is_recording:
@@ -185,6 +209,8 @@ class Job:
         culprit = report.culprits[0].where if report.culprits else None
         self.run.set_tags({"verdict": report.verdict, "execution": report.execution, "error": report.error})
         self.run.set_tags({"failed_checks": ", ".join(failed) or None, "culprit": culprit})
+        if report.verdict == "fail":
+            self.run.mark_failed()
 
 
 @dataclass(frozen=True)

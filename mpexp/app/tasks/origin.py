@@ -2,21 +2,37 @@
 
 import shlex
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 from omegaconf import DictConfig, OmegaConf
 
+from mpexp.app.config.request import key_of
 from mpexp.app.config.secrets import REDACTED, command_without_secrets, override_without_secrets, without_secrets
 from mpexp.app.tasks.results import write
-from mpexp.tracking.tracker import provenance
+from mpexp.tracking.provenance import provenance
 
 HYDRA_FOLDER, MULTIRUN_FILE = ".hydra", "multirun.yaml"
+CONFIG_FILE, COMMAND_FILE = "config.yaml", "command.json"
+COMMAND_VERSION = 1
 
 
 def origin_tags() -> dict[str, str]:
     return provenance(shlex.join(["mpexp", *command_without_secrets(sys.argv[1:])]))
+
+
+def command_record(overrides: list[str], flags: Mapping[str, str | None]) -> dict[str, Any]:
+    """Gives the content of command.json, from which `rerun` repeats one job."""
+    shown = list(map(override_without_secrets, overrides))
+    return {
+        "schema_version": COMMAND_VERSION,
+        "folder": str(Path.cwd()),
+        "overrides": shown,
+        "redacted": [key_of(typed) for typed, stored in zip(overrides, shown, strict=True) if typed != stored],
+        **flags,
+    }
 
 
 def write_hydra_files(folder: Path, composed: DictConfig, hydra: DictConfig) -> None:

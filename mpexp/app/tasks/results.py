@@ -39,6 +39,8 @@ class ResultFiles:
         print_document(document)
         verdicts = {f"verdict.{name}": policy["verdict"] for name, policy in content["policies"].items()}
         self.run.set_tags({"verdict": content["verdict"], **verdicts})
+        advised = content.get("recommendation")
+        self.run.set_tags({"recommendation": advised["policy"] if advised else None})
         self.save("summary.json", content)
         self.save("summary.md", markdown(document))
         self.save("junit.xml", junit(suite))

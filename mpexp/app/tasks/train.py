@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from mpexp.app.tasks.compare import summarise_sweep
-from mpexp.app.tasks.job import Job, Task
+from mpexp.app.tasks.job import Job, Task, of_the_epoch
 from mpexp.app.tasks.training.continuation import EVERYTHING, Beginning, find_start, holds_a_training
 from mpexp.app.tasks.training.record import PAGE_FILE, RECORD_FILE, Record
 from mpexp.errors import CannotResumeError
@@ -15,6 +15,7 @@ from mpexp.reports.audit.brief import report_suite
 from mpexp.reports.audit.composer import training_document
 from mpexp.reports.audit.repair import rerun_arguments
 from mpexp.reports.document import Document
+from mpexp.reports.traces import training_curves
 from mpexp.reports.writers.html import page
 from mpexp.reports.writers.junit import junit
 from mpexp.reports.writers.terminal import print_document
@@ -49,7 +50,7 @@ def _train(job: Job) -> Report:
             reason = error.reason
     if reason:
         tell = messages.warn if job.launch.sweep_id else messages.say
-        tell(f"{reason} So {job.run.name} starts from the beginning.")
+        tell(f"{reason} So {job.name} starts from the beginning.")
     return Attempt(job, None).run()
 
 
@@ -57,7 +58,12 @@ def _publish(job: Job, outcome: Outcome) -> Outcome:
     report = outcome.report
     record = replace(job.training.get("record") or Record(report, []), report=report)
     outcome = replace(outcome, model=record.model and str((job.folder / record.model).absolute()))
-    logs = job.training.get("drawn", {})
+    logs = {step: dict(values) for step, values in job.training.get("drawn", {}).items()}
+    outcome = replace(
+        outcome, curves=training_curves({step: one["loss"] for step, one in logs.items() if "loss" in one})
+    )
+    for epoch in record.epochs if logs else ():
+        logs.setdefault(int(epoch["step"]), {}).update(of_the_epoch(epoch))
     document = training_document(report, outcome.name, len(record.epochs), logs)
     job.announce(outcome, partial(_print, job, record, document))
     job.save(history.OUTCOME_FILE, outcome.to_json())
@@ -68,6 +74,9 @@ def _publish(job: Job, outcome: Outcome) -> Outcome:
     job.save(RECORD_FILE, record.to_dict())
     for name in filter(None, {record.model, record.last_good}):
         job.run.attach(job.folder / name)
+    if report.passed and record.model and record.model.endswith(".keras"):
+        step = int(record.epochs[-1]["step"]) if record.epochs else 0
+        job.run.log_model(job.folder / record.model, step, job.request.config.backend)
     return outcome
 
 

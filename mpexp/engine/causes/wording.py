@@ -32,7 +32,10 @@ def mechanism_of(cause: Cause, settings: Mapping[str, float] | None = None) -> M
         sentences.append(f"That happens {rounding.repeats:,} times, and the errors add up.")
     if magnifier and _is_worth_telling(magnifier, kind):
         sentences.append(_placed(_magnified(magnifier), magnifier.operation.site, cause.site))
-    return Mechanism(kind, " ".join(sentences), cause.site.source)
+    # A gradient's size depends on the loss scale, so it says nothing about the range of a layer's values.
+    is_forward_overflow = kind == "overflow" and not rounding.operation.site.backward
+    overflowed = _largest(rounding.exact) if is_forward_overflow else None
+    return Mechanism(kind, " ".join(sentences), cause.site.source, overflowed=overflowed)
 
 
 def rounding_sentence(rounding: Rounding) -> str:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from mpexp.parts.catalogue import CAUSES
 from mpexp.reports import wording
 from mpexp.reports.audit import phrases
 from mpexp.reports.audit.gain import gain_lines
@@ -21,6 +22,7 @@ from mpexp.reports.document import (
     Fold,
     FoldedRows,
     Items,
+    Link,
     More,
     Paragraph,
     Piece,
@@ -66,7 +68,7 @@ def audit_document(report: Report, name: str = "", traces: Traces | None = None)
         from mpexp.reports.audit.drawings import audit_drawings
 
         drawn = traces or (traces_of(report.evidence) if report.evidence else Traces())
-        return audit_drawings([report], [drawn])
+        return audit_drawings(report, drawn)
 
     verdict = Verdict(
         status=report.verdict,
@@ -129,6 +131,7 @@ def _culprit_card(culprit: Culprit) -> Card:
     if places:
         title += [" ", Span(f"({', '.join(places)})", "quiet")]
     blocks: list[Block] = [Paragraph(_with_operations(culprit)), *map(Paragraph, filter(None, [culprit.remedy]))]
+    blocks.append(Paragraph(("An example and its fix: ", Link(CAUSES, culprit.section)), quiet=True, wraps=False))
     return Card((*title, f": {culprit.cause}"), blocks, "fail")
 
 

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 from mpexp.evidence import LayerDtypes
 from mpexp.formats.floats import format_of
 from mpexp.reports.charts import canvas, layers, training
+from mpexp.reports.charts.training import Series
+from mpexp.reports.colours import policy_colour
 from mpexp.reports.document import Block, Column, Figure, Fold, Heading, Panels, Paragraph, Row, Table
 from mpexp.reports.traces import StageFigures, Traces
 from mpexp.reports.wording import number
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
     from mpexp.report import Report
 
 MOST_DTYPES_IN_VIEW = 15
+MOST_METRICS = 6
 STAGE_TITLES = ("output error", "gradient error", "state error", "smallest", "largest", "rounded to zero")
 HOLLOW_MARKS = (
     "A hollow mark is over the limit, but the audit does not hold it against that layer: float32 moves as far when "
@@ -29,110 +32,103 @@ HOLLOW_MARKS = (
 Panel = list[Block]
 
 
-def audit_drawings(reports: Sequence[Report], traces: Sequence[Traces]) -> list[Block]:
-    """Draws the charts of an audit. Both lists hold one audit, or the seeds of one comparison."""
-    policy, repair = Policy(reports[0].policy), reports[0].repair
-    stages = _worst_stages(traces)
-    has_seeds = sum(one.curves is not None for one in traces) > 1
+def audit_drawings(report: Report, traces: Traces) -> list[Block]:
+    series = [Series("float32", policy_colour("float32"), [traces], "baseline")]
+    if report.policy != "float32":
+        series.append(Series(report.policy, policy_colour(report.policy), [traces]))
     with canvas.styled():
         panels = [
-            *_losses(traces, policy.name, repair.losses if repair and len(reports) == 1 else ()),
-            *_gradients(traces, policy.name, has_seeds),
-            *_errors(stages, reports, has_seeds),
-            *_ranges(stages, policy),
+            *curve_panels(series, report.repair.losses if report.repair else ()),
+            *_errors(traces.stages, report),
+            *_ranges(traces.stages, Policy(report.policy)),
         ]
-    dtypes = next((one.dtypes for one in traces if one.dtypes), ())
-    return [Panels(panels), *_stage_table(stages), *_dtypes_table(dtypes, has_seeds)]
+    return [Panels(panels), *tables([traces])]
 
 
 def training_drawings(logs: dict[int, dict[str, float]]) -> list[Block]:
+    """Draws the loss, each metric that has a validation, and the headroom. `logs` are by step."""
+    validated = dict.fromkeys(name[4:] for one in logs.values() for name in one if name.startswith("val_"))
     captions = {
-        "headroom": "How many times the largest half-precision value could still double. At 0 it overflows.",
-        "loss": "The running mean of each epoch, as Keras logs it.",
+        **{name: [] for name in ["loss", *validated][:MOST_METRICS]},
+        "loss": ["The training loss is the running mean of each epoch, as Keras logs it."],
+        "headroom": ["The number of doublings left before a layer overflows."],
     }
     with canvas.styled():
         charts = {name: training.logged_chart(logs, name) for name in captions}
-    return [Panels([_panel(name.capitalize(), [captions[name]], [chart]) for name, chart in charts.items() if chart])]
+    return [Panels([panel(name.capitalize(), captions[name], [chart]) for name, chart in charts.items() if chart])]
 
 
-def _panel(title: str, sentences: Sequence[str], charts: Sequence[str]) -> Panel:
+def panel(title: str, sentences: Sequence[str], charts: Sequence[str]) -> Panel:
     caption = [Paragraph(" ".join(sentences), quiet=True)] if sentences else []
     return [Heading(title), *caption, *map(Figure, charts)]
 
 
-def _losses(traces: Sequence[Traces], policy: str, repaired: Sequence[float]) -> list[Panel]:
-    curves = [one.curves for one in traces if one.curves]
-    if not curves:
+def curve_panels(series: Sequence[Series], repaired: Sequence[float] = ()) -> list[Panel]:
+    """Draws the losses and the gradient norms of the trainings, and their loss scales if those moved."""
+    series = [one for one in series if one.curves]
+    if not series:
         return []
-    bands = [f"Lines are the median of {len(curves)} seeds, and bands their whole range."] if len(curves) > 1 else []
-    loss = _panel("Loss against float32", bands, [training.loss_chart(curves, policy, repaired)])
-    title, scale = "Loss scale and skipped steps", training.scale_chart(curves)
-    if scale is None:
-        return [loss, _panel(title, ["No loss scaling took place, and no step was skipped."], [])]
-    caption = [
-        "A step whose scaled gradients overflow is skipped, and a dynamic scale halves.",
-        "A few early skips are healthy.",
-    ]
-    return [loss, _panel(title, caption, [scale])]
+    seeds = max(len(one.curves) for one in series)
+    bands = [f"Lines are the median of {seeds} seeds, and bands their whole range."] if seeds > 1 else []
+    panels = [panel("Training loss", bands, [training.loss_chart(series, repaired)]), *_gradients(series)]
+    scale = training.scale_chart(series)
+    if scale:
+        caption = ["A step whose scaled gradients overflow is skipped, and the scale halves. A few skips are healthy."]
+        panels.append(panel("Loss scale", caption, [scale]))
+    return panels
 
 
-def _gradients(traces: Sequence[Traces], policy: str, has_seeds: bool) -> list[Panel]:
-    curves = [one.curves for one in traces if one.curves and one.gradients]
-    gradients = [one.gradients for one in traces if one.curves and one.gradients]
-    if not gradients:
+def _gradients(series: Sequence[Series]) -> list[Panel]:
+    if not any(seed.gradients for one in series for seed in one.seeds):
         return []
-    skipped = round(sum(sum(one.skipped) for one in gradients))
-    applied = round(sum(sum(one.broken) for one in gradients))
+    figures = [seed.gradients for one in series if one.side == "candidate" for seed in one.seeds if seed.gradients]
+    skipped = round(sum(sum(one.skipped) for one in figures))
+    applied = round(sum(sum(one.broken) for one in figures))
     caption = ["The norm of all the gradients together, after the loss scale is divided out."]
     if skipped or applied:
-        seeds = ", on any seed" if has_seeds else ""
-        caption.append(f"Steps without a finite norm are left out of the line and marked along the top{seeds}:")
+        caption.append("Steps without a finite norm are marked along the top:")
         caption.append(f"{skipped} skipped by the loss scaler, {applied} applied.")
-    norms = _panel("Gradient norm against float32", caption, [training.gradient_chart(curves, gradients, policy)])
-    ratios = layers.gradient_ratio_chart(gradients) if policy != "float32" else None
-    if ratios is None:
-        return [norms]
-    seeds = ", and on each layer's worst seed" if has_seeds else ""
-    caption = [
-        f"Over the steps on which both trainings have finite gradients{seeds}.",
-        "Sound trainings drift apart too, and a layer inherits the error of those after it, so this names no culprit.",
-    ]
-    return [norms, _panel("Layers whose gradients differ most", caption, [ratios])]
+    return [panel("Gradient norm", caption, [training.gradient_chart(series)])]
 
 
-def _errors(stages: Sequence[StageFigures], reports: Sequence[Report], has_seeds: bool) -> list[Panel]:
+def _errors(stages: Sequence[StageFigures], report: Report) -> list[Panel]:
     if not stages:
         return []
-    findings = [one for report in reports for one in report.findings if one.check == "layer_error"]
+    findings = [one for one in report.findings if one.check == "layer_error"]
     limit = next((one.limit for one in findings if one.limit), None)
-    flagged = {culprit.where for report in reports for culprit in report.culprits}
+    flagged = {culprit.where for culprit in report.culprits}
     flagged |= {one.where for one in findings if one.where and one.status != "pass"}
     charts = layers.error_charts(stages, limit, flagged)
     caption = [
         "Each layer is run alone on what the float32 model saw, so this is the error it makes, not the error it "
         "inherits. Plain rounding costs about one roundoff."
     ]
-    if has_seeds:
-        caption.append("The worst over the seeds is shown.")
     if len(charts) > 1:
         caption.append(f"First come all {len(stages)} stages, then the worst by name.")
-    panel = _panel("Error by layer", caption, charts)
+    blocks = panel("Error by layer", caption, charts)
     if any((limit or math.inf) < one.error < math.inf and one.where not in flagged for one in stages):
-        panel.append(Paragraph(HOLLOW_MARKS, quiet=True))
-    return [panel]
+        blocks.append(Paragraph(HOLLOW_MARKS, quiet=True))
+    return [blocks]
 
 
 def _ranges(stages: Sequence[StageFigures], policy: Policy) -> list[Panel]:
     charts = layers.range_charts(stages, format_of(policy.compute_dtype))
     if not charts:
         return []
-    caption = [
-        "Each bar runs from the first percentile of a layer's non-zero float32 outputs to the largest.",
-        "Values inside a layer can go further.",
-    ]
+    caption = ["Each bar runs from the first percentile of a layer's non-zero float32 outputs to the largest."]
+    if any(stage.overflowed for stage in stages):
+        caption.append("A cross is the value that overflowed inside the layer.")
+    else:
+        caption.append("Values inside a layer can go further.")
     if len(charts) > 1:
         caption.append("First come all the layers, then those nearest a limit by name.")
-    return [_panel("Range of values against the format's limits", caption, charts)]
+    return [panel("Range of values against the format's limits", caption, charts)]
+
+
+def tables(seeds: Sequence[Traces]) -> list[Block]:
+    """Lists each stage's worst errors over the seeds, and each layer's dtypes."""
+    dtypes = next((one.dtypes for one in seeds if one.dtypes), ())
+    return [*_stage_table(worst_stages(seeds)), *_dtypes_table(dtypes)]
 
 
 def _stage_table(stages: Sequence[StageFigures]) -> list[Block]:
@@ -146,7 +142,7 @@ def _stage_table(stages: Sequence[StageFigures]) -> list[Block]:
     return [Fold(f"Errors and ranges of all {len(stages)} stages", [Table(columns, rows, dense=True)])]
 
 
-def _dtypes_table(dtypes: Sequence[LayerDtypes], has_seeds: bool) -> list[Block]:
+def _dtypes_table(dtypes: Sequence[LayerDtypes]) -> list[Block]:
     if not dtypes:
         return []
     innermost = Counter(layer.compute for layer in dtypes if layer.leaf)
@@ -156,11 +152,11 @@ def _dtypes_table(dtypes: Sequence[LayerDtypes], has_seeds: bool) -> list[Block]
         summary += ", and the blocks around them"
     columns = [Column("layer", "name"), Column("kind", "name"), Column("compute"), Column("weights"), Column("output")]
     rows = [Row([one.where, one.kind, one.compute, one.variable or "", one.output or "never called"]) for one in dtypes]
-    is_open = len(dtypes) <= MOST_DTYPES_IN_VIEW and not has_seeds
+    is_open = len(dtypes) <= MOST_DTYPES_IN_VIEW
     return [Heading("Dtypes"), Fold(summary, [Table(columns, rows, dense=True)], is_open)]
 
 
-def _worst_stages(traces: Sequence[Traces]) -> list[StageFigures]:
+def worst_stages(traces: Sequence[Traces]) -> list[StageFigures]:
     """Each stage gets its worst error and its widest range over the seeds."""
 
     def most(name: str, same: list[StageFigures]) -> Any:

@@ -46,11 +46,8 @@ def _measured(report: Report) -> list[str]:
 
 
 def _costs(cost: Cost) -> list[str]:
-    lines = [
+    return [
         f"{one.where} does {one.share:.0%} of the multiply-adds with {one.sizes[0]} x {one.sizes[1]} channels, and "
         f"tensor cores want multiples of {one.multiple}."
         for one in cost.misfits
     ]
-    if cost.casts:
-        lines.append(f"Casts that the pins add to a forward pass: {cost.casts}, of {cost.cast_values:,} values.")
-    return lines

@@ -20,8 +20,6 @@ def repair_card(report: Report, repair: Repair) -> Card:
         lines.append(f"To audit it, rerun with: {rerun_arguments(report, repair)}")
     if repair.half_share is not None:
         lines.append(f"{repair.half_share:.0%} of the layers still compute in {wording.precision_name(report.policy)}.")
-    if repair.casts:
-        lines.append(f"Casts that the pins add to a forward pass: {repair.casts}.")
     title = Span("Repair", "strong"), f", {report.confirmation}"
     return Card(title, [Code(lines)], "pass" if repair.verified else "warn")
 

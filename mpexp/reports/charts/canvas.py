@@ -1,6 +1,7 @@
 """Matplotlib figures as inline SVG, in one style that stays readable 600 pixels wide."""
 
 import io
+import math
 import re
 import warnings
 from collections.abc import Iterator
@@ -20,6 +21,9 @@ WIDTH = 6.4
 ROW = 0.21
 LETTER = 0.072
 LONGEST_LABEL = 34
+LONGEST_LEGEND = 70
+LEGEND_KEY = 0.45
+"""An entry of a legend is this much wider than its text."""
 REFERENCE, CANDIDATE, SECOND, THIRD, ALARM = "#9aa1ac", "#1d4ed8", "#d97706", "#0d9488", "#dc2626"
 
 STYLE = {
@@ -53,15 +57,19 @@ def styled() -> Iterator[None]:
 
 def plot(height: float, left: float = 0.75, right: float = 0.2) -> Axes:
     """Makes axes with fixed margins, because Matplotlib's automatic layout takes longer than the drawing."""
-    top, bottom = 0.32, 0.48
+    top, bottom = 0.14, 0.48
     total = height + top + bottom
     box = (left / WIDTH, bottom / total, 1 - (left + right) / WIDTH, height / total)
     return Figure(figsize=(WIDTH, total)).add_axes(box)
 
 
+def label(name: str, width: int = LONGEST_LABEL) -> str:
+    return shortened(" ".join(printable(name).split()), width)
+
+
 def rows(names: list[str]) -> Axes:
     """Makes axes with one named row for each name, the first at the top."""
-    labels = [shortened(" ".join(printable(name).split()), LONGEST_LABEL) for name in names]
+    labels = list(map(label, names))
     axes = plot(ROW * (len(names) + 0.5), left=0.25 + LETTER * max(map(len, labels)))
     axes.set_yticks(range(len(names)), labels)
     axes.set_ylim(len(names) - 0.3, -0.7)
@@ -80,13 +88,29 @@ def _tick(value: float) -> str:
     return f"{value:g}" if 0.009 < value < 1001 else re.sub(r"\.?0*e\+?(-?)0?", r"e\1", f"{value:.2e}")
 
 
-def svg(axes: Axes, *others: Axes) -> Markup:
-    """Gives the figure as inline SVG. Matplotlib escapes the text that it writes."""
-    handles = [handle for one in (axes, *others) for handle in one.get_legend_handles_labels()[0]]
+def add_legend(axes: Axes) -> Figure:
+    """Puts the legend above the axes, in as many rows as its labels need, and makes the figure that much taller."""
     figure = axes.figure
     assert isinstance(figure, Figure)
-    if handles:
-        figure.legend(handles=handles, loc="upper right", ncols=5, borderpad=0, handlelength=1.4, columnspacing=1.2)
+    handles, names = axes.get_legend_handles_labels()
+    entries = {label(name, LONGEST_LEGEND): handle for name, handle in zip(names, handles, strict=True)}
+    if not entries:
+        return figure
+    widths = [LETTER * len(name) + LEGEND_KEY for name in entries]
+    columns = len(entries) if sum(widths) < WIDTH else max(int(WIDTH / max(widths)), 1)
+    before = figure.get_figheight()
+    after = before + 0.19 * math.ceil(len(entries) / columns)
+    left, bottom, width, height = axes.get_position().bounds
+    figure.set_figheight(after)
+    axes.set_position((left, bottom * before / after, width, height * before / after))
+    layout = {"ncols": columns, "borderpad": 0, "handlelength": 1.4, "columnspacing": 1.2}
+    figure.legend(list(entries.values()), list(entries), loc="upper right", **layout)
+    return figure
+
+
+def svg(axes: Axes) -> Markup:
+    """Gives the figure as inline SVG. Matplotlib escapes the text that it writes."""
+    figure = add_legend(axes)
     stream = io.StringIO()
     figure.savefig(stream, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     return Markup(stream.getvalue()[stream.getvalue().index("<svg") :])

@@ -11,7 +11,6 @@ from matplotlib.axes import Axes
 
 from mpexp.formats.floats import Format
 from mpexp.reports.charts import canvas
-from mpexp.reports.gradients import MOST_LAYERS, GradientFigures, distance
 from mpexp.reports.traces import StageFigures
 
 MOST_NAMED = 36
@@ -99,46 +98,33 @@ def error_charts(stages: Sequence[StageFigures], limit: float | None, flagged: C
     return charts
 
 
-def gradient_ratio_chart(gradients: Sequence[GradientFigures]) -> Markup | None:
-    """Draws each layer's gradient ratio, on the seed where it differs most.
-
-    Gives None if no layer could be compared.
-    """
-    ratios: dict[str, float] = {}
-    for where, ratio in sorted((item for one in gradients for item in one.ratios.items()), key=_furthest_first):
-        ratios.setdefault(where, ratio)
-    if not ratios:
-        return None
-    values = np.array(list(ratios.values())[:MOST_LAYERS])
-    axes = canvas.rows(list(ratios)[:MOST_LAYERS])
-    # The axis is never so narrow that a difference of a per cent looks large.
-    reach = math.exp(1.25 * min(max([0.1, *filter(math.isfinite, map(distance, values))]), 50))
-    places, rows = np.clip(values, 1 / reach, reach), np.arange(len(values))
-    axes.axvline(1, color=canvas.REFERENCE, label="float32")
-    axes.hlines(rows, 1, places, color=canvas.CANDIDATE, linewidth=1, alpha=0.5)
-    for chosen, marker, colour, label in (
-        ((values > 0) & np.isfinite(values), "o", canvas.CANDIDATE, ""),
-        (values == 0, "<", canvas.ALARM, "no gradient"),
-        (np.isinf(values), ">", canvas.ALARM, "none in float32"),
-    ):
-        if chosen.any():
-            axes.plot(places[chosen], rows[chosen], marker, color=colour, label=label, markersize=5.5)
-    axes.set(xscale="log", xlim=(reach**-1.06, reach**1.06), xlabel="mean gradient norm over float32's")
-    canvas.logarithmic(axes.xaxis, 2 * math.log10(reach))
-    return canvas.svg(axes)
-
-
-def _furthest_first(item: tuple[str, float]) -> float:
-    return -distance(item[1])
+def compared_errors_chart(errors: Sequence[tuple[str, str, dict[str, float]]]) -> Markup:
+    """Draws the output errors of the worst layers under several policies, each with its label and its colour."""
+    worst: dict[str, float] = {}
+    for _, _, by_layer in errors:
+        for where, error in by_layer.items():
+            worst[where] = max(worst.get(where, 0), math.inf if math.isnan(error) else error)
+    shown = set(sorted(worst, key=worst.__getitem__, reverse=True)[:WORST_NAMED])
+    names = [where for where in worst if where in shown]
+    top = 3 * min(max([10, *filter(math.isfinite, worst.values())]), MOST_ERROR)
+    axes = canvas.rows(names)
+    shifts = np.linspace(-0.2, 0.2, len(errors)) if len(errors) > 1 else [0]
+    for (label, colour, by_layer), shift in zip(errors, shifts, strict=True):
+        rows = np.array([row for row, where in enumerate(names) if where in by_layer], int)
+        values = np.array([by_layer[names[row]] for row in rows])
+        finite = np.isfinite(values)
+        axes.plot(values[finite].clip(LEAST_ERROR, MOST_ERROR), rows[finite] + shift, "o", color=colour, label=label)
+        axes.plot(np.full((~finite).sum(), top), rows[~finite] + shift, "X", color=colour, markersize=7, mew=0)
+    return Panel(axes, (), named=True).finish("error of the output, in roundoffs", LEAST_ERROR / 1.5, top * 1.6)
 
 
 def range_charts(stages: Sequence[StageFigures], form: Format) -> list[Markup]:
     def strain(stage: StageFigures) -> float:
         """Gives a figure that is above 1 where the stage's values leave the format's normal range."""
-        return max(stage.largest / form.largest, form.smallest_normal / stage.smallest)
+        return max(stage.reach / form.largest, form.smallest_normal / stage.smallest)
 
     def colour(stage: StageFigures) -> str:
-        if stage.largest > form.largest or stage.smallest < form.smallest_subnormal:
+        if stage.reach > form.largest or stage.smallest < form.smallest_subnormal:
             return canvas.ALARM
         return canvas.SECOND if stage.smallest < form.smallest_normal else canvas.CANDIDATE
 
@@ -146,14 +132,17 @@ def range_charts(stages: Sequence[StageFigures], form: Format) -> list[Markup]:
     if not drawn:
         return []
     low = min(form.smallest_subnormal, *(stage.smallest for stage in drawn))
-    high = max(form.largest, *(stage.largest for stage in drawn))
+    high = max(form.largest, *(stage.reach for stage in drawn))
     room = (high / low) ** 0.04
     charts = []
     for panel in _panels(drawn, strain):
         ends = np.array([(stage.smallest, stage.largest) for stage in panel.stages])
         panel.spans(ends[:, 0], ends[:, 1], list(map(colour, panel.stages)))
+        inside = np.array([stage.overflowed or np.nan for stage in panel.stages])
+        panel.points(inside, "X", canvas.ALARM, "inside the layer")
+        panel.point_out([stage.where for stage in drawn if stage.reach > form.largest])
         panel.limit(form.smallest_subnormal, "rounds to zero", canvas.REFERENCE)
         panel.limit(form.smallest_normal, "loses digits", canvas.SECOND, ":")
         panel.limit(form.largest, f"overflows {form.name}")
-        charts.append(panel.finish("size of outputs", low / room, high * room))
+        charts.append(panel.finish("size of values", low / room, high * room))
     return charts

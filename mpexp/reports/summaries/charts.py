@@ -1,7 +1,8 @@
-"""These charts show one calibration, the tolerances of a sweep of them, and the loss ratios of a sweep of audits."""
+"""These charts show one calibration, the tolerances of a sweep of them, and how any other sweep ended."""
 
 import io
 import math
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,12 +11,16 @@ from matplotlib.ticker import NullLocator
 
 from mpexp.calibration.result import Calibration
 from mpexp.reports.charts import canvas
+from mpexp.reports.colours import policy_colour
 from mpexp.sweeps.calibrations import CalibrationRow
 from mpexp.sweeps.comparison import Comparison
+from mpexp.sweeps.ranking import Ranking
 
 VERDICT_COLOURS = {"pass": "#15803d", "inconclusive": canvas.SECOND, "fail": canvas.ALARM, "error": canvas.ALARM}
 LEAST, MOST = 1e-3, 1e7
 """An exact result and a non-finite one are drawn at these ends."""
+MOST_RANKED, MOST_TICKS = 24, 8
+NUMERIC_SETTING = re.compile(r"([^= ]+)=(-?\d+\.?\d*(?:e[-+]?\d+)?)")
 
 
 def _series(result: Calibration) -> list[tuple[str, np.ndarray, str]]:
@@ -51,10 +56,9 @@ def calibration_png(result: Calibration) -> bytes | None:
         left, right = axes.get_xlim()
         canvas.logarithmic(axes.xaxis, math.log10(right / left))
         axes.set_xlabel("difference / allowance: range and median over trials")
-        figure, stream = axes.figure, io.BytesIO()
-        figure.legend(loc="upper right", ncols=3, borderpad=0, handlelength=1, columnspacing=1.2)
+        figure, stream = canvas.add_legend(axes), io.BytesIO()
         figure.text(0.01, 0.99, f"{result.operator}, {result.policy}", va="top", weight="bold")
-        figure.savefig(stream, format="png", dpi=130)  # type: ignore[union-attr]
+        figure.savefig(stream, format="png", dpi=130)
     return stream.getvalue()
 
 
@@ -98,4 +102,33 @@ def ratio_chart(comparisons: Sequence[Comparison], margin: float) -> Markup | No
         axes.set_xlim(min(ends) - 0.05 * np.ptp(ends), max(ends) + 0.05 * np.ptp(ends))
         axes.xaxis.set_minor_locator(NullLocator())
     axes.set_xlabel("final loss over float32's")
+    return canvas.svg(axes)
+
+
+def ranking_chart(ranking: Ranking, comparisons: Sequence[Comparison]) -> Markup:
+    """Draws the ranked metric against the key that was swept, or row by row unless that is one key of numbers."""
+    by_name = {one.name: one for one in comparisons}
+    ranked = [(by_name[place.name], place) for place in ranking.places]
+    settings = [NUMERIC_SETTING.fullmatch(" ".join(one.overrides)) for one, _ in ranked]
+    keys = {setting and setting[1] for setting in settings}
+    if None in keys or len(keys) > 1:
+        axes = canvas.rows([place.name for _, place in ranked[:MOST_RANKED]])
+        for row, (one, place) in enumerate(ranked[:MOST_RANKED]):
+            axes.plot([place.lowest, place.highest], [row, row], color=policy_colour(one.policy), linewidth=2.2)
+            axes.plot([place.mean], [row], "o", color=policy_colour(one.policy), markersize=5.5)
+        axes.set_xlabel(canvas.label(ranking.metric))
+        return canvas.svg(axes)
+    axes, swept = canvas.plot(2.0), np.array([float(setting[2]) for setting in settings if setting])
+    for policy in dict.fromkeys(one.policy for one in comparisons):
+        own = [index for index in swept.argsort() if ranked[index][0].policy == policy]
+        places, colour = [ranked[index][1] for index in own], policy_colour(policy)
+        if places:
+            axes.plot(swept[own], [place.mean for place in places], "o-", color=colour, markersize=5, label=policy)
+            axes.vlines(swept[own], [one.lowest for one in places], [one.highest for one in places], color=colour)
+    if swept.min() > 0 and swept.max() >= 8 * swept.min():
+        axes.set_xscale("log")
+        axes.xaxis.set_minor_locator(NullLocator())
+    if len(set(swept)) <= MOST_TICKS:
+        axes.set_xticks(np.unique(swept), [f"{value:g}" for value in np.unique(swept)])
+    axes.set(xlabel=canvas.label(str(keys.pop())), ylabel=canvas.label(ranking.metric))
     return canvas.svg(axes)

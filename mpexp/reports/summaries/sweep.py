@@ -13,7 +13,6 @@ from mpexp.reports.document import (
     Column,
     Document,
     Drawing,
-    Figure,
     Heading,
     Paragraph,
     Row,
@@ -25,11 +24,9 @@ from mpexp.reports.document import (
 )
 from mpexp.sweeps.comparison import Comparison
 from mpexp.sweeps.outcome import SEVERITY, worst
-from mpexp.sweeps.ranking import Ranking
+from mpexp.sweeps.ranking import USUAL_METRICS, Ranking
 from mpexp.sweeps.summary import Summary
 
-MOST_DRAWN = 8
-"""Up to this many comparisons get their own charts, the worst first."""
 PHRASES = {"error": "could not run", "fail": "failed", "inconclusive": "undecided", "pass": "passed"}
 
 
@@ -39,8 +36,8 @@ def summary_document(summary: Summary) -> Document:
     sections = [
         Section(_recommendation(summary)),
         Section(_problems(summary, worst_first)),
-        Section([_comparisons(summary), Drawing(partial(_draw_ratios, summary)), *notes, *_ranking(summary)]),
-        Section([Drawing(partial(_draw_comparisons, worst_first))]),
+        Section([_comparisons(summary), *notes, *_ranking(summary)]),
+        Section([Drawing(partial(_draw, summary))]),
     ]
     return Document(Verdict(summary.verdict, _headline(summary), advice=_next_step(summary)), sections)
 
@@ -174,9 +171,11 @@ def _ranking(summary: Summary) -> list[Block]:
     ranking = summary.ranking
     if ranking is None:
         return []
-    blocks: list[Block] = []
-    if len(summary.comparisons) > 1 or summary.task == "train":
-        blocks += [Heading("Ranking", 2), _places(ranking)]
+    # Between policies the table above has the answer, and the order of near ties would mislead.
+    has_one_variant = len({one.overrides for one in summary.comparisons}) == 1
+    if summary.task != "train" and has_one_variant and ranking.metric in USUAL_METRICS:
+        return []
+    blocks: list[Block] = [Heading("Ranking", 2), _places(ranking)]
     best, *others = ranking.places
     if best.model:
         blocks.append(Paragraph(f"Best model: {wording.nearby(best.model)}", wraps=False))
@@ -200,28 +199,7 @@ def _places(ranking: Ranking) -> Table:
     return Table(columns, rows)
 
 
-def _draw_ratios(summary: Summary) -> list[Block]:
-    from mpexp.reports.charts import canvas
-    from mpexp.reports.summaries.charts import ratio_chart
+def _draw(summary: Summary) -> list[Block]:
+    from mpexp.reports.summaries.drawings import summary_drawings
 
-    with canvas.styled():
-        chart = ratio_chart(summary.comparisons, summary.margin)
-    return [Figure(chart)] if chart else []
-
-
-def _draw_comparisons(worst_first: Sequence[Comparison]) -> list[Block]:
-    from mpexp.reports.audit.drawings import audit_drawings
-
-    # float32 is in every other policy's chart, so it needs its own only when alone or in trouble.
-    wanted = [one for one in worst_first if one.policy != "float32" or one.verdict != "pass"] or worst_first
-    blocks: list[Block] = []
-    for comparison in wanted[:MOST_DRAWN]:
-        outcomes = comparison.outcomes
-        if any(outcome.curves for outcome in outcomes):
-            blocks.append(Heading(comparison.name, 2, comparison.verdict))
-            blocks += audit_drawings([one.report for one in outcomes], [one.traces for one in outcomes])
-    undrawn = len(wanted) - MOST_DRAWN
-    if undrawn > 0:
-        note = f"{undrawn} more comparisons, none with a worse verdict than these, are in the table but not drawn."
-        blocks.append(Paragraph(note, quiet=True))
-    return blocks
+    return summary_drawings(summary)

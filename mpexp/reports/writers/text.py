@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from mpexp.reports import document
-from mpexp.reports.document import Badge, Block, Document, Piece, Span, Table, Text, pieces
+from mpexp.reports.document import Badge, Block, Document, Link, Piece, Span, Table, Text, pieces
 from mpexp.reports.wording import printable
 
 
@@ -23,7 +23,7 @@ def unstyled(piece: Piece) -> str:
             return piece.text.upper()
         case Span(style="operation"):
             return f"`{piece.text}`"
-        case Span():
+        case Span() | Link():
             return piece.text
     return piece
 

@@ -196,6 +196,12 @@ class Config:
     verbose: bool = key(
         False, "Prints every check and message, as the page has them.", effect=Effect.COMMAND, read_by=MODEL_TASKS
     )
+    rerun: str | None = key(
+        None,
+        "Repeats the job with this MLflow run id, with the command's other overrides on top.",
+        effect=Effect.COMMAND,
+        read_by=all_but("compare"),
+    )
     scan: sections.ScanConfig = key(sections.ScanConfig, "Shapes a scan.", effect=Effect.MEASUREMENT, read_by=("scan",))
 
     def __post_init__(self) -> None:

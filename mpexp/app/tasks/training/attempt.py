@@ -11,7 +11,8 @@ import keras
 import numpy as np
 
 from mpexp.app.tasks import data, scripts
-from mpexp.app.tasks.job import CONFIG_FILE, Job
+from mpexp.app.tasks.job import Job
+from mpexp.app.tasks.origin import CONFIG_FILE
 from mpexp.app.tasks.parts import Parts
 from mpexp.app.tasks.training import changes, verdict
 from mpexp.app.tasks.training.continuation import EVERYTHING, Continuation
@@ -60,7 +61,7 @@ class Attempt:
                 self._distribute(distribution)
             model = self._fitting.build(self._parts.model, self._policy)
             state, fitted = self._fit(model)
-            job.save("dtypes.json", saving.dtypes_of(model))
+            job.save_dtypes(saving.dtypes_of(model))
             file = None if fitted.failure else self._save(model, MODEL)
         judged = self._judge(model, state, fitted)
         if judged.report.passed and file is None:
@@ -97,7 +98,7 @@ class Attempt:
         job, record = self._job, self._start and self._start.finished(self._config.train.epochs)
         if not (record and record.report.run_id and history.has_finished(job.launch.store, record.report.run_id)):
             return None
-        messages.say(f"{job.run.name}: the training has ended already, and this is its result")
+        messages.say(f"{job.name}: the training has ended already, and this is its result")
         job.training["record"] = record
         # An earlier release's record lacks the pins. They are this command's, or the training would have gone on.
         return replace(record.report, keep_float32=self._policy.keep_float32, keep_bfloat16=self._policy.keep_bfloat16)
@@ -149,7 +150,7 @@ class Attempt:
                 if file.exists():
                     job.run.attach(file, aside.name)
         place = "after" if checkpoint.batch is None else f"after batch {checkpoint.batch + 1:,} of"
-        messages.say(f"{job.run.name}: resuming {place} epoch {checkpoint.epoch + 1}")
+        messages.say(f"{job.name}: resuming {place} epoch {checkpoint.epoch + 1}")
         for one in self._changes[len(checkpoint.owner.get("changes", ())) :]:
             if one["key"] == changes.FILES:
                 messages.warn("The files of the model or the dataset have changed since the checkpoint.")
