@@ -1,5 +1,6 @@
 """A document is a verdict and sections of plain blocks. Its text is never markup: each writer escapes it."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,6 +42,14 @@ class Link:
 
 Piece = str | Span | Badge | Link
 Text = str | tuple[Piece, ...]
+
+
+def with_operations(message: str, where: str) -> Text:
+    """Backticks in the message mark an operation, unless they are part of the layer's own name."""
+    if "`" in where:
+        return message
+    parts = re.split(r"`([\w.]+)`", message)
+    return tuple(Span(part, "operation") if index % 2 else part for index, part in enumerate(parts))
 
 
 def pieces(text: Text) -> tuple[Piece, ...]:
@@ -186,3 +195,5 @@ class Document:
     verdict: Verdict
     sections: Sequence[Section]
     """The most important comes first."""
+    opening: Sequence[Block] = ()
+    """These blocks answer the reader's question, and come even before the verdict."""

@@ -86,3 +86,10 @@ def pins_text(policy: str, keep_float32: Sequence[str], keep_bfloat16: Sequence[
 
 def with_pins(subject: str, pins: str) -> str:
     return f"{subject} with {pins}" if pins else subject
+
+
+def apply_command(file: str, folder: str) -> str:
+    """Gives the command that applies a patch whose paths start from `folder`."""
+    if Path(folder) == Path.cwd():
+        return shlex.join(["git", "apply", nearby(file)])
+    return shlex.join(["git", "-C", folder, "apply", file])

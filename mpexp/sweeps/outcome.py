@@ -51,6 +51,8 @@ class Outcome:
     """What really ran, as MLflow has it."""
     model: str | None = None
     """The file that a training wrote."""
+    patch: dict[str, str] | None = None
+    """The `file` that puts the user's code under the policy that passed, and the `folder` in which it applies."""
     directions: dict[str, str | None] = field(default_factory=dict)
     """Whether Keras takes the `min` or the `max` for the best, for each of the model's metrics by its own name."""
     loss: str | None = None

@@ -25,6 +25,13 @@ class Recommendation:
     overrides: tuple[str, ...] = ()
     """The other keys of the policy that it needs, such as a loss scale."""
 
+    def is_the_result_of(self, report: Report) -> bool:
+        """Tells whether the audit passed with just this policy and these pins, at once or with its repair."""
+        if self.overrides or report.policy != self.policy or (report.repair and report.repair.change):
+            return False
+        pinned = report.repair or report
+        return (set(pinned.keep_float32), set(pinned.keep_bfloat16)) == ({*self.keep_float32}, {*self.keep_bfloat16})
+
 
 @dataclass(frozen=True)
 class Option:

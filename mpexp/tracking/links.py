@@ -14,7 +14,7 @@ from mpexp.tracking.redaction import is_database_server, redacted
 MOST_RUNS = 100
 """Their ids must fit in a tag of 5,000 characters."""
 COLOUR = "mlflow.runColor"
-SECTION, FIRST_CURVES = "mpexp", ("loss", "grad_norm")
+FIRST_CURVES = ("loss", "grad_norm")
 LINE = {"xAxisKey": "step", "scaleType": "linear", "xAxisScaleType": "linear", "lineSmoothness": 0, "range": {}}
 DIFFERENCES = {
     "chartName": "Settings and dtypes that differ",
@@ -23,8 +23,12 @@ DIFFERENCES = {
 }
 
 
-def _chart(name: str, **options: Any) -> dict[str, Any]:
-    return {"uuid": f"{SECTION}-{name}", "metricSectionId": SECTION, "deleted": False, "isGenerated": False, **options}
+def _section(name: str, columns: int) -> dict[str, Any]:
+    return {"uuid": name, "name": name, "columns": columns, "display": True, "isReordered": True}
+
+
+def _chart(section: str, name: str, **options: Any) -> dict[str, Any]:
+    return {"uuid": f"mpexp-{name}", "metricSectionId": section, "deleted": False, "isGenerated": False, **options}
 
 
 @dataclass(frozen=True)
@@ -48,10 +52,10 @@ class View:
         layout = {
             "runsHiddenMode": "SHOW_ALL",
             "isAccordionReordered": True,
-            "compareRunSections": [{"uuid": SECTION, "name": "Precision", "display": True, "isReordered": True}],
+            "compareRunSections": [_section("Training", columns=2), _section("Settings", columns=1)],
             "compareRunCharts": [
-                *(_chart(name, type="LINE", metricKey=name, **LINE) for name in FIRST_CURVES),
-                _chart("differences", type="DIFFERENCE", **DIFFERENCES),
+                *(_chart("Training", name, type="LINE", metricKey=name, **LINE) for name in FIRST_CURVES),
+                _chart("Settings", "differences", type="DIFFERENCE", **DIFFERENCES),
             ],
         }
         return f"mlflow.sharedViewState.{self._key}", json.dumps(self._selection | layout)

@@ -1,8 +1,6 @@
 """One declaration gives a key its default, its range, its line in --keys and the tasks that read it."""
 
-import re
 from importlib.metadata import version
-from pathlib import Path
 
 import pytest
 import yaml
@@ -12,8 +10,6 @@ from mpexp.app.config.keys import BASELINE_KEYS, KEYS, is_setting
 from mpexp.errors import MpexpError
 from mpexp.settings import TASKS
 from tests.app.test_configuration import request, write
-
-MANUAL = (Path(__file__).parents[2] / "docs/configuration.md").read_text(encoding="utf-8")
 
 
 def test_help_fits_a_screen_and_names_every_task(command):
@@ -27,7 +23,7 @@ def test_the_version_is_mpexps(command):
 
 
 def test_a_flag_of_hydras_that_would_do_nothing_is_refused(command):
-    assert "Give the command again" in command("--experimental-rerun", "config.pickle").err
+    assert "rerun=RUN_ID" in command("--experimental-rerun", "config.pickle").err
 
 
 def test_keys_says_what_every_key_means(command):
@@ -35,12 +31,6 @@ def test_keys_says_what_every_key_means(command):
     assert [name for name, declaration in KEYS.items() if f"{name} {declaration.meaning}" not in words] == []
     assert "passes over the data. Values: at least 1. Tasks: audit, train." in words
     assert "exit 3. Tasks: audit -m, scan -m, compare." in words
-
-
-def test_the_manual_names_every_key():
-    named = set(re.findall(r"`([\w.]+)`", MANUAL))
-    sections = {name.partition(".")[0] for name in KEYS if "." in name}
-    assert KEYS.keys() - sections - named == set()
 
 
 def test_every_top_level_key_is_declared(command):

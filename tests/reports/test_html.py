@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from mpexp.report import Culprit
-from mpexp.reports.summaries.sweep import MOST_DRAWN
+from mpexp.reports.summaries.drawings import MOST_DRAWN
 from mpexp.reports.traces import Curves, StageFigures
 from mpexp.sweeps.calibrations import summarise_calibrations
 from mpexp.sweeps.summary import summarise
@@ -50,29 +50,26 @@ def test_an_audits_page_leads_with_the_verdict_and_draws_the_evidence(show):
     assert page.inner_text("body").startswith("FAIL mlp mixed_float16 seed=0\n\nApply the repair")
     assert page.locator("svg").count() == 4
     assert page.locator("h3").all_inner_texts() == [
-        "Loss against float32",
-        "Loss scale and skipped steps",
+        "Training loss",
+        "Loss scale",
         "Error by layer",
         "Range of values against the format's limits",
         "Dtypes",
     ]
 
 
-def test_gradients_are_drawn_with_the_steps_that_have_none_and_the_layers_furthest_off_first(show):
+def test_gradients_are_drawn_with_the_steps_that_have_none(show):
     names, factors = [f"layer_{index}" for index in range(30)], [1.0] * 27 + [3, 0.01, 0]
     page = show(report_html(with_gradients(outcome(), names, factors, skips=[0, 1, 3], breaks=[39])))
-    norms, layers = (page.locator("section", has_text=title) for title in ("Gradient norm against", "differ most"))
+    norms = page.locator("section", has_text="Gradient norm")
     assert "3 skipped by the loss scaler, 1 applied" in norms.inner_text()
     legend = {"float32", "mixed_float16", "skipped", "not finite, yet applied"}
     assert legend <= set(norms.locator("svg text").all_text_contents())
-    named = layers.locator("svg text", has_text="layer_").all_text_contents()
-    assert (named[:3], len(named)) == (["layer_29", "layer_28", "layer_27"], 12)
-    assert layers.locator("svg text", has_text="no gradient").count() == 1
 
 
-def test_a_training_with_no_finite_gradient_compares_no_layer():
+def test_a_training_with_no_finite_gradient_says_so():
     page = report_html(with_gradients(outcome(), ["a"], [1.0], skips=range(40)))
-    assert "40 skipped by the loss scaler" in page and "differ most" not in page
+    assert "40 skipped by the loss scaler" in page
 
 
 def test_a_sweep_draws_the_gradients_of_the_seeds_that_have_them(show):
@@ -80,7 +77,6 @@ def test_a_sweep_draws_the_gradients_of_the_seeds_that_have_them(show):
     page = show(summary_html(summarise(outcomes, 0.05)))
     assert "2 skipped by the loss scaler" in page.inner_text("body")
     assert page.locator("script, img").count() == 0
-    assert {NAMES[-1], r"$\frac{1$"} <= set(page.locator("svg text").all_text_contents())
 
 
 def test_a_seed_that_stopped_early_neither_cuts_the_others_short_nor_counts_as_broken():
@@ -123,7 +119,8 @@ def test_a_culprit_is_shown_from_the_current_folder_with_its_operation_as_code(s
     culprit = Culprit("norm", "overflow", "`square` of <b> overflows.", f"{Path.cwd() / 'net.py'}:15")
     page = show(report_html(outcome(verdict="fail", report={"culprits": (culprit,)})))
     card = page.locator(".card", has_text="Culprit").locator("p").all_inner_texts()
-    assert card == ["Culprit norm (net.py:15): overflow", "square of <b> overflows."]
+    assert card[:2] == ["Culprit norm (net.py:15): overflow", "square of <b> overflows."]
+    assert page.get_attribute(".card a", "href").endswith("/docs/causes.md#overflow")
     assert page.inner_text("samp") == "square"
 
 
@@ -156,6 +153,20 @@ def test_a_run_without_one_ordinary_number_still_gets_its_page(value):
 def test_a_wide_sweep_draws_its_worst_and_says_so():
     outcomes = [outcome(settings={"train.epochs": str(epochs)}) for epochs in range(MOST_DRAWN + 1)]
     page = summary_html(summarise([*outcomes, outcome(verdict="fail", settings={"train.epochs": "99"})], 0.05))
-    assert page.count('<h2 class="part') == MOST_DRAWN
-    assert "fail</span> mixed_float16 train.epochs=99</h2>" in page
+    assert ">train.epochs=99</text>" in page
     assert "2 more comparisons" in page
+
+
+def test_a_sweeps_page_opens_with_its_recommendation_and_has_the_policies_on_the_same_axes(show):
+    outcomes = [outcome(seed, policy=policy) for seed in range(3) for policy in ("mixed_float16", "mixed_bfloat16")]
+    page = show(summary_html(summarise(outcomes, 0.05)))
+    assert page.inner_text("body").splitlines()[0].endswith(": use mixed_bfloat16")
+    curves = page.locator("section", has_text="Training loss").locator("svg")
+    assert curves.count() == 1
+    assert {"float32", "mixed_float16", "mixed_bfloat16"} <= set(curves.locator("text").all_text_contents())
+
+
+def test_the_value_that_overflowed_inside_a_layer_is_drawn():
+    in_range = StageFigures("norm", 2000.0, 1.0, None, 3.0, 0.01, 0)
+    assert "inside the layer" not in report_html(outcome(stages=(in_range,)))
+    assert ">inside the layer</text>" in report_html(outcome(stages=(replace(in_range, overflowed=6e5),)))

@@ -93,7 +93,7 @@ def test_a_choice_is_named_without_the_values_that_follow_from_it():
 def test_other_files_or_another_kind_of_device_are_not_pooled(key, value):
     found = labels([outcome(0), outcome(1, conditions={"device": "cpu", "files": "0", key: value})])
     assert len(found) == 2
-    assert (f"{key}={value}",) in found
+    assert f"{key}={value}" in [label.partition(" (")[0] for (label,) in found]
 
 
 def test_validation_time_and_memory():

@@ -7,8 +7,9 @@ import pytest
 from mpexp.errors import MpexpError
 from mpexp.tracking.address import sqlite_file
 from mpexp.tracking.database import Point, insert_history
+from mpexp.tracking.provenance import provenance
 from mpexp.tracking.store import open_store
-from mpexp.tracking.tracker import Tracker, provenance
+from mpexp.tracking.tracker import Tracker
 from tests.tracking.stores import empty_store
 
 

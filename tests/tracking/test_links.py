@@ -15,7 +15,7 @@ def sweep(store, name, jobs):
     runs = [tracker.start(f"{name} job {number:02}", {}, {history.PARENT: parent.id}) for number in range(jobs)]
     for number, run in enumerate(runs):
         for step in range(3):
-            run.log_metrics({"loss": number + 1 / (step + 1), "grad_norm/head/kernel": 1}, step)
+            run.log_metrics({"loss": number + 1 / (step + 1), "grad_norm": 1}, step)
         run.log_metrics({"accuracy": number / jobs})
     assert tracker.close("FINISHED") is None
     return parent.id, [run.id for run in runs]
@@ -40,7 +40,7 @@ def test_a_link_opens_on_the_curves_and_results_of_its_own_runs(tmp_path):
             for number in range(jobs):
                 page.get_by_text(f"{name} job {number:02} (loss)").wait_for(state="attached")
             page.locator(".barlayer .point").nth(jobs - 1).wait_for(state="attached")
-            assert ("grad_norm/head" in page.inner_text("body")) == (link is untagged)
+            assert ("Training (" in page.inner_text("body")) == (link is not untagged)
             page.close()
 
 
@@ -48,3 +48,8 @@ def test_a_store_that_has_gone_gets_a_link_that_needs_no_tag():
     with dead_port() as port:
         link = Store(f"http://127.0.0.1:{port}", "1").how_to_view("abc")
     assert "parentRunId%60%20%3D%20%27abc%27" in link and "viewStateShareKey" not in link
+
+
+def test_the_view_of_the_most_runs_fits_in_a_tag():
+    _, layout = links.comparison(None, ["0" * 32] * links.MOST_RUNS).tag()
+    assert len(layout) <= 5000

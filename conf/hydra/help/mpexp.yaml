@@ -9,7 +9,7 @@ template: |
     mpexp train.py repair=true -- --its-own arguments        audit a script, and write a patch
     mpexp -m train.py policy=mixed_float16,mixed_bfloat16 seed=0,1,2        which policy to use
     mpexp model=custom model.source=net.py:build dataset.source=net.py:data
-    mpexp rerun=<run id> seed=4                              repeat a run from MLflow
+    mpexp rerun=RUN_ID seed=4                                repeat a run from MLflow
 
   task=audit       trains briefly beside float32, and names the line at fault (the default)
   task=scan        compares predictions, without training

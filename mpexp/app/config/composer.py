@@ -67,7 +67,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
             + (", and a script's own go after --" if "model=script" in argv else "")
         )
     if arguments.experimental_rerun:
-        refuse("--experimental-rerun needs a pickle that mpexp does not write. Use rerun=<run id>")
+        refuse("--experimental-rerun needs a pickle that mpexp does not write. Use rerun=RUN_ID")
     given = [*arguments.overrides, *rest]  # The rest follow a flag.
     arguments.flags = [word for word in argv if word not in given]
     arguments.overrides = given if arguments.shell_completion else list(map(parsable, given))

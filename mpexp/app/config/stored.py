@@ -87,7 +87,7 @@ def require_given(hidden: list[str], further: list[str]) -> None:
 def _differing(stored: Values, composed: DictConfig, prefix: str) -> Values:
     """An interpolation that still gives the stored value is kept, so that it follows a further override."""
     written: Any = OmegaConf.to_container(composed)
-    values = {}
+    values: Values = {}
     for name, value in stored.items():
         key, forms = f"{prefix}{name}", [written[name]] if name in written else []
         if isinstance(value, dict) and isinstance(written.get(name), dict):

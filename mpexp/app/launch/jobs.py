@@ -84,6 +84,7 @@ def _finish(job: Job, task: Task) -> Outcome:
         seconds=time.monotonic() - started,
         job=job_id,
         params={key: redacted(value) for key, value in run_params(job.params).items()},
+        patch=job.patch,
         directions=job.directions,
         loss=job.loss,
         overridden=job.request.overridden,

@@ -97,6 +97,7 @@ class Job:
     """This and `directions` mean the same as in `Outcome`."""
     script: "ScriptProgram | None" = None
     """The job's script, once it has run for its data."""
+    patch: dict[str, str] | None = None
     closing_lines: list[str] = field(default_factory=list)
     """What to say after the verdict."""
     calibration: Calibration | None = None

@@ -1,8 +1,6 @@
 """What an audit or a scan leaves for the user to use: a patch, and a model."""
 
-import shlex
 from dataclasses import replace
-from pathlib import Path
 
 from mpexp.app.config.request import Request
 from mpexp.app.tasks.folder import set_aside
@@ -50,9 +48,8 @@ def _save_patch(job: Job, patch: Patch) -> str | None:
     except OSError as error:
         job.files.refused[PATCH_FILE] = error
         return None
-    if patch.folder() == Path.cwd():
-        return shlex.join(["git", "apply", wording.nearby(str(file))])
-    return shlex.join(["git", "-C", str(patch.folder()), "apply", str(file)])
+    job.patch = {"file": str(file), "folder": str(patch.folder())}
+    return wording.apply_command(**job.patch)
 
 
 def _save_model(job: Job, trainer: KerasSubject, policy: Policy) -> None:

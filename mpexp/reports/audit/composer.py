@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -30,9 +29,9 @@ from mpexp.reports.document import (
     Section,
     Span,
     Table,
-    Text,
     Verdict,
     badge,
+    with_operations,
 )
 from mpexp.reports.traces import Traces, traces_of
 from mpexp.worth import CPU_TIMINGS
@@ -130,17 +129,12 @@ def _culprit_card(culprit: Culprit) -> Card:
         places.append(f"created in line {line}" if is_same_file else f"created at {wording.nearby(culprit.created_at)}")
     if places:
         title += [" ", Span(f"({', '.join(places)})", "quiet")]
-    blocks: list[Block] = [Paragraph(_with_operations(culprit)), *map(Paragraph, filter(None, [culprit.remedy]))]
-    blocks.append(Paragraph(("An example and its fix: ", Link(CAUSES, culprit.section)), quiet=True, wraps=False))
-    return Card((*title, f": {culprit.cause}"), blocks, "fail")
+    blocks = [Paragraph(text) for text in (with_operations(culprit.message, culprit.where), culprit.remedy) if text]
+    return Card((*title, f": {culprit.cause}"), [*blocks, manual_link(culprit)], "fail")
 
 
-def _with_operations(culprit: Culprit) -> Text:
-    """Backticks in the message mark an operation, unless they are part of the layer's own name."""
-    if "`" in culprit.where:
-        return culprit.message
-    parts = re.split(r"`([\w.]+)`", culprit.message)
-    return tuple(Span(part, "operation") if index % 2 else part for index, part in enumerate(parts))
+def manual_link(culprit: Culprit) -> Paragraph:
+    return Paragraph(("An example and its fix: ", Link(CAUSES, culprit.section)), quiet=True, wraps=False)
 
 
 def _alarms(report: Report) -> list[Block]:

@@ -3,8 +3,11 @@
 import math
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 
+from mpexp.report import Culprit
 from mpexp.reports import wording
+from mpexp.reports.audit.composer import manual_link
 from mpexp.reports.audit.repair import repair_card
 from mpexp.reports.document import (
     Block,
@@ -21,6 +24,7 @@ from mpexp.reports.document import (
     Table,
     Verdict,
     badge,
+    with_operations,
 )
 from mpexp.sweeps.comparison import Comparison
 from mpexp.sweeps.outcome import SEVERITY, worst
@@ -34,12 +38,12 @@ def summary_document(summary: Summary) -> Document:
     worst_first = sorted(summary.comparisons, key=lambda comparison: -SEVERITY.index(comparison.verdict))
     notes = [Paragraph(note, quiet=True) for note in (_method(summary), *summary.notes)]
     sections = [
-        Section(_recommendation(summary)),
         Section(_problems(summary, worst_first)),
         Section([_comparisons(summary), *notes, *_ranking(summary)]),
         Section([Drawing(partial(_draw, summary))]),
     ]
-    return Document(Verdict(summary.verdict, _headline(summary), advice=_next_step(summary)), sections)
+    verdict = Verdict(summary.verdict, _headline(summary), advice=_next_step(summary))
+    return Document(verdict, sections, _recommendation(summary))
 
 
 def pins_of(comparison: Comparison) -> str:
@@ -51,10 +55,14 @@ def explanation(comparison: Comparison) -> str:
     return comparison.message + (f" Failed checks: {', '.join(failed)}." if failed else "")
 
 
-def problem_card(name: str, verdict: str, message: str) -> Card:
+def problem_card(name: str, verdict: str, message: str, culprit: Culprit | None = None) -> Card:
     """An error may quote a traceback, so it keeps its lines."""
-    body = Code(message.splitlines()) if verdict == "error" else Paragraph(message)
-    return Card((Span(name, "strong"),), [body], verdict)
+    body: list[Block] = [Paragraph(message)]
+    if verdict == "error":
+        body = [Code(message.splitlines())]
+    elif culprit:
+        body = [Paragraph(with_operations(message, culprit.where)), manual_link(culprit)]
+    return Card((Span(name, "strong"),), body, verdict)
 
 
 def _recommendation(summary: Summary) -> list[Block]:
@@ -66,9 +74,11 @@ def _recommendation(summary: Summary) -> list[Block]:
     pins = wording.pins_text(advised.policy, advised.keep_float32, advised.keep_bfloat16)
     choice = " ".join([wording.with_pins(advised.policy, pins), *advised.overrides])
     title = f"{', '.join(models)}: {'likely ' if advised.is_likely else ''}use {choice}"
-    return [
-        Card((Span(title, "strong"),), [Paragraph(advised.reason)], "inconclusive" if advised.is_likely else "pass")
-    ]
+    patches = [one.patch for one in outcomes if one.patch and advised.is_the_result_of(one.report)]
+    commands = [wording.apply_command(**patch) for patch in patches if Path(patch["file"]).exists()]
+    blocks = [Paragraph(advised.reason)]
+    blocks += [Paragraph(f"To apply it: {command}", wraps=False) for command in commands[:1]]
+    return [Card((Span(title, "strong"),), blocks, "inconclusive" if advised.is_likely else "pass")]
 
 
 def _headline(summary: Summary) -> str:
@@ -124,8 +134,9 @@ def _problems(summary: Summary, comparisons: Sequence[Comparison]) -> list[Block
         blocks.append(problem_card("Missing jobs", "error", "\n".join(summary.missing)))
     for comparison in comparisons:
         if comparison.verdict != "pass":
-            blocks.append(problem_card(comparison.name, comparison.verdict, explanation(comparison)))
             reports = [outcome.report for outcome in comparison.outcomes]
+            culprit = next((report.culprits[0] for report in reports if report.culprits), None)
+            blocks.append(problem_card(comparison.name, comparison.verdict, explanation(comparison), culprit))
             blocks += [repair_card(report, report.repair) for report in reports if report.repair][:1]
     return blocks
 

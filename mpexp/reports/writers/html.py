@@ -10,7 +10,7 @@ from mpexp.reports.wording import printable
 
 
 def page(content: Document) -> str:
-    return printable(_template().render(verdict=content.verdict, sections=content.sections))
+    return printable(_template().render(**vars(content)))
 
 
 def framed_page(content: Document) -> str:

@@ -18,7 +18,7 @@ def markdown(content: Document) -> str:
     verdict = content.verdict
     parts = [f"## {verdict.status.upper()}: {_text(verdict.subject)}", _text(verdict.advice), _text(verdict.facts)]
     parts += [_blocks(section.blocks) for section in content.sections]
-    return _joined(parts) + "\n"
+    return _joined([_blocks(content.opening), *parts]) + "\n"
 
 
 def _joined(parts: Iterable[str]) -> str:

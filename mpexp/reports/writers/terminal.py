@@ -20,6 +20,8 @@ INDENT = 2
 def print_document(content: Document, verbose: bool = False) -> None:
     """Unless it is `verbose`, it leaves out the details, and gives only the summary of what a page folds."""
     printer, verdict = _Printer(open_console(), verbose), content.verdict
+    printer.blocks(content.opening, 0)
+    printer.gap()
     printer.whole(_styled((badge(verdict.status), f"  {verdict.line}"), "bold"))
     if verdict.is_urgent:
         printer.whole(literal(verdict.advice))

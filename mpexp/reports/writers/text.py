@@ -9,7 +9,7 @@ from mpexp.reports.wording import printable
 
 def plain_text(content: Document) -> str:
     verdict = content.verdict
-    lines = [f"{verdict.status.upper()}  {verdict.line}"]
+    lines = [*_lines(content.opening), f"{verdict.status.upper()}  {verdict.line}"]
     if verdict.is_urgent:
         lines.append(verdict.advice)
     for section in content.sections:

@@ -52,7 +52,8 @@ def test_a_model_that_is_too_large_for_the_server_loses_no_other_file(command, p
     with artifact_server() as (location, held):
         mlflow.MlflowClient(address.sqlite_uri(project.folder / "mlflow.db")).create_experiment("mpexp", location)
         result = command(*UNSCANNED, "+model.args.width=4096")
-        assert (result.status, "Not logged" in result.err, "seed=0: model.keras\n" in result.err) == (0, True, True)
+        assert (result.status, "Not logged" in result.err) == (0, True)
+        assert "seed=0: model.keras; the logged model\n" in result.err
         assert {"outcome.json", "training.json", "training.html"} <= {path.rpartition("/")[2] for path in held}
         assert command("task=compare").status == 0
     assert project.read("summary.json")[0]["ranking"]["places"][0]["model"] == str(*project.files("model.keras"))
