@@ -35,6 +35,7 @@ Status = Literal["pass", "warn", "fail", "skip"]
 class Finding:
     check: str
     status: Status
+    """One of `pass`, `warn`, `fail` and `skip`."""
     message: str
     value: float | None = None
     limit: float | None = None
@@ -50,6 +51,7 @@ def failed_checks(findings: Iterable[Finding]) -> list[str]:
 class Culprit:
     where: str
     cause: str
+    """The name of one of the causes."""
     message: str
     source: str | None = None
     """`file:line` in the user's code."""
@@ -85,7 +87,7 @@ class Repair:
     metrics: dict[str, float] = field(default_factory=dict)
     """Those of the training that confirmed it."""
     losses: tuple[float, ...] = ()
-    """That training's `Run.loss_curve`."""
+    """That training's loss curve."""
     predictions: str | None = None
     """How `predict` did in the scan that confirmed it."""
 
@@ -99,6 +101,7 @@ class Coverage:
     rows: int
     """The rows whose predictions were compared."""
     unexamined: tuple[Unexamined, ...] = ()
+    """Each part that was not examined, with its `where` and `reason`."""
     origin: str | None = None
     """The call of a script that was examined."""
 
@@ -120,6 +123,7 @@ class Safe:
 @dataclass(frozen=True, repr=False)
 class Report:
     verdict: Literal["pass", "fail", "error"]
+    """One of `pass`, `fail` and `error`."""
     policy: str
     seed: int
     device: str
@@ -141,7 +145,7 @@ class Report:
     cost: Cost | None = None
     keep_float32: tuple[str, ...] = ()
     keep_bfloat16: tuple[str, ...] = ()
-    """The verdict rests on both kinds of pins, which are those of the policy. A repair has its own."""
+    """With `keep_float32`, the pins on which the verdict rests. A repair has its own."""
     safe: Safe | None = field(default=None, compare=False)
     """Like the evidence, it is not stored."""
 

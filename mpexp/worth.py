@@ -12,6 +12,7 @@ class Cost:
     """What else decides whether the policy pays, beside the measured step and the share of the work."""
 
     misfits: tuple[Misfit, ...] = ()
+    """The heavy layers whose `sizes` are no `multiple` that suits a GPU, with their `share` of the work."""
     casts: int = 0
     """The tensors that pins have cast in a forward pass."""
     cast_values: int = 0

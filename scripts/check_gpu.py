@@ -1,4 +1,4 @@
-"""Checks mpexp on a GPU within ten minutes, and prints one Markdown table for docs/hardware.md.
+"""Checks mpexp on a GPU within ten minutes, and prints one Markdown table for docs/backends.md.
 
     KERAS_BACKEND=jax python scripts/check_gpu.py [--minutes 10] [--device cpu] [MODEL ...]
 

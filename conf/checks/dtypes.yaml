@@ -1,3 +1,3 @@
-# Fails if no layer computes in the policy's dtype, because then nothing was audited.
+# Fails if no layer computes in the policy's dtype.
 dtypes:
   _target_: mpexp.checks.Dtypes

@@ -1,9 +1,9 @@
-# Eager, graph and XLA execution give the same loss on one batch. A crash in one of them fails.
+# Compares the loss on one batch under eager, graph and XLA execution. A crash in one of them fails.
 execution_modes:
   _target_: mpexp.checks.ExecutionModes
-  # Roundoffs, as in layer_error. Warns.
+  # It warns at this many roundoffs.
   limit: 16.0
-  # null is loss_curve's margin. Fails.
+  # It fails at this share. null takes loss_curve's margin.
   margin: null
-  # Training steps to take first in each mode. They cover the backward pass, at the cost of tracing it again.
+  # It first takes this many training steps in each mode.
   steps: 0

@@ -1,5 +1,5 @@
-# Smoke check 6: the forward pass is finite.
+# This smoke check fails a forward pass that is not finite.
 finite_forward:
   _target_: mpexp.checks.FiniteForward
-  # Fail even on a mask, and on a value that is not finite in float32 either.
+  # With true, so does a mask, or a value that is not finite in float32 either.
   strict: false

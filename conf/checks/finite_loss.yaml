@@ -1,3 +1,3 @@
-# The loss is finite at every step and in inference mode, and so are the trained weights.
+# Fails if a loss or a trained weight is not finite.
 finite_loss:
   _target_: mpexp.checks.FiniteLoss

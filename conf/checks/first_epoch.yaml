@@ -1,3 +1,3 @@
-# Smoke checks 1 to 3: one epoch ends with a finite loss, in float32 and under the audited policy.
+# These three smoke checks need a finite loss after one epoch. Only float32 and the audited policy are trained.
 first_epoch:
   _target_: mpexp.checks.FirstEpoch

@@ -1,5 +1,5 @@
-# The first gradient at the optimizer, unscaled, against float32's.
+# Compares the size of the first unscaled gradient with float32's.
 gradient_scale:
   _target_: mpexp.checks.GradientScale
-  # Rounding changes a deep network's gradient by up to about its own size. A scaling mistake is 2^15.
+  # It fails at this factor either way. Rounding explains about 2, and a scaling mistake is 32,768.
   factor: 16.0

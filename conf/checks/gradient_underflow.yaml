@@ -1,9 +1,9 @@
-# The share of a layer's float32 gradient that rounds to zero at the live loss scale.
+# Measures the share of a layer's gradient that rounds to zero at the live loss scale.
 gradient_underflow:
   _target_: mpexp.checks.GradientUnderflow
-  # About 16 bfloat16 roundoffs. Fails if the loss suffers too.
+  # It warns at this share, and fails if the loss suffers too.
   warn_share: 0.05
-  # Most of the gradient, at the first weights, with no dynamic scale to lift it.
+  # It fails at this share at the first weights, without a dynamic scale.
   fail_share: 0.5
-  # null is loss_curve's margin.
+  # null takes loss_curve's margin.
   margin: null

@@ -1,5 +1,5 @@
-# Smoke check 4: the outputs stay float32.
+# This smoke check warns of probabilities in half precision.
 head_dtype:
   _target_: mpexp.checks.HeadDtype
-  # Fail on any half-precision output, instead of warning of one that holds probabilities.
+  # With true, any output in half precision fails.
   strict: false

@@ -1,4 +1,3 @@
-# The data that a script makes under the policy, where Keras layers process it. The float32 model must end within the
-# loss margin on it, or in a scan predict within an eighth of its outputs' spread.
+# Fails if the data that a script makes under the policy harms the float32 model.
 input_pipeline:
   _target_: mpexp.checks.InputPipeline

@@ -1,11 +1,11 @@
-# Each stage, replayed alone on what float32 saw. Limits are in unit roundoffs of the format.
+# Judges the replay of each stage.
 layer_error:
   _target_: mpexp.checks.LayerError
-  # Roundings add in quadrature, so 16 allows for 256 of them in one stage. Beyond it, training decides.
+  # Beyond this many roundoffs, a stage is suspect. Errors add in quadrature, so that allows for 256 roundings.
   limit: 16.0
-  # Over 1,000 roundings' worth of a stage's own error is harm in itself.
+  # Beyond this many, a stage's own error fails.
   fail_limit: 32.0
-  # The floor is measured: float32 on rounded inputs and weights. Sound arithmetic adds about as much again.
+  # An error is the stage's own if it is this many times the floor.
   floor_factor: 4.0
-  # An error of half the signal leaves one correct bit, whatever its origin.
+  # This share of the output leaves one correct bit, and fails whatever its origin.
   gross: 0.5

@@ -1,7 +1,7 @@
-# Smoke check 5: after one step, every trainable kernel has a gradient.
+# This smoke check needs a gradient for every kernel after one step.
 live_kernels:
   _target_: mpexp.checks.LiveKernels
-  # The classic limit.
+  # A smaller norm counts as none.
   least_norm: 1.0e-8
-  # Fail even on a dead kernel that float32 shares.
+  # With true, it also fails if float32 has none.
   strict: false

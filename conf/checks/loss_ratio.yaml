@@ -1,7 +1,7 @@
-# Smoke check 7: after three epochs, the loss is finite and within a factor of float32's.
+# This smoke check compares the loss after three epochs with float32's.
 loss_ratio:
   _target_: mpexp.checks.LossRatio
-  # The classic limit.
+  # It warns beyond this factor.
   factor: 5.0
-  # Fail instead of warning, although loss_curve judges the loss with its noise.
+  # With true, it fails instead.
   strict: false

@@ -1,5 +1,5 @@
-# The metrics of the model's own evaluate, with the same weights on both sides.
+# Compares each metric of evaluate, with the same weights on both sides.
 metrics:
   _target_: mpexp.checks.Metrics
-  # A share of float32's value: five bfloat16 roundoffs. It must also be twice what a jitter does to float32's.
+  # It fails at this share of float32's value, if that is twice what a jitter does.
   limit: 0.02

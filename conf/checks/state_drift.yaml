@@ -1,5 +1,5 @@
-# Weights that change without being trained, such as averages, counters and offsets.
+# Follows weights that are not trained, such as averages and counters. One that is not finite fails.
 state_drift:
   _target_: mpexp.checks.StateDrift
-  # Of the weight's change: two correct bits. An update that is this far off warns, and fails if the end is too.
+  # An update that is this far off warns, and fails if the final value is too.
   share: 0.25

@@ -1,9 +1,9 @@
-# A model's own train_step, for a few steps from the same weights on both sides. The limits are layer_error's.
+# Compares a few steps of your own train_step, from the same weights.
 step_error:
   _target_: mpexp.checks.StepError
-  # Roundoffs in the loss. Warns, as does the root of this many in a gradient or an update.
+  # It warns at this many roundoffs in the loss.
   limit: 16.0
-  # Roundoffs in the loss. Fails.
+  # It fails at this many.
   fail_limit: 32.0
-  # The relative error at which a gradient or an update fails.
+  # A gradient or an update fails at this relative error.
   gross: 0.5

@@ -1,4 +1,8 @@
-"""Foresees when growing magnitudes will reach their limit. docs/long-runs.md gives the reason for each number."""
+"""Foresees when growing magnitudes will reach their limit.
+
+The numbers were chosen on simulated curves and on the late faults. A value that has been this high before is not
+warned of, since sorted data climbs again in every epoch. Nor is growth that would level off if it went on slowing.
+"""
 
 from collections import deque
 from dataclasses import dataclass, field
@@ -7,13 +11,13 @@ from typing import Any
 import numpy as np
 
 NEAR = 8.0
-"""No overflow is foreseen while more than this many bits of headroom are left."""
+"""No overflow is foreseen while more than this many bits of headroom are left. Every run starts with steep growth."""
 STEPS_AHEAD, WINDOWS_AHEAD = 32, 1.5
-"""A trend is followed this many steps or this many windows ahead, whichever is longer."""
+"""A trend is followed this many steps or this many windows ahead, whichever is longer. 32 leaves 20 steps to act."""
 WINDOWS, BLOCKS = 4, 4
 """A trend is read from so many windows of so many blocks, for blocks of 1, 2, 4... steps."""
 STANDARD_ERRORS = 2.0
-"""Each window must lie this many standard errors above the one before."""
+"""Each window must lie this many standard errors above the one before. Noise rarely does so three times running."""
 
 
 @dataclass

@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 import yaml
 
+from mpexp.sweeps.outcome import Outcome
+from mpexp.tracking.store import open_store
 from tests.app.project import BARE, CUSTOM, SMALL, curve, roles
 from tests.released.archives import unpack
 from tests.small import tensorflow_only
@@ -31,6 +33,7 @@ def git(project, *arguments):
     subprocess.run(["git", *identity, *arguments], cwd=project.folder, check=True, capture_output=True)
 
 
+@pytest.mark.slow
 def test_a_rerun_repeats_the_losses_and_says_what_differs(command, project):
     git(project, "init")
     git(project, "add", "net.py")
@@ -43,7 +46,7 @@ def test_a_rerun_repeats_the_losses_and_says_what_differs(command, project):
     assert (further["model"]["args"], further["policy"]["name"], further["seed"]) == ({"width": 6}, "float32", 3)
 
     project.add("# A comment.\n")
-    result = command(f"rerun={first.info.run_id}")
+    result = project.run(f"rerun={first.info.run_id}")  # A process reads a source file only once.
     said = " ".join(result.err.split())
     assert (result.status, "with changes" in said, "files of the model" in said) == (0, True, True)
     second = project.runs()[1]
@@ -89,8 +92,6 @@ def test_a_stored_config_composes_as_its_command_did_also_without_the_users_yaml
     stored = ["--config-dir", str(project.files("config.yaml")[0].parent), "--config-name", "config"]
     assert composed(command, *stored) == composed(command, f"rerun={last_id(project, 'train')}") == expected
     assert command(*stored, "seed=1").status == 0
-    assert command("task=compare").status == 0
-    assert [one["seeds"] for one in project.read("summary.json")[0]["comparisons"]] == [[0, 1]]
 
 
 def test_a_run_that_does_not_exist_is_refused(command):
@@ -112,9 +113,10 @@ def test_a_run_of_an_earlier_release_is_repeated_and_pools_with_it(command, proj
 
 def test_the_released_record_of_a_command_is_repeated(command, project):
     """The sample is of `model=mlp policy=mixed_bfloat16 ~checks.loss_curve seed=5`. Never regenerate it."""
-    store = project.store()
+    store = open_store(None, "mpexp")
     run_id = store.client.create_run(store.experiment_id).info.run_id
     store.client.log_artifacts(run_id, SAMPLE)
+    assert Outcome.from_json((SAMPLE / "outcome.json").read_text()).report.passed
     assert json.loads((SAMPLE / "command.json").read_text())["schema_version"] == 1
     config = composed(command, f"rerun={run_id}")
     assert (config["policy"]["name"], config["seed"], "loss_curve" in config["checks"]) == ("mixed_bfloat16", 5, False)

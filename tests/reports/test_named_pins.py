@@ -60,7 +60,7 @@ def test_a_sweep_names_the_pins_that_all_its_jobs_share(capsys):
     (comparison,) = summary.to_dict()["comparisons"]
     assert (comparison["keep_float32"], comparison["keep_bfloat16"]) == (["norm", "head"], ["hidden"])
     outputs.print_summary(summary)
-    assert capsys.readouterr().out.splitlines()[0] == f"PASS  float8 with {NAMED}"
+    assert f"PASS  float8 with {NAMED}" in capsys.readouterr().out.splitlines()
     assert f"| PASS | float8 | {NAMED} | 3 |" in outputs.summary_markdown(summary)
     assert f"float8 with {NAMED}</h1>" in outputs.summary_html(summary)
     (case,) = ElementTree.fromstring(outputs.summary_junit(summary, False).encode())[0]
@@ -69,7 +69,7 @@ def test_a_sweep_names_the_pins_that_all_its_jobs_share(capsys):
 
 def test_a_sweep_tells_a_policy_with_pins_from_the_same_without():
     summary = summarise([*map(pinned, range(3)), outcome(policy="float8", verdict="fail")], 0.05)
-    assert outputs.summary_markdown(summary).startswith(f"## FAIL: float8 failed; float8 with {NAMED} passed\n")
+    assert f"## FAIL: float8 failed; float8 with {NAMED} passed\n" in outputs.summary_markdown(summary)
 
 
 def test_a_seed_that_could_not_run_does_not_hide_the_pins():

@@ -40,7 +40,7 @@ def test_a_link_opens_on_the_curves_and_results_of_its_own_runs(tmp_path):
             for number in range(jobs):
                 page.get_by_text(f"{name} job {number:02} (loss)").wait_for(state="attached")
             page.locator(".barlayer .point").nth(jobs - 1).wait_for(state="attached")
-            assert ("Training (" in page.inner_text("body")) == (link is not untagged)
+            assert ("Compare by" in page.inner_text("body")) == (link is not untagged)
             page.close()
 
 

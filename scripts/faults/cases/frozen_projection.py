@@ -5,13 +5,11 @@ import numpy as np
 from keras import layers
 
 
-def _model(before, after):
+def _model(*first):
     model = keras.Sequential(
         [
             keras.Input((16,)),
-            layers.Rescaling(before, name="before"),
-            layers.Dense(32, use_bias=False, trainable=False, name="project"),
-            layers.Rescaling(after, name="after"),
+            *first,
             layers.Dense(32, activation="gelu", name="hidden"),
             layers.Dense(3, dtype="float32", name="head"),
         ],
@@ -22,11 +20,15 @@ def _model(before, after):
 
 
 def build():
-    return _model(1.0, 1 / 3000)
+    return _model(
+        layers.Dense(32, use_bias=False, trainable=False, name="project"), layers.Rescaling(1 / 3000, name="rescale")
+    )
 
 
 def build_fixed():
-    return _model(1 / 3000, 1.0)
+    return _model(
+        layers.Rescaling(1 / 3000, name="rescale"), layers.Dense(32, use_bias=False, trainable=False, name="project")
+    )
 
 
 def data(seed=0):

@@ -7,12 +7,11 @@ from keras import layers, ops
 MISSING = 999_999.0
 
 
-def _model(*cleaning):
+def _model(*first):
     model = keras.Sequential(
         [
             keras.Input((16,)),
-            *cleaning,
-            layers.Dense(32, name="embed"),
+            *first,
             layers.LayerNormalization(name="norm"),
             layers.Dense(32, activation="relu", name="hidden"),
             layers.Dense(3, dtype="float32", name="head"),
@@ -24,11 +23,14 @@ def _model(*cleaning):
 
 
 def build():
-    return _model()
+    return _model(layers.Dense(32, name="embed"))
 
 
 def build_fixed():
-    return _model(layers.Lambda(lambda x: ops.where(x > MISSING / 2, ops.zeros_like(x), x), name="clean"))
+    return _model(
+        layers.Lambda(lambda x: ops.where(x > MISSING / 2, ops.zeros_like(x), x), name="clean"),
+        layers.Dense(32, name="embed"),
+    )
 
 
 def data(seed=0):

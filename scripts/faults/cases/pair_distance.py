@@ -10,20 +10,20 @@ class Distance(layers.Layer):
         return ops.sqrt(ops.sum(ops.square(pair[0] - pair[1]), axis=-1, keepdims=True) + 1e-9)
 
 
-def _model(dtype):
+def _model(measure):
     left, right, tower = keras.Input((6,)), keras.Input((6,)), layers.Dense(8, name="tower")
-    distance = Distance(dtype=dtype, name="distance")([tower(left), tower(right)])
+    distance = measure([tower(left), tower(right)])
     model = keras.Model([left, right], layers.Dense(1, dtype="float32", name="head")(distance))
     model.compile(keras.optimizers.Adam(2e-2), keras.losses.BinaryCrossentropy(from_logits=True))
     return model
 
 
 def build():
-    return _model(None)
+    return _model(Distance(name="distance"))
 
 
 def build_fixed():
-    return _model("float32")
+    return _model(Distance(name="distance", dtype="float32"))
 
 
 def data(seed=0):

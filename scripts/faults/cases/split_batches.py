@@ -9,9 +9,8 @@ PIECES = 4
 
 
 class Net(keras.Model):
-    def __init__(self, careful):
+    def __init__(self):
         super().__init__(name="model")
-        self.careful = careful
         self.first = layers.Dense(32, "relu", name="first")
         self.second = layers.Dense(32, "relu", name="second")
         self.head = layers.Dense(3, dtype="float32", name="head")
@@ -28,28 +27,32 @@ class Net(keras.Model):
                 share = self.optimizer.scale_loss(loss / PIECES)
             self._loss_tracker.update_state(loss)
             pieces.append(tape.gradient(share, weights))
-        kept = [self.careful and weight.overwrite_with_gradient for weight in weights]
-        totals = [
-            tf.reduce_max(one, 0) if keep else tf.add_n(one)
-            for keep, one in zip(kept, zip(*pieces, strict=True), strict=True)
-        ]
+        totals = [self.combined(weight, parts) for weight, *parts in zip(weights, *pieces, strict=True)]
         self.optimizer.apply(totals, weights)
         return {"loss": self._loss_tracker.result()}
 
+    def combined(self, weight, gradients):
+        return tf.add_n(gradients)
 
-def _model(careful):
-    model = Net(careful)
+
+class NetV2(Net):
+    def combined(self, weight, gradients):
+        return tf.reduce_max(gradients, 0) if weight.overwrite_with_gradient else tf.add_n(gradients)
+
+
+def _model(net):
+    model = net()
     model(np.zeros((1, 10), "float32"))
     model.compile(keras.optimizers.Adam(0.005), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
     return model
 
 
 def build():
-    return _model(False)
+    return _model(Net)
 
 
 def build_fixed():
-    return _model(True)
+    return _model(NetV2)
 
 
 def data(seed=0):
