@@ -4,7 +4,12 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_EXHAUSTED = re.compile(r"resource_?exhausted|out ?of ?memory|can't allocate memory|alloc_failed", re.IGNORECASE)
+_EXHAUSTED = re.compile(
+    r"resource_?exhausted|out ?of ?memory|can't allocate memory|alloc_failed|Dst tensor is not initialized",
+    re.IGNORECASE,
+)
+_PROBABLY_EXHAUSTED = re.compile(r"CU(BLAS|DNN)_STATUS_(NOT_INITIALIZED|INTERNAL_ERROR)|valid cuDNN algorithm")
+"""NVIDIA's libraries fail so when they find no room for their workspace, and seldom for another reason."""
 AUDIT_MEMORY = (
     "The audit ran out of memory, so it says nothing about the precision. It holds two models, and a replay peaks at "
     "about three times a training's memory."
@@ -48,10 +53,13 @@ def raise_if_out_of_memory(error: BaseException, what: str = AUDIT_MEMORY) -> No
         raise error
     cause: BaseException | None = error
     while cause is not None:
-        if isinstance(cause, MemoryError) or _EXHAUSTED.search(f"{type(cause).__name__}: {cause}"):
+        text = f"{type(cause).__name__}: {cause}"
+        is_certain = isinstance(cause, MemoryError) or _EXHAUSTED.search(text)
+        if is_certain or _PROBABLY_EXHAUSTED.search(text):
+            doubt = "" if is_certain else f" That is the usual cause of this error: {summarise(cause)}."
             raise OutOfMemoryError(
-                f"{what} Reduce batch_size (train.batch_size on the command line) or the size of each row, or use "
-                "device=cpu."
+                f"{what}{doubt} Reduce batch_size (train.batch_size on the command line) or the size of each row, "
+                "or use device=cpu."
             ) from error
         cause = cause.__cause__ or cause.__context__
 

@@ -13,6 +13,7 @@ import json
 import multiprocessing
 import os
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -20,6 +21,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from functools import partial
+from importlib.util import find_spec
 from multiprocessing.pool import AsyncResult
 from typing import Any
 
@@ -45,10 +47,12 @@ WATCHED = {"the monitor": {}, "the monitor with headroom and incidents": {"headr
 MONITORED = ("cnn", "transformer")
 BLOCKS, CELLS, CHANNELS = (1024, 8192, 65536, None), 100_000, 32
 TIMED_STEPS, TURNS = 16, 5
-MONITORED_STEPS = 500
+MONITORED_STEPS = 250
 """A monitor compiles again in each `fit`, so it gets one long turn."""
 COLUMNS = ("Subject", "Setting", "Result", "Step", "Of the first", "Memory, of float32's")
 LATE = "NOT RUN: out of time"
+MOST_AUDITS_AT_ONCE = 6
+"""Each process holds a CUDA context of its own."""
 
 Row = dict[str, str]
 Step = Callable[[], float]
@@ -56,21 +60,20 @@ Step = Callable[[], float]
 
 
 class Stopwatch(keras.callbacks.Callback):
-    """Starts after the first step, which may compile."""
+    """Times the last epoch. A hook on each batch would turn off Keras's asynchronous dispatch."""
 
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        if batch == 0:
-            float(logs["loss"])
-            self.start = time.perf_counter()
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self.start = time.perf_counter()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self.seconds = (time.perf_counter() - self.start) / (self.params["steps"] - 1)
+        self.seconds = (time.perf_counter() - self.start) / self.params["steps"]
 
 
 def fitting(model: keras.Model, batch: tuple, steps: int, *callbacks: keras.callbacks.Callback) -> Step:
     def step() -> float:
-        batches, watch = (batch for _ in range(steps)), Stopwatch()
-        model.fit(batches, steps_per_epoch=steps, shuffle=False, verbose=0, callbacks=[*callbacks, watch])
+        # The first epoch may compile.
+        batches, watch = (batch for _ in range(2 * steps)), Stopwatch()
+        model.fit(batches, epochs=2, steps_per_epoch=steps, shuffle=False, verbose=0, callbacks=[*callbacks, watch])
         return watch.seconds
 
     return step
@@ -152,6 +155,31 @@ def audited(name: str, policy: str) -> list[Row]:
     return [row]
 
 
+def attention() -> list[Row]:
+    """Its shapes are ones that cuDNN's fused attention takes."""
+
+    def build() -> keras.Model:
+        sequence = keras.Input((64, 64))
+        pooled = keras.layers.GlobalAveragePooling1D()(keras.layers.MultiHeadAttention(2, 32)(sequence, sequence))
+        return keras.Model(sequence, keras.layers.Dense(1, dtype="float32")(pooled))
+
+    x = np.random.default_rng(0).normal(size=(128, 64, 64)).astype("float32")
+    report = mpexp.audit(build, (x, x[..., :1].mean(axis=1)), "mixed_bfloat16", loss="mse", epochs=2)
+    result = "passes" if report.passed else f"WRONG: {report!r}"
+    return [{"Subject": "fused attention", "Setting": "mixed_bfloat16", "Result": result}]
+
+
+def training(device: str) -> list[Row]:
+    result = "left out: the command line needs Hydra and MLflow"
+    if find_spec("hydra") and find_spec("mlflow"):
+        with tempfile.TemporaryDirectory() as folder:
+            command = [sys.executable, "-m", "mpexp", "task=train", "model=mlp", f"device={device}"]
+            environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+            done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, check=False)
+        result = f"WRONG: {done.stderr[-200:]}" if done.returncode else "passes"
+    return [{"Subject": "task=train", "Setting": "mlp", "Result": result}]
+
+
 def fault_case(case: dict[str, Any]) -> list[Row]:
     totals: Counter[str] = Counter()
     options = argparse.Namespace(cases=benchmark_faults.FOLDER, gate=True, verbose=False)
@@ -171,14 +199,21 @@ def placement(kind: str) -> str:
 
 
 def collected(jobs: dict[tuple[str, str], AsyncResult], deadline: float) -> list[Row]:
+    """Prints each row as it comes, so that a time limit from outside loses none."""
     rows = []
     for (subject, setting), job in jobs.items():
         try:
-            rows += job.get(max(deadline - time.monotonic(), 0))
+            own = job.get(max(deadline - time.monotonic(), 0))
         except Exception as error:
             result = LATE if isinstance(error, multiprocessing.TimeoutError) else f"WRONG: raised {error!r:.200}"
-            rows.append({"Subject": subject, "Setting": setting, "Result": result})
+            own = [{"Subject": subject, "Setting": setting, "Result": result}]
+        rows += map(printed, own)
     return rows
+
+
+def printed(row: Row) -> Row:
+    print("|", " | ".join(" ".join(row.get(column, "").split()) for column in COLUMNS), "|", flush=True)
+    return row
 
 
 def main() -> int:
@@ -199,7 +234,11 @@ def main() -> int:
         device = backend.select_device(args.device)
     except mpexp.MpexpError as error:
         sys.exit(str(error))
-    rows, spawn = [{"Subject": "tensors", "Result": placement(device.kind)}], multiprocessing.get_context("spawn")
+    versions = ", ".join(map(" ".join, backend.versions().items()))
+    print(f"{device.name}, {versions}, TensorFloat-32 {'on' if device.tensor_float32 else 'off'}.")
+    print(f"\n| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|")
+    rows = [printed({"Subject": "tensors", "Result": placement(device.kind)})]
+    spawn = multiprocessing.get_context("spawn")
 
     timings = {name: partial(model_steps, name) for name in args.models}
     timings |= {f"{name}, watched": partial(monitor_steps, name) for name in args.models if name in MONITORED}
@@ -214,20 +253,15 @@ def main() -> int:
     cases = [case for case in cases if keras.backend.backend() in case.get("backends", [keras.backend.backend()])]
     quantized = {name for name in args.models if quantized_layers(mpexp.build_model(built_in(name)[0], "float8"))}
     audits = [(name, one) for name in args.models for one in POLICIES[1:] if one != "float8" or name in quantized]
-    with spawn.Pool(max((os.cpu_count() or 1) * 3 // 4, 2)) as pool:
+    with spawn.Pool(min(os.cpu_count() or 1, MOST_AUDITS_AT_ONCE)) as pool:
         jobs = {audit: pool.apply_async(audited, audit) for audit in audits}
+        jobs["fused attention", "mixed_bfloat16"] = pool.apply_async(attention)
+        jobs["task=train", "mlp"] = pool.apply_async(training, (args.device,))
         jobs |= {(case["name"], case["policy"]): pool.apply_async(fault_case, (case,)) for case in cases}
         rows += collected(jobs, start + seconds)
 
-    table: dict[tuple[str, str], Row] = {}
-    for row in rows:
-        table.setdefault((row["Subject"], row.get("Setting", "")), {}).update(row)
-    versions = ", ".join(map(" ".join, backend.versions().items()))
-    print(f"{device.name}, {versions}, TensorFloat-32 {'on' if device.tensor_float32 else 'off'}.", end=" ")
-    print(f"It took {time.monotonic() - start:.0f} s.\n\n| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|")
-    for row in table.values():
-        print("|", " | ".join(" ".join(row.get(column, "").split()) for column in COLUMNS), "|")
-    return int(any(row.get("Result", "").startswith(("WRONG", LATE)) for row in table.values()))
+    print(f"\nIt took {time.monotonic() - start:.0f} s.")
+    return int(any(row.get("Result", "").startswith(("WRONG", LATE)) for row in rows))
 
 
 if __name__ == "__main__":

@@ -91,16 +91,22 @@ def versions() -> dict[str, str]:
 
 def select_device(choice: str = "auto") -> Device:
     require_choice("device", choice, DEVICES)
+    active().spare_memory()
     gpu = None if choice == "cpu" else active().first_gpu()
     if gpu:
         return Device(gpu[0], "gpu", capability=gpu[1])
-    unseen = choice != "cpu" and _nvidia_gpu()
-    problem = f"This machine has a GPU ({unseen}) that {keras.backend.backend()} cannot see. {active().gpu_fix}"
+    problem = None if choice == "cpu" else _unused_accelerator()
     if choice == "gpu":
-        raise MpexpError(
-            problem if unseen else "device=gpu, but this machine has no GPU. Use device=auto or device=cpu."
-        )
-    return Device("cpu", "cpu", (problem,) if unseen else ())
+        raise MpexpError(problem or "device=gpu, but this machine has no GPU. Use device=auto or device=cpu.")
+    return Device("cpu", "cpu", (problem,) if problem else ())
+
+
+def _unused_accelerator() -> str | None:
+    other = active().other_accelerator()
+    if other:
+        return f"Keras would use this machine's {other} device, but mpexp runs only on CUDA and the CPU (device=cpu)."
+    unseen = _nvidia_gpu()
+    return unseen and f"This machine has a GPU ({unseen}) that {keras.backend.backend()} cannot see. {active().gpu_fix}"
 
 
 def _nvidia_gpu() -> str | None:

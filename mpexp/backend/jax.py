@@ -44,14 +44,21 @@ class JaxBackend:
     splits_evenly = True
     is_stateless = True
 
-    def first_gpu(self) -> Gpu | None:
+    def spare_memory(self) -> None:
         unset = PREALLOCATE not in os.environ
         os.environ.setdefault(PREALLOCATE, "false")
         try:
-            device = jax.devices()[0]  # JAX reads the variable here, once.
+            jax.devices()  # JAX reads the variable here, once.
         finally:
             if unset:
                 del os.environ[PREALLOCATE]
+
+    def other_accelerator(self) -> str | None:
+        platform = jax.devices()[0].platform
+        return None if platform in ("cpu", "gpu") else platform
+
+    def first_gpu(self) -> Gpu | None:
+        device = jax.devices()[0]
         if device.platform != "gpu":
             return None
         major, _, minor = str(getattr(device, "compute_capability", "")).partition(".")
@@ -59,8 +66,8 @@ class JaxBackend:
 
     @contextmanager
     def running_on(self, kind: str) -> Iterator[set[str]]:
-        recurrence = internals.without_cudnn() if kind == "cpu" else nullcontext()
-        with jax.default_device(jax.devices(kind)[0]), recurrence, _standing_in() as cautions:
+        kernels = internals.without_cudnn() if kind == "cpu" else nullcontext()
+        with jax.default_device(jax.devices(kind)[0]), kernels, _standing_in() as cautions:
             yield cautions
 
     def uses_tensor_float32(self) -> bool:

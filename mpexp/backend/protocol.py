@@ -100,7 +100,13 @@ class Backend(Protocol):
     is_stateless: bool
     """Whether a step is a function of its state, and so can neither create nor assign variables."""
 
+    def spare_memory(self) -> None:
+        """Keeps the framework from taking a GPU's whole memory as it starts, which it does also for work on a CPU."""
+
     def first_gpu(self) -> Gpu | None: ...
+
+    def other_accelerator(self) -> str | None:
+        """Names a device that Keras would use and mpexp does not, such as a TPU."""
 
     def running_on(self, kind: str) -> AbstractContextManager[set[str]]:
         """Places work on the `cpu` or `gpu`. On the `cpu`, a GPU that is there too changes nothing.

@@ -44,12 +44,18 @@ class TensorFlowBackend:
     splits_evenly = False
     is_stateless = False
 
-    def first_gpu(self) -> Gpu | None:
-        gpus = tf.config.get_visible_devices("GPU")
-        for gpu in gpus:
+    def spare_memory(self) -> None:
+        for gpu in tf.config.get_visible_devices("GPU"):
             # It is too late once the caller has used the GPU, and needless once they have set a memory_limit.
             with suppress(RuntimeError, ValueError):
                 tf.config.experimental.set_memory_growth(gpu, True)
+
+    def other_accelerator(self) -> str | None:
+        kinds = (device.device_type for device in tf.config.list_physical_devices())
+        return next((kind for kind in kinds if not kind.endswith(("CPU", "GPU"))), None)
+
+    def first_gpu(self) -> Gpu | None:
+        gpus = tf.config.get_visible_devices("GPU")
         if not gpus:
             return None
         details = tf.config.experimental.get_device_details(gpus[0])

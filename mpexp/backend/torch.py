@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from typing import Any
 
 import keras
@@ -30,27 +31,42 @@ PRECISIONS = {
     "rnn": torch.backends.cudnn.rnn,
 }
 """What holds the setting of TensorFloat-32, for each kind of product."""
+ON_THE_CPU = (torch.backends.mkldnn.matmul, torch.backends.mkldnn.conv, torch.backends.mkldnn.rnn)
+"""The same settings can let a CPU multiply float32 in bfloat16."""
 
 
 class TorchBackend:
     version: str = str(torch.__version__)
     executions: tuple[Execution, ...] = (Execution.EAGER,)
     gpu_fix = 'Uninstall a CPU build of PyTorch, then pip install ".[torch-gpu]", and check CUDA_VISIBLE_DEVICES.'
-    tensor_float32_off = "torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False"
+    tensor_float32_off = (
+        "torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False; "
+        'torch.backends.cudnn.conv.fp32_precision = torch.backends.cudnn.rnn.fp32_precision = "ieee"'
+    )
     accumulates_in_half = False
     analyses_freely = False
     splits_evenly = False
     is_stateless = False
 
+    def spare_memory(self) -> None:
+        """Does nothing, since PyTorch takes memory only as it needs it."""
+
+    def other_accelerator(self) -> str | None:
+        kind = internals.default_torch_device().partition(":")[0]
+        return None if kind in ("cpu", "cuda") else kind
+
     def first_gpu(self) -> Gpu | None:
         if not torch.cuda.is_available():
             return None
-        return torch.cuda.get_device_name(), torch.cuda.get_device_capability()
+        # ROCm reports a capability too, which says nothing of tensor cores.
+        capability = None if torch.version.hip else torch.cuda.get_device_capability(_card())
+        return torch.cuda.get_device_name(_card()), capability
 
     @contextmanager
     def running_on(self, kind: str) -> Iterator[set[str]]:
         with (
-            keras.device("cuda" if kind == "gpu" else "cpu"),
+            keras.device(f"cuda:{_card()}" if kind == "gpu" else "cpu"),
+            torch.cuda.device(_card()) if kind == "gpu" else nullcontext(),
             internals.replaced(keras.layers.TorchModuleWrapper, "call", _following_scopes),
             internals.replaced(torch.nn.functional, "binary_cross_entropy", _passing_nan),
         ):
@@ -64,13 +80,19 @@ class TorchBackend:
         # PyTorch raises if its older flags disagree with `fp32_precision`, and these set both.
         flags = {"matmul": torch.backends.cuda.matmul, "conv2d": torch.backends.cudnn}
         loose = [owner for kind, owner in flags.items() if PRECISIONS[kind].fp32_precision == "tf32"]
+        before = [(owner, owner.fp32_precision) for owner in (*PRECISIONS.values(), *ON_THE_CPU)]
         for owner in loose:
             owner.allow_tf32 = False
+        # The older flags leave a product to a wider setting, such as `torch.backends.fp32_precision`.
+        for owner, _ in before:
+            owner.fp32_precision = "ieee"
         try:
             yield
         finally:
             for owner in loose:
                 owner.allow_tf32 = True
+            for owner, precision in before:
+                owner.fp32_precision = precision
 
     def imitated_tensor_float32(self) -> AbstractContextManager[Any]:
         kinds = {kind for kind, owner in PRECISIONS.items() if owner.fp32_precision == "tf32"}
@@ -101,6 +123,7 @@ class TorchBackend:
             torch.cuda.set_rng_state(torch.tensor(state[size:]))
 
     def take_memory(self) -> Memory | None:
+        _start_libraries(keras.ops.zeros(()).device)
         memory = Memory(torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated())
         torch.cuda.reset_peak_memory_stats()
         return memory
@@ -295,8 +318,21 @@ class _WideCasts(torch.overrides.TorchFunctionMode):
         return func(*map(wide, args), **{name: wide(value) for name, value in (kwargs or {}).items()})
 
 
+def _card() -> int:
+    chosen = torch.device(internals.default_torch_device())
+    return chosen.index if chosen.type == "cuda" and chosen.index is not None else torch.cuda.current_device()
+
+
+@cache
+def _start_libraries(device: torch.device) -> None:
+    """cuBLAS keeps a workspace from its first product in each thread, which would count against the first model."""
+    with torch.enable_grad():
+        square = torch.ones((8, 8), device=device, requires_grad=True)
+        torch.addmm(square[0], square, square).sum().backward()
+
+
 def _gpus() -> list[int]:
-    return [torch.cuda.current_device()] if torch.cuda.is_available() else []
+    return [_card()] if torch.cuda.is_available() else []
 
 
 def _following_scopes(call: Function) -> Function:
@@ -339,4 +375,7 @@ def _multiply_adds(primitive: Any, args: tuple, kwargs: dict, outputs: Any) -> i
     if name_of(primitive) == "scaleddotproductflashattentionforcpu":
         query, key, value = args[:3]
         return math.prod(query.shape[:-1]) * key.shape[-2] * (query.shape[-1] + value.shape[-1])
+    if name_of(primitive) in ("cudnnrnn", "mkldnnrnnlayer"):  # A torch.nn.LSTM multiplies each step by each matrix.
+        weights = args[1] if isinstance(args[1], list) else args[1:3]
+        return math.prod(args[0].shape[:-1]) * sum(weight.numel() for weight in weights if weight.ndim == 2)
     return 0

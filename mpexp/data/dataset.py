@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from mpexp.data.workers import send_with_its_code
 from mpexp.errors import DataError, NotFiniteError
 from mpexp.observations import Unexamined
 from mpexp.settings import require_integer
@@ -36,6 +37,8 @@ class Dataset:
         for key in ("steps_per_epoch", "validation_steps"):
             if getattr(self, key) is not None:
                 require_integer(key, getattr(self, key), 1)
+        send_with_its_code(self.train)
+        send_with_its_code(self.validation)
 
 
 def check_arrays(arrays: dict[str, np.ndarray]) -> None:

@@ -85,6 +85,13 @@ def torch_device() -> str | None:
     return global_state.get_global_attribute("torch_device")
 
 
+def default_torch_device() -> str:
+    """Gives the device that Keras chose for PyTorch, which `KERAS_TORCH_DEVICE` may name."""
+    from keras.src.backend.torch import device_scope
+
+    return sys.modules[device_scope.__module__].DEFAULT_DEVICE
+
+
 def in_stateless_scope() -> bool:
     return stateless_scope.get_stateless_scope() is not None
 
@@ -594,9 +601,21 @@ def recurrences() -> ModuleType:
     return importlib.import_module(f"keras.src.backend.{keras.backend.backend()}.rnn")
 
 
-def without_cudnn() -> AbstractContextManager[None]:
-    """Keras picks cuDNN for a recurrent layer whenever the machine has a GPU, wherever the layer runs."""
-    return replaced(recurrences(), "cudnn_ok", lambda _: lambda *args, **kwargs: False)
+@contextmanager
+def without_cudnn() -> Iterator[None]:
+    """Keras picks cuDNN for a recurrent layer, and JAX's attention, whenever the machine has a GPU."""
+
+    def never(_: Callable[..., bool]) -> Callable[..., bool]:
+        return lambda *args, **kwargs: False
+
+    with ExitStack() as hooks:
+        hooks.enter_context(replaced(recurrences(), "cudnn_ok", never))
+        if keras.backend.backend() == "jax":
+            for name in ("nn", "ops.nn"):  # Keras 3.16 moved the module.
+                module = sys.modules.get(f"keras.src.backend.jax.{name}")
+                if module:
+                    hooks.enter_context(replaced(module, "_can_use_flash_attention", never))
+        yield
 
 
 @contextmanager

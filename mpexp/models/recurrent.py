@@ -12,9 +12,10 @@ def gru(dataset: Dataset, optimizer: keras.Optimizer, *, units: int = 32) -> ker
 
 
 def lstm(dataset: Dataset, optimizer: keras.Optimizer, *, units: int = 32) -> keras.Model:
-    # On a GPU, JAX has cuDNN's LSTM only in float32, and crashes in half precision.
-    use_cudnn = False if keras.backend.backend() == "jax" else "auto"
-    return _around(layers.LSTM(units, use_cudnn=use_cudnn, name="lstm"), dataset, optimizer)
+    if keras.backend.backend() == "jax":
+        # JAX has cuDNN's LSTM only in float32, and crashes in half precision. Keras would not save `use_cudnn=False`.
+        return _around(layers.RNN(layers.LSTMCell(units, name="lstm_cell"), name="lstm"), dataset, optimizer)
+    return _around(layers.LSTM(units, name="lstm"), dataset, optimizer)
 
 
 def _around(layer: layers.RNN, dataset: Dataset, optimizer: keras.Optimizer) -> keras.Model:

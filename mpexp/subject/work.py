@@ -33,7 +33,8 @@ def count_work(capture: Capture, policy: Policy) -> Work:
     @cache
     def count(key: Key) -> Counter[str]:
         try:
-            return backend.active().multiply_adds(partial(capture.again, layers[key], capture.calls[key]))
+            with internals.without_cudnn():  # Its one operation would hide the products that it does.
+                return backend.active().multiply_adds(partial(capture.again, layers[key], capture.calls[key]))
         except Exception as error:
             raise_if_out_of_memory(error)
             return Counter()  # A layer that does not run alone is counted with the block around it.

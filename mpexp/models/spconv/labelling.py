@@ -10,7 +10,6 @@ import numpy as np
 
 from mpexp.data.clouds.assembly import LEAST_CONNECTED, connected_share, deal
 from mpexp.data.clouds.cloud import IGNORED, UNITS, Grid, Recipe
-from mpexp.data.clouds.lasfile import read_header, read_points
 from mpexp.data.clouds.preprocessor import preprocess
 from mpexp.data.clouds.sequencer import Sequencer, predict_points
 from mpexp.errors import ModelError
@@ -44,6 +43,8 @@ def label_tile(model: keras.Model, path: str | Path, *, unit: str | None = None)
     A class that merges codes gets the one that was most frequent in training. Withheld and noise points keep the code
     that they have. `unit` replaces the training's `dataset.unit`.
     """
+    from mpexp.data.clouds.lasfile import read_header, read_points  # The network itself needs no reader of tiles.
+
     recipe = model.recipe if isinstance(model, SparseNetwork) else None
     if recipe is None:
         raise ModelError(
