@@ -136,7 +136,7 @@ def _seeds_that_would_settle(judged: list[Comparison]) -> str:
 
 def _reason(reports: list[Report], is_repaired: bool, judged: list[Comparison], margin: float) -> str:
     is_scan = all(report.is_scan for report in reports)
-    passed = f"Every {'scan' if is_scan else 'audit'} passed{' once repaired' if is_repaired else ''}"
+    passed = f"It passed every {'scan' if is_scan else 'audit'}{' once repaired' if is_repaired else ''}"
     if is_scan:
         return f"{passed}. That holds for predicting, since training was not examined."
     if any(one.verdict == "inconclusive" for one in judged):

@@ -130,6 +130,8 @@ class StoredJob:
     experiment: str
     tags: dict[str, str]
     files: dict[str, bytes]
+    children: dict[str, str]
+    """For a sweep, this holds the name of each of its runs by its id."""
 
 
 def read_job(uri: str | None, run_id: str, names: Sequence[str]) -> StoredJob:
@@ -139,9 +141,10 @@ def read_job(uri: str | None, run_id: str, names: Sequence[str]) -> StoredJob:
         stored = [file.path for file in store.client.list_artifacts(run_id) if file.path in names]
         with tempfile.TemporaryDirectory() as folder:
             files = {name: _download(run, name, folder, store).read_bytes() for name in stored}
+        children = {one.info.run_id: one.info.run_name for one in _search(store, f"tags.`{PARENT}` = '{run_id}'")}
     except Exception as error:
         raise MpexpError(f"The files of the run {run_id} cannot be read: {reason(error)}.") from None
-    return StoredJob(run_id, store.experiment_name, dict(run.data.tags), files)
+    return StoredJob(run_id, store.experiment_name, dict(run.data.tags), files, children)
 
 
 def has_finished(store: Store, run_id: str) -> bool:

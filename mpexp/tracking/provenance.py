@@ -53,7 +53,7 @@ def differences(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
     elif before.get(DIRTY) == "true":
         phrases.append(f"both are of commit {commit_of(before)}, which need not be the same changes")
     if before.get(FILES, now[FILES]) != now[FILES]:
-        phrases.append("the files of the model or the dataset have changed")
+        phrases.append("the files of the model or the dataset have changed, and those of today are used")
     for name, value in now.items():
         if (name == "device" or name.startswith("version.")) and before.get(name, value) != value:
             phrases.append(f"{name.removeprefix('version.')} was {before[name]}, and is {value}")

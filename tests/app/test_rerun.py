@@ -62,7 +62,7 @@ def test_a_rerun_repeats_the_losses_and_says_what_differs(command, project):
 @pytest.mark.slow
 def test_a_job_of_a_sweep_is_repeated_alone_and_a_new_seed_joins_the_sweep(command, project):
     assert command("-m", *SMALL, "~checks.loss_curve", "policy=mixed_bfloat16", "seed=0,1").status == 0
-    assert "give that job's id" in command(f"rerun={last_id(project, 'sweep')}").err
+    assert f"rerun={last_id(project, 'audit')}  seed=1" in command(f"rerun={last_id(project, 'sweep')}").err
     assert composed(command, f"rerun={last_id(project, 'baseline')}")["policy"]["name"] == "float32"
     assert command("-m", f"rerun={last_id(project, 'audit')}", "seed=2,3").status == 0
     assert command("task=compare").status == 0

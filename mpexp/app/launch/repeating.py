@@ -19,6 +19,8 @@ from mpexp.reports import messages
 from mpexp.tracking import history
 from mpexp.tracking.store import Store
 
+MOST_LISTED = 20
+
 
 @dataclass(frozen=True)
 class Command:
@@ -52,10 +54,11 @@ def _rerun(arguments: argparse.Namespace, run_id: str) -> Command:
     tracking = Composer(arguments).compose(of_the_store, sweep=False).tracking
     job = history.read_job(tracking.uri, run_id, (CONFIG_FILE, COMMAND_FILE))
     if CONFIG_FILE not in job.files:
-        raise MpexpError(
-            f"The run {run_id} has no {CONFIG_FILE}, so it is no single job. To repeat a job of a sweep, give that "
-            f"job's id. Its own command was: {job.tags.get('command', 'not recorded')}"
-        )
+        lines = [f"The run {run_id} is no single job. Its command was: {job.tags.get('command', 'not recorded')}"]
+        if job.children:
+            lines.append("To repeat one of its jobs, give that job's id:")
+            lines += [f"  rerun={child}  {name}" for child, name in job.children.items()][:MOST_LISTED]
+        raise MpexpError("\n".join(lines))
     values = yaml.safe_load(job.files[CONFIG_FILE])
     values["tracking"] = {"uri": tracking.uri, "experiment": job.experiment}
     if job.tags.get(history.ROLE) == "baseline" and "policy" not in map(key_of, further):

@@ -27,8 +27,8 @@ def settings_of_the_script(request: Request, overrides: list[str], is_sweep: boo
     chosen = None if "backend" in map(key_of, overrides) else _backend_in(Path(source).expanduser())
     backend = chosen or request.config.backend
     messages.say_once(
-        f"{source} runs up to its call once for each model that is built: twice for a pass, and more often for a "
-        "failure or a training. Whatever it writes before the call, it writes each time."
+        f"{source} runs several times, up to its call of fit or predict, since mpexp builds its model anew for each "
+        "comparison. Whatever it writes before that call, it writes each time."
     )
     with NativeLog().collecting():
         if not (is_sweep and "keras" in sys.modules):

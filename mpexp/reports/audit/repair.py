@@ -12,16 +12,17 @@ if TYPE_CHECKING:
     from mpexp.report import Repair, Report
 
 
-def repair_card(report: Report, repair: Repair) -> Card:
+def repair_card(report: Report, repair: Repair, title: str = "Repair") -> Card:
     lines = list(map(wording.nearby, repair.advice))
     if repair.predictions:
         lines.append(f"With it: {repair.predictions}")
     if repair.override:
-        lines.append(f"To audit it, rerun with: {rerun_arguments(report, repair)}")
+        lines.append(f"To try it without editing your code, add to the command: {rerun_arguments(report, repair)}")
     if repair.half_share is not None:
         lines.append(f"{repair.half_share:.0%} of the layers still compute in {wording.precision_name(report.policy)}.")
-    title = Span("Repair", "strong"), f", {report.confirmation}"
-    return Card(title, [Code(lines)], "pass" if repair.verified else "warn")
+    return Card(
+        (Span(title, "strong"), f", {report.confirmation}"), [Code(lines)], "pass" if repair.verified else "warn"
+    )
 
 
 def rerun_arguments(report: Report, repair: Repair) -> str:

@@ -124,7 +124,8 @@ def _method(summary: Summary) -> str:
         return "A scan compares predictions at the given weights. Training was not examined."
     return (
         "The loss ratio is the policy's final loss over float32's, paired by seed. "
-        f"A policy passes when its whole interval lies under {1 + summary.margin:g}."
+        f"A policy passes when its whole interval lies under {1 + summary.margin:g}. "
+        "Validation is the change from float32's accuracy or loss. A step time over 1x is slower than float32's."
     )
 
 
@@ -137,7 +138,8 @@ def _problems(summary: Summary, comparisons: Sequence[Comparison]) -> list[Block
             reports = [outcome.report for outcome in comparison.outcomes]
             culprit = next((report.culprits[0] for report in reports if report.culprits), None)
             blocks.append(problem_card(comparison.name, comparison.verdict, explanation(comparison), culprit))
-            blocks += [repair_card(report, report.repair) for report in reports if report.repair][:1]
+            title = f"Repair for {comparison.name}"
+            blocks += [repair_card(report, report.repair, title) for report in reports if report.repair][:1]
     return blocks
 
 
