@@ -31,7 +31,7 @@ def test_the_override_of_a_repair_passes(command, project):
     project.add(OUTLIER)
     audit = [*CUSTOM, "policy=float8", "model.source=net.py:normed", "dataset.source=net.py:outlier"]
     result = command(*audit, "repair=true")
-    (rerun,) = [line.partition("rerun with: ")[2] for line in result.out.splitlines() if "rerun with" in line]
+    (rerun,) = [line.partition("the command: ")[2] for line in result.out.splitlines() if "To try it" in line]
     assert (result.status, shlex.split(rerun)) == (3, ["policy.keep_bfloat16=['first']"]), result
     result = command(*audit, *shlex.split(rerun))
     assert (result.status, "of the work in float8" in result.out, "Is it worth it?" in result.out) == (0, True, True)
