@@ -93,7 +93,7 @@ def contents(folder):
 def repository(tmp_path_factory):
     """The working tree as a commit, so that a change is tested before it is committed and an ignored file is missed."""
     folder = tmp_path_factory.mktemp("repository")
-    for name in ("mpexp", "conf"):
+    for name in ("mpexp", "conf", "docs"):
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
     for file in (ROOT / "pyproject.toml", ROOT / ".gitignore", *ROOT.glob("README*"), *ROOT.glob("LICENSE*")):
         shutil.copy(file, folder)
@@ -120,7 +120,8 @@ def from_git(repository, tmp_path_factory):
 def test_every_file_is_installed(request, repository, source, tmp_path):
     environment = request.getfixturevalue(source)
     configuration = {f"conf/{name}": content for name, content in contents(repository / "conf").items()}
-    assert contents(environment.packages / "mpexp") == {**contents(repository / "mpexp"), **configuration}
+    manual = {"docs/causes.md": contents(repository / "docs")["causes.md"]}
+    assert contents(environment.packages / "mpexp") == contents(repository / "mpexp") | configuration | manual
     assert "mixed_bfloat16" in run(environment.script, "--help", folder=tmp_path)
 
 

@@ -51,7 +51,7 @@ def test_joblib_through_a_server_and_its_comparison_view(new_project, basic_loss
             page = browser.new_page(viewport={"width": 1600, "height": 1000})
             page.route(lambda url: not url.startswith(server.uri), lambda route: route.abort())
             page.goto(result.out.split()[-1])
-            page.get_by_text("mlp mixed_bfloat16 seed=2").first.wait_for(timeout=120_000)
+            page.get_by_text("mixed_bfloat16 seed=2 mlp").first.wait_for(timeout=120_000)
 
 
 @pytest.fixture(params=["joblib", "submitit", "ray"])

@@ -181,6 +181,6 @@ def test_a_password_in_the_stores_address_reaches_no_logged_file(command, projec
     with Server(folder := tmp_path_factory.mktemp("server")) as server:
         uri = server.uri.replace("//", "//me:hunter2@")
         assert command("-m", "task=train", *BARE, f"tracking.uri={uri}").status == 0
-    files = [file for file in folder.rglob("*") if file.is_file()]
+    files = [file for top in (folder, project.folder / "multirun") for file in top.rglob("*") if file.is_file()]
     assert {"outcome.json", "sweep.json"} <= {file.name for file in files}
     assert not [file for file in files if b"hunter2" in file.read_bytes()]

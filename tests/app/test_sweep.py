@@ -31,7 +31,7 @@ def test_three_by_three_is_nine_children_and_compare_agrees(command, project):
     assert {run.data.tags["mlflow.parentRunId"] for run in children} == {parent.info.run_id}
     assert {run.info.status for run in project.runs()} == {"FINISHED"}
     assert len({frozenset(run.data.metrics) for run in children}) == 1
-    assert "mlp mixed_bfloat16 seed=2" in [run.info.run_name for run in children]
+    assert "mixed_bfloat16 seed=2 mlp" in [run.info.run_name for run in children]
     float32 = {run.data.params["seed"]: run.info.run_id for run in children if run.data.params["policy"] == "float32"}
     assert all(run.data.tags["baseline_run_id"] == float32[run.data.params["seed"]] for run in children)
 

@@ -40,7 +40,6 @@ def test_every_stored_run_opens_whole(stored):
     for outcome in (*audits, *calibrations):
         file = stored.folder / "mlruns" / outcome.report.run_id / "artifacts/outcome.json"
         written, read = json.loads(file.read_text()), json.loads(outcome.to_json())
-        (written.get("gradients") or {}).pop("ratios", None)  # No chart draws them.
         assert holds(read, written)
     assert [row.verdict for row in summarise_calibrations(calibrations)] == ["pass"]
     baselines = [load_run(file) for file in stored.folder.rglob("baseline.npz")]

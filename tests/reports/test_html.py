@@ -65,6 +65,8 @@ def test_gradients_are_drawn_with_the_steps_that_have_none(show):
     assert "3 skipped by the loss scaler, 1 applied" in norms.inner_text()
     legend = {"float32", "mixed_float16", "skipped", "not finite, yet applied"}
     assert legend <= set(norms.locator("svg text").all_text_contents())
+    named = page.locator("details", has_text="differ most").locator("td", has_text="layer_").all_inner_texts()
+    assert (named[:3], len(named)) == (["layer_29", "layer_28", "layer_27"], 12)
 
 
 def test_a_training_with_no_finite_gradient_says_so():

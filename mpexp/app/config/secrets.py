@@ -88,6 +88,13 @@ def without_secrets(written: Any, key: str = "") -> Any:
 
 def override_without_secrets(override: str) -> str:
     """Gives a word of the command line, as it may be stored."""
+    # A sweep writes its jobs' overrides with escapes, as in http\://, which would hide a URI from the patterns.
+    unescaped = re.sub(r"\\([:=])", r"\1", override)
+    hidden = _hidden(unescaped)
+    return override if hidden == unescaped else hidden
+
+
+def _hidden(override: str) -> str:
     key, equals, value = override.partition("=")
     if _is_secret(key.lstrip("+~")):
         return key + equals + _unless_numbers(value)

@@ -102,7 +102,9 @@ def training_document(report: Report, name: str, epochs: int, logs: dict[int, di
         facts=wording.logs_line(report.metrics.get("candidate", {})),
         name=phrases.pinned(name, report),
     )
-    return Document(verdict, [Section(_causes(report)), Section(_alarms(report)), Section([Drawing(draw)])])
+    # A training's first failure says at which step it went wrong, which its culprit does not.
+    alarms = _alarms(report, failures_in_view=1)
+    return Document(verdict, [Section(_causes(report)), Section(alarms), Section([Drawing(draw)])])
 
 
 def finding_card(finding: Finding, preposition: str = "at") -> Card:
@@ -137,15 +139,16 @@ def manual_link(culprit: Culprit) -> Paragraph:
     return Paragraph(("An example and its fix: ", Link(CAUSES, culprit.section)), quiet=True, wraps=False)
 
 
-def _alarms(report: Report) -> list[Block]:
+def _alarms(report: Report, failures_in_view: int = 0) -> list[Block]:
     """A failure or a warning gets a card, unless a culprit's card has its message already."""
     alarms = [one for one in _by_severity(report) if one.status in ALARMS]
     alarms = [one for one in alarms if not any(_tells(culprit, one) for culprit in report.culprits)]
     # One fault fails many checks, and its culprit is what to act on.
-    failed = [one for one in alarms if one.status == "fail" and report.culprits]
+    failed = [one for one in alarms if one.status == "fail" and report.culprits][failures_in_view:]
     cards = _first_few([finding_card(one) for one in alarms if one not in failed], ALARMS_IN_VIEW, "more messages")
     names = ", ".join(dict.fromkeys(one.check for one in failed))
-    return [More(f"It also fails {names}", list(map(finding_card, failed))), *cards] if failed else cards
+    folded = [More(f"It also fails {names}", list(map(finding_card, failed)))] if failed else []
+    return [*cards[:failures_in_view], *folded, *cards[failures_in_view:]]
 
 
 def _tells(culprit: Culprit, finding: Finding) -> bool:

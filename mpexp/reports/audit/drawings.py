@@ -13,6 +13,7 @@ from mpexp.reports.charts import canvas, layers, training
 from mpexp.reports.charts.training import Series
 from mpexp.reports.colours import policy_colour
 from mpexp.reports.document import Block, Column, Figure, Fold, Heading, Panels, Paragraph, Row, Table
+from mpexp.reports.gradients import distance
 from mpexp.reports.traces import StageFigures, Traces
 from mpexp.reports.wording import number
 from mpexp.settings import Policy
@@ -128,7 +129,17 @@ def _ranges(stages: Sequence[StageFigures], policy: Policy) -> list[Panel]:
 def tables(seeds: Sequence[Traces]) -> list[Block]:
     """Lists each stage's worst errors over the seeds, and each layer's dtypes."""
     dtypes = next((one.dtypes for one in seeds if one.dtypes), ())
-    return [*_stage_table(worst_stages(seeds)), *_dtypes_table(dtypes)]
+    return [*_stage_table(worst_stages(seeds)), *_gradients_table(seeds), *_dtypes_table(dtypes)]
+
+
+def _gradients_table(seeds: Sequence[Traces]) -> list[Block]:
+    ratios = [item for one in seeds if one.gradients for item in one.gradients.ratios.items()]
+    furthest: dict[str, float] = {}
+    for where, ratio in sorted(ratios, key=lambda item: -distance(item[1])):
+        furthest.setdefault(where, ratio)
+    rows = [Row([where, number(ratio)]) for where, ratio in furthest.items()]
+    table = Table([Column("layer", "name"), Column("gradient norm over float32's", "number")], rows, dense=True)
+    return [Fold("The layers whose gradients differ most", [table])] if rows else []
 
 
 def _stage_table(stages: Sequence[StageFigures]) -> list[Block]:
