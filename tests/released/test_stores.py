@@ -40,7 +40,9 @@ def test_every_stored_run_opens_whole(stored):
     for outcome in (*audits, *calibrations):
         file = stored.folder / "mlruns" / outcome.report.run_id / "artifacts/outcome.json"
         written, read = json.loads(file.read_text()), json.loads(outcome.to_json())
-        assert holds(read, written)
+        assert holds(read["report"], written.pop("report"))
+        written["stages"] = [{**stage, "overflowed": None} for stage in written["stages"]]  # The key is newer.
+        assert written.items() <= read.items()
     assert [row.verdict for row in summarise_calibrations(calibrations)] == ["pass"]
     baselines = [load_run(file) for file in stored.folder.rglob("baseline.npz")]
     assert [(run.execution, len(run.losses)) for run in baselines] == [("graph", 8)] * 2

@@ -1,5 +1,6 @@
 import json
 import math
+import time
 
 import pytest
 
@@ -91,9 +92,11 @@ def test_a_choice_is_named_without_the_values_that_follow_from_it():
 
 @pytest.mark.parametrize(("key", "value"), [("files", "1"), ("device", "gpu")])
 def test_other_files_or_another_kind_of_device_are_not_pooled(key, value):
-    found = labels([outcome(0), outcome(1, conditions={"device": "cpu", "files": "0", key: value})])
+    other = outcome(1, conditions={"device": "cpu", "files": "0", key: value})
+    found = labels([outcome(0), other])
     assert len(found) == 2
-    assert f"{key}={value}" in [label.partition(" (")[0] for (label,) in found]
+    date = time.strftime(" (%Y-%m-%d %H:%M)", time.localtime(other.finished)) if key == "files" else ""
+    assert (f"{key}={value}{date}",) in found
 
 
 def test_validation_time_and_memory():
