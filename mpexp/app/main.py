@@ -52,7 +52,7 @@ def _run(arguments: Namespace) -> int:
     import_from_here()
     hydra, overrides = composer.Composer(command.arguments), command.arguments.overrides
     config = hydra.compose(overrides, sweep=arguments.multirun)
-    if config.get("rerun") and not command.repeats:
+    if config.get("rerun") and command.repeats is None:
         raise MpexpError("rerun replaces the whole configuration, so give it on the command line and not in a file.")
     if config.hydra.mode == RunMode.MULTIRUN:
         return run_sweep(command, hydra, config)

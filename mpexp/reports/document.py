@@ -60,8 +60,6 @@ def pieces(text: Text) -> tuple[Piece, ...]:
 class Heading:
     text: str
     level: Literal[2, 3] = 3
-    status: str | None = None
-    """With a status, the heading opens a part that has a verdict of its own."""
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,7 @@ class Comparison:
         return {**content, "run_ids": [outcome.report.run_id for outcome in self.outcomes]}
 
 
-def _pairs(reports: Sequence[Report], metric: str) -> np.ndarray:
+def paired_metric(reports: Sequence[Report], metric: str) -> np.ndarray:
     """Gives a row of float32's values and one of the candidate's, from the reports that have the metric for both."""
     sides = [[report.metrics.get(side, {}).get(metric) for side in ("baseline", "candidate")] for report in reports]
     return np.array([pair for pair in sides if None not in pair], np.float64).reshape(-1, 2).T
@@ -57,21 +57,21 @@ def _pairs(reports: Sequence[Report], metric: str) -> np.ndarray:
 def compare(samples: Group, margin: float) -> Comparison:
     ran = [outcome for outcome in samples.outcomes if outcome.report.verdict != "error"]
     reports = [outcome.report for outcome in ran]
-    metric = next((name for name in LOSS_METRICS if ran and _pairs(reports, name).shape[1] == len(ran)), None)
+    metric = next((name for name in LOSS_METRICS if ran and paired_metric(reports, name).shape[1] == len(ran)), None)
     result = None
     if metric and samples.policy == "float32":
         result = Estimate("pass", 1.0, (1.0, 1.0))
     elif metric:
         initial = [outcome.curves.baseline[0] if outcome.curves else math.nan for outcome in ran]
-        reference, candidate = _pairs(reports, metric)
+        reference, candidate = paired_metric(reports, metric)
         result = estimate(log_ratios(reference, candidate, initial), margin)
     failed: dict[str, list[int]] = {}
     for report in reports:
         for check in failed_checks(report.findings):
             failed.setdefault(check, []).append(report.seed)
     validation = sorted({name for report in reports for name in report.metrics.get("candidate", {})})
-    changes = {name: _pairs(reports, name) for name in validation if name.startswith("val_")}
-    times, memory = _pairs(reports, "step_seconds"), _pairs(reports, "peak_memory_bytes")
+    changes = {name: paired_metric(reports, name) for name in validation if name.startswith("val_")}
+    times, memory = paired_metric(reports, "step_seconds"), paired_metric(reports, "peak_memory_bytes")
     times = times[:, (times > 0).all(axis=0)]
     verdict, message = _judge(samples, result, margin)
     # The seeds share their pins, but one that could not run may not have recorded them.

@@ -8,7 +8,7 @@ import numpy as np
 from mpexp.formats.floats import format_of
 from mpexp.formats.precisions import PRECISIONS
 from mpexp.report import Report
-from mpexp.sweeps.comparison import Comparison, compare
+from mpexp.sweeps.comparison import Comparison, compare, paired_metric
 from mpexp.sweeps.groups import Group
 from mpexp.sweeps.outcome import Outcome
 from mpexp.sweeps.statistics import estimate
@@ -146,12 +146,8 @@ def _reason(reports: list[Report], is_repaired: bool, judged: list[Comparison], 
 
 def _step_time(judged: list[Comparison]) -> tuple[float, float] | None:
     outcomes = [outcome for one in judged for outcome in one.outcomes]
-    seconds = np.array(
-        [
-            [one.report.metrics.get(side, {}).get("step_seconds", np.nan) for side in ("baseline", "candidate")]
-            for one in outcomes
-        ]
-    )
-    if any(one.conditions.get("device") != "gpu" for one in outcomes) or not (seconds > 0).all():
+    reference, candidate = paired_metric([one.report for one in outcomes], "step_seconds")
+    is_timed = len(reference) == len(outcomes) and (reference > 0).all() and (candidate > 0).all()
+    if any(one.conditions.get("device") != "gpu" for one in outcomes) or not is_timed:
         return None
-    return estimate(np.log(seconds[:, 1] / seconds[:, 0]), 0.0).interval
+    return estimate(np.log(candidate / reference), 0.0).interval

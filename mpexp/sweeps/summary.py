@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any
 
 from mpexp.report import SCHEMA_VERSION, plain
@@ -29,7 +30,7 @@ class Summary:
     def verdict(self) -> str:
         return "error" if self.missing else worst(comparison.verdict for comparison in self.comparisons)
 
-    @property
+    @cached_property
     def recommendation(self) -> Recommendation | None:
         return None if self.missing else recommend(self.comparisons, self.margin)
 

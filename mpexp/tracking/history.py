@@ -126,7 +126,6 @@ def _outcome(run: Any, store: Store) -> Outcome:
 
 @dataclass(frozen=True)
 class StoredJob:
-    run_id: str
     experiment: str
     tags: dict[str, str]
     files: dict[str, bytes]
@@ -144,7 +143,7 @@ def read_job(uri: str | None, run_id: str, names: Sequence[str]) -> StoredJob:
         children = {one.info.run_id: one.info.run_name for one in _search(store, f"tags.`{PARENT}` = '{run_id}'")}
     except Exception as error:
         raise MpexpError(f"The files of the run {run_id} cannot be read: {reason(error)}.") from None
-    return StoredJob(run_id, store.experiment_name, dict(run.data.tags), files, children)
+    return StoredJob(store.experiment_name, dict(run.data.tags), files, children)
 
 
 def has_finished(store: Store, run_id: str) -> bool:

@@ -11,7 +11,6 @@ from collections import ChainMap
 from collections.abc import Sequence
 from contextlib import redirect_stderr
 from dataclasses import dataclass
-from importlib.metadata import version
 from io import StringIO
 from pathlib import Path
 from typing import Any, ClassVar, cast
@@ -29,6 +28,7 @@ from hydra.types import HydraContext, RunMode, TaskFunction
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from mpexp import __version__
 from mpexp.app.config import schedulers, schema, yaml_files
 from mpexp.app.config.help_text import describe_keys
 from mpexp.app.config.hydra_internals import Callbacks, get_args_parser, read_files_with
@@ -57,7 +57,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     parser.error = refuse
     argv = _in_full(argv)
     if "--version" in argv:
-        print(f"mpexp {version('mpexp')}")
+        print(f"mpexp {__version__}")
         sys.exit(0)
     arguments, rest = parser.parse_known_args(argv)
     flags = [word for word in rest if word.startswith("-")]

@@ -67,8 +67,7 @@ class Request:
             if isinstance(shown, dict):
                 return {name: kept(item, f"{key}.{name}".lstrip(".")) for name, item in shown.items()}
             source = self.written.get(key, "")
-            is_of_the_job = isinstance(shown, str) and any(start in source for start in OF_THE_JOB)
-            return without_secrets(source, key) if is_of_the_job else shown
+            return without_secrets(source, key) if isinstance(shown, str) and _is_of_the_job(source) else shown
 
         return kept(self.concealed.shown, "")
 
@@ -119,7 +118,7 @@ def read_request(composed: DictConfig, choices: Mapping[str, Any]) -> Request:
     params = dict(flatten(concealed.shown))
     compared = {key: value if params[key] == value else hidden(key, value) for key, value in values.items()}
     for key, source in written.items():
-        if any(start in source for start in OF_THE_JOB):
+        if _is_of_the_job(source):
             params[key], compared[key] = without_secrets(source, key), _compared_as_written(key, source)
     named = chosen | {"policy": config.policy.name}
     params = {
@@ -222,6 +221,10 @@ def overrides_of(hydra: Any) -> list[str]:
     Reading the list item by item would resolve their interpolations, with another job's values.
     """
     return cast(list[str], OmegaConf.to_container(hydra.overrides.task))
+
+
+def _is_of_the_job(source: str) -> bool:
+    return any(start in source for start in OF_THE_JOB)
 
 
 def key_of(override: str) -> str:

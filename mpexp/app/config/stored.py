@@ -95,16 +95,11 @@ def _differing(stored: Values, composed: DictConfig, prefix: str) -> Values:
             values |= {name: inner} if inner else {}
             continue
         with suppress(OmegaConfBaseException):
-            forms.append(
-                OmegaConf.to_container(composed[name], resolve=True) if _is_node(composed, name) else composed[name]
-            )
+            now = composed[name]
+            forms.append(OmegaConf.to_container(now, resolve=True) if OmegaConf.is_config(now) else now)
         if value not in [*forms, *(without_secrets(form, key) for form in forms)]:
             values[name] = value
     return values
-
-
-def _is_node(composed: DictConfig, name: str) -> bool:
-    return OmegaConf.is_config(composed[name])
 
 
 def _absent(stored: Values, composed: DictConfig, prefix: str) -> Iterator[str]:

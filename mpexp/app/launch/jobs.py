@@ -128,7 +128,7 @@ def _select_device(job: Job) -> None:
     tags = {**job.environment, provenance.FILES: job.conditions["files"]}
     job.run.set_tags(tags)
     earlier = job.launch.repeats
-    differences = provenance.differences(earlier.tags, job.launch.tags | tags) if earlier else []
+    differences = provenance.differences(earlier, job.launch.tags | tags) if earlier is not None else []
     if differences:
         messages.warn_once(f"This differs from the run that it repeats: {'; '.join(differences)}.")
 

@@ -27,7 +27,8 @@ class Command:
     arguments: argparse.Namespace
     original: argparse.Namespace
     """These arguments name the user's files, where `arguments` may name a configuration that was made for it."""
-    repeats: history.StoredJob | None = None
+    repeats: dict[str, str] | None = None
+    """The tags of the run that it repeats."""
     fixed: list[str] = field(default_factory=list)
     """A stored job's values of these keys come before those of its script."""
 
@@ -70,7 +71,7 @@ def _rerun(arguments: argparse.Namespace, run_id: str) -> Command:
     changed = [key for key in changed if not key.startswith("tracking.")]
     if recorded and changed:
         messages.warn(f"Its command now gives other values of {', '.join(changed)}. The stored ones are used.")
-    return Command(restored, base, job, _fixed(values, further))
+    return Command(restored, base, job.tags, _fixed(values, further))
 
 
 def _from_record(

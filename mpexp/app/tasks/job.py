@@ -51,7 +51,8 @@ class Launch:
     tags: dict[str, str]
     flags: dict[str, str | None] = field(default_factory=dict)
     """The flags that name the user's configuration files."""
-    repeats: history.StoredJob | None = None
+    repeats: dict[str, str] | None = None
+    """The tags of the run that the command repeats."""
     sweep_id: str | None = None
     swept: tuple[str, ...] = ()
     """The keys that take several values."""

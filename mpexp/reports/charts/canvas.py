@@ -14,6 +14,7 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
+from mpexp.reports.colours import PALETTE, policy_colour
 from mpexp.reports.wording import printable, shortened
 
 WIDTH = 6.4
@@ -24,7 +25,8 @@ LONGEST_LABEL = 34
 LONGEST_LEGEND = 70
 LEGEND_KEY = 0.45
 """An entry of a legend is this much wider than its text."""
-REFERENCE, CANDIDATE, SECOND, THIRD, ALARM = "#9aa1ac", "#1d4ed8", "#d97706", "#0d9488", "#dc2626"
+REFERENCE, ALARM = policy_colour("float32"), "#dc2626"
+CANDIDATE, SECOND, THIRD = PALETTE[:3]
 
 STYLE = {
     "svg.fonttype": "none",
@@ -55,9 +57,9 @@ def styled() -> Iterator[None]:
         yield
 
 
-def plot(height: float, left: float = 0.75, right: float = 0.2) -> Axes:
+def plot(height: float, left: float = 0.75) -> Axes:
     """Makes axes with fixed margins, because Matplotlib's automatic layout takes longer than the drawing."""
-    top, bottom = 0.14, 0.48
+    top, bottom, right = 0.14, 0.48, 0.2
     total = height + top + bottom
     box = (left / WIDTH, bottom / total, 1 - (left + right) / WIDTH, height / total)
     return Figure(figsize=(WIDTH, total)).add_axes(box)
