@@ -75,7 +75,8 @@ def _blockwise(
 
     Its first result has a row for each row, and the others are sums.
     """
-    if block_rows is None:
+    known_rows = inputs[0].shape[0]
+    if block_rows is None or (isinstance(known_rows, int) and known_rows <= block_rows):
         return step(*inputs)
     count = ops.shape(inputs[0])[0]
     padding = ((0, -count % block_rows), (0, 0))
