@@ -2,11 +2,13 @@
 
 import math
 import os
+import threading
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 
@@ -26,10 +28,22 @@ __all__ = ["IncidentWarning", "LossScaleWarning", "PrecisionMonitor"]
 
 HOOKS = "_mpexp_hooks"
 COUNTS = ("_steps", "_skipped", "_warned", "_latest", "_least")
+_READING = threading.Lock()
+"""Keras may end several batches at once, each in a thread of its own."""
 
 
 class LossScaleWarning(RuntimeWarning):
     """The loss scale collapsed."""
+
+
+class Unread(NamedTuple):
+    """What a step, or a group of steps, has left on the device."""
+
+    group: int
+    """The number in its epoch of the call of `train_function` that took it."""
+    step: int
+    gradients: Callable[[], StepGradients]
+    magnitudes: Any
 
 
 class PrecisionMonitor(keras.callbacks.Callback):
@@ -72,6 +86,16 @@ class PrecisionMonitor(keras.callbacks.Callback):
 
         It is an incident that the disk refused, or else the latest step in which a value was first not finite.
         """
+
+    @property
+    def async_safe(self) -> bool:
+        """Lets Keras start the next step while another thread reads this one, if the other callbacks allow that too.
+
+        An incident must be saved before a further step alters the weights, so with those each step is waited for.
+        """
+        hooks = ("on_batch_end", "on_train_batch_end", "on_test_batch_end", "on_predict_batch_end")
+        is_plain = all(getattr(type(self), hook) is getattr(PrecisionMonitor, hook) for hook in hooks)
+        return is_plain and self.incident_dir is None
 
     @property
     def incident(self) -> Path | None:
@@ -138,16 +162,18 @@ class PrecisionMonitor(keras.callbacks.Callback):
         self.unsaved = None
         self._latest: dict[str, float] = {}
         self._least: dict[str, float] = {}
+        self._unread: deque[Unread] = deque()
+        self._logs_by_group: dict[int, dict[str, float]] = {}
+        self._group, self._group_size = 0, model.steps_per_execution
 
         def make() -> None:
             model.make_train_function(force=True)
             self._tap.attach()
 
         # Under a strategy, TensorFlow cannot compile a loss scaler into a group of steps.
-        grouped = model.steps_per_execution > 1 and not has_strategy(model)
-        self._stepwise = bool(self.headroom or self.incident_dir or not grouped)
-        if not self._stepwise:
+        if not (self.headroom or self.incident_dir or has_strategy(model)):
             make()
+            model.train_function = self._leaving_unread(model.train_function)
             return
         stepper = framework.step_by_step(model, make, self._step)
         if self.incident_dir:
@@ -155,13 +181,19 @@ class PrecisionMonitor(keras.callbacks.Callback):
             planned = params.get("steps") and params["steps"] * params["epochs"]
             self._recorder = Recorder(model, stepper, self.incident_dir, planned)
 
+    def on_train_batch_begin(self, batch: int, logs: dict[str, Any] | None = None) -> None:
+        self._group = batch // self._group_size
+
     def on_train_batch_end(self, batch: int, logs: dict[str, Any] | None = None) -> None:
-        if not self._stepwise:
-            self._count(self._tap.read())
+        group = batch // self._group_size
+        self._read_up_to(group)
+        of_the_batch = self._logs_by_group.pop(group, self._latest)
         if logs is not None:
-            logs.update(self._latest)
+            logs.update(of_the_batch)
 
     def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
+        self._read_up_to(math.inf)  # The data may have run out in the middle of a group.
+        self._logs_by_group.clear()
         least, self._least = self._least, {}
         if logs is not None:
             logs.update(self._latest | least)
@@ -169,31 +201,62 @@ class PrecisionMonitor(keras.callbacks.Callback):
     def on_train_end(self, logs: dict[str, Any] | None = None) -> None:
         _release(self.model)
 
+    def _leaving_unread(self, train_function: Callable[..., Any]) -> Callable[..., Any]:
+        def train(*args: Any) -> Any:
+            result = train_function(*args)
+            if not self._looks_away:
+                self._unread.append(self._taken(None))
+            return result
+
+        return train
+
     def _step(self, batch: Any, run: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         if self._looks_away:
             logs = run()
             return {name: value for name, value in logs.items() if name != MAGNITUDES}
-        step, recorder = self._steps, self._recorder
+        recorder = self._recorder
         if recorder:
-            recorder.before(step, batch)
+            recorder.before(self._steps, batch)
         logs = run()
-        gradients, self._steps = self._tap.read(), step + 1
-        collapsed = self._count(gradients)
+        taken = self._taken(logs.pop(MAGNITUDES, None))
+        if recorder:
+            self._record(recorder, taken, logs)
+        else:
+            self._unread.append(taken)
+        return logs
+
+    def _taken(self, magnitudes: Any) -> Unread:
+        self._steps += 1
+        return Unread(self._group, self._steps - 1, self._tap.read_later(), magnitudes)
+
+    def _read_up_to(self, group: float) -> None:
+        with _READING:
+            while self._unread and self._unread[0].group <= group:
+                self._read(self._unread.popleft())
+
+    def _read(self, taken: Unread) -> StepGradients:
+        """Waits for the step, and makes its logs the latest."""
+        gradients = taken.gradients()
+        self._count(gradients)
         if self.headroom:
-            bits = self._headroom.add(step, self._as_array(logs.pop(MAGNITUDES)))
+            bits = self._headroom.add(taken.step, self._as_array(taken.magnitudes))
             self._latest |= bits | self._underflow.logs(gradients, self._tap.weights, self._probes.slots)
             self._least = {name: min(value, self._least.get(name, math.inf)) for name, value in bits.items()}
-        if recorder:
-            overall = {name: value for name, value in self._latest.items() if "/" not in name}
-            record = {"step": step, "loss": logged_loss(logs) if loss_names(logs) else 0.0, **overall}
-            headroom = self._headroom if self.headroom else None
-            if recorder.after(record, bool(gradients.skipped), collapsed, headroom) and self.stop_on_incident:
-                self._watched.stop_training = True
-            if recorder.path:
-                self._incident_name = recorder.path.name
-            if self.keeps_unsaved:
-                self._keep_unsaved(recorder, headroom)
-        return logs
+        self._logs_by_group[taken.group] = self._latest
+        return gradients
+
+    def _record(self, recorder: Recorder, taken: Unread, logs: dict[str, Any]) -> None:
+        gradients = self._read(taken)
+        overall = {name: value for name, value in self._latest.items() if "/" not in name}
+        record = {"step": taken.step, "loss": logged_loss(logs) if loss_names(logs) else 0.0, **overall}
+        headroom = self._headroom if self.headroom else None
+        is_harmful = recorder.after(record, bool(gradients.skipped), self._has_collapsed(gradients), headroom)
+        if is_harmful and self.stop_on_incident:
+            self._watched.stop_training = True
+        if recorder.path:
+            self._incident_name = recorder.path.name
+        if self.keeps_unsaved:
+            self._keep_unsaved(recorder, headroom)
 
     def _keep_unsaved(self, recorder: Recorder, headroom: Headroom | None) -> None:
         if recorder.has_incident:
@@ -201,12 +264,13 @@ class PrecisionMonitor(keras.callbacks.Callback):
         elif headroom and headroom.newly_infinite:
             self.unsaved = recorder.suspect(headroom.newly_infinite)
 
-    def _count(self, step: StepGradients) -> bool:
-        """Returns whether the scale has collapsed."""
+    def _has_collapsed(self, step: StepGradients) -> bool:
+        return bool(step.skipped and step.loss_scale < self.collapse_below)
+
+    def _count(self, step: StepGradients) -> None:
         self._skipped += step.skipped
         self._latest = step_metrics(step, tuple(self._tap.weights) if self.per_weight else (), self._skipped)
-        collapsed = bool(step.skipped and step.loss_scale < self.collapse_below)
-        if collapsed and not self._warned:
+        if self._has_collapsed(step) and not self._warned:
             self._warned = True
             warnings.warn(
                 f"The loss scale collapsed to {step.loss_scale:g} after {self._skipped} skipped steps: gradients are "
@@ -214,7 +278,6 @@ class PrecisionMonitor(keras.callbacks.Callback):
                 LossScaleWarning,
                 stacklevel=2,
             )
-        return collapsed
 
 
 def step_metrics(step: StepGradients, weight_names: tuple[str, ...], skipped_steps: int) -> dict[str, float]:

@@ -41,7 +41,7 @@ def plain_model(build: Callable[[], keras.Model], policy: str) -> keras.Model:
     keras.config.set_dtype_policy(policy)
     model = build()
     keras.config.set_dtype_policy("float32")
-    model.jit_compile = True
+    model.jit_compile = keras.backend.backend() != "torch"
     return model
 
 

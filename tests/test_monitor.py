@@ -1,3 +1,5 @@
+import time
+
 import keras
 import numpy as np
 import pytest
@@ -40,6 +42,47 @@ def test_it_changes_nothing_and_works_after_and_before_a_plain_fit():
     np.testing.assert_array_equal(*weights)
     assert ["grad_norm" in history for history in histories] == [False, True, False]
     assert not {"apply", "stateless_apply"} & set(vars(model.optimizer))
+
+
+class AsyncReader(keras.callbacks.Callback):
+    """Lets Keras call it from other threads, and has every other batch overtaken there."""
+
+    async_safe = True
+
+    def __init__(self):
+        super().__init__()
+        self.logs = {}
+
+    def on_epoch_begin(self, epoch, logs=None):
+        self.epoch = epoch
+
+    def on_train_batch_end(self, batch, logs=None):
+        self.logs[self.epoch, batch] = dict(logs)
+        time.sleep(0.02 * (batch % 2))
+
+
+@pytest.mark.parametrize("options", [{}, {"per_layer": True}], ids=["plain", "headroom"])
+def test_steps_that_are_read_late_and_out_of_order_log_what_they_do_when_waited_for(options):
+    def logged(*others):
+        keras.utils.set_random_seed(0)
+        reader, monitor = AsyncReader(), mpexp.PrecisionMonitor(**options)
+        callbacks = [AsyncReader(), monitor, reader, *others]
+        run = mpexp.build_model(stack).fit(*data(), 8, epochs=2, shuffle=False, verbose=0, callbacks=callbacks)
+        return reader.logs, run.history
+
+    waiting = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: None)
+    late, waited_for = logged(), logged(waiting)
+    assert late == waited_for
+    assert len({step["grad_norm"] for step in late[0].values()}) > 4
+
+
+def test_keras_need_not_wait_for_a_step_unless_an_incident_or_a_subclass_does(tmp_path):
+    class Stopping(mpexp.PrecisionMonitor):
+        def on_train_batch_end(self, batch, logs=None):
+            super().on_train_batch_end(batch, logs)
+
+    monitors = mpexp.PrecisionMonitor(headroom=True), mpexp.PrecisionMonitor(incident_dir=tmp_path), Stopping()
+    assert [monitor.async_safe for monitor in monitors] == [True, False, False]
 
 
 @pytest.mark.slow

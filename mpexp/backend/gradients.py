@@ -124,9 +124,14 @@ def read_record(record: np.ndarray, skipped: int, tiny: float | None) -> StepGra
     return StepGradients(rows[:, 0], float(record[0]), skipped, None if tiny is None else rows[:, 1:])
 
 
+def sampled(size: int) -> slice:
+    """Chooses up to `SAMPLE` evenly spaced values of a flat gradient."""
+    stride = size // SAMPLE | 1  # An odd stride does not stay in one column of a kernel.
+    return slice(0, SAMPLE * stride, stride)
+
+
 def _sample(gradient: Any) -> Any:
-    """Gives `SAMPLE` evenly spaced values of a gradient. A small one is padded with zeros, which count for nothing."""
+    """Gives `SAMPLE` values of a gradient. A small one is padded with zeros, which count for nothing."""
     flat = ops.reshape(gradient, (-1,))
-    # An odd stride does not stay in one column of a kernel.
-    sample = flat[:: (flat.shape[0] or 0) // SAMPLE | 1][:SAMPLE]
+    sample = flat[sampled(flat.shape[0] or 0)]
     return ops.concatenate([sample, ops.zeros(SAMPLE, "float32")])[:SAMPLE]

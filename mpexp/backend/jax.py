@@ -247,6 +247,9 @@ class JaxBackend:
 
         return step
 
+    def quick_to_compile(self, model: keras.Model, train_step: Function) -> Function:
+        return train_step
+
     def eager_train_step(self, model: keras.Model, batch: tuple) -> tuple[dict[str, Any], list[Any]]:
         logs, state = model.train_step(_state_of(model), batch)
         return logs, state[1]

@@ -56,6 +56,16 @@ class LogsTap:
             record = np.where(record != self._blank, record, self._held)
         return gradients.read_record(record, skipped, self._tiny)
 
+    def read_later(self) -> Callable[[], StepGradients]:
+        if self._sends:  # What is sent does not say which step it is from.
+            step = self.read()
+            return lambda: step
+        record = self._latest
+        return lambda: self._unpack(np.asarray(record))
+
+    def _unpack(self, record: np.ndarray) -> StepGradients:
+        return gradients.read_record(record, int(record[1]), self._tiny)
+
     def attach(self) -> None:
         train_function, self._grouped = self._model.train_function, self._model.steps_per_execution > 1
 
@@ -178,8 +188,13 @@ def _sightings(program: core.Jaxpr, layers: list[keras.Layer], weights: set[core
 
 
 def _magnitudes(tensors: list[Any | None]) -> Any:
-    sizes = [0.0 if one is None else jnp.max(jnp.abs(one), initial=0).astype("float32") for one in tensors]
-    return jnp.array(sizes, "float32")
+    return jnp.array([0.0 if one is None else _largest(one) for one in tensors], "float32")
+
+
+def _largest(tensor: Any) -> Any:
+    # A CPU reduces float16 faster as it is, and bfloat16 faster as float32.
+    values = tensor.astype("float32") if tensor.dtype == "bfloat16" else tensor
+    return jnp.max(jnp.abs(values), initial=0).astype("float32")
 
 
 class StateStepper:

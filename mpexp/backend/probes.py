@@ -52,6 +52,8 @@ class Probes:
         self._model = model
         self.slots: dict[Probe, int] = {}
         """Each one's place among the magnitudes. Tracing a step adds to them."""
+        self._paths: dict[int, str] = {}
+        self._called: dict[int, keras.Layer] = {}
         self._thread = threading.local()
         self._hooks, self._users = ExitStack(), 0
 
@@ -75,7 +77,7 @@ class Probes:
 
     def arrange(self, sightings: Sequence[Sighting], dtype: Callable[[Any], str] = dtype_of) -> list[Any | None]:
         """Gives the tensor for each slot, if this step has one. A tensor belongs to the first layer that returns it."""
-        paths = {id(layer): path for path, layer in {self._model.name: self._model, **layer_paths(self._model)}.items()}
+        paths = self._paths_of([seen.layer for seen in sightings])
         chosen: dict[int, Sighting] = {}
         for seen in _telling(sightings):
             earlier = chosen.get(id(seen.tensor))
@@ -88,6 +90,14 @@ class Probes:
             counts[id(layer), kind] += 1
             tensors[self.slots.setdefault(probe, len(self.slots))] = tensor
         return [tensors.get(slot) for slot in range(len(self.slots))]
+
+    def _paths_of(self, layers: list[keras.Layer]) -> dict[int, str]:
+        """Gives the model's paths by `id`. An eager step asks every time, so only a new layer has them sought again."""
+        if any(id(layer) not in self._called for layer in layers):
+            self._called = {id(layer): layer for layer in layers}  # Holding a layer keeps its id taken.
+            named = {self._model.name: self._model, **layer_paths(self._model)}
+            self._paths = {id(layer): path for path, layer in named.items()}
+        return self._paths
 
 
 def _telling(sightings: Sequence[Sighting]) -> Iterator[Sighting]:

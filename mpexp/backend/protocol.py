@@ -63,6 +63,9 @@ class GradientTap(Protocol):
 
     def read(self) -> StepGradients: ...
 
+    def read_later(self) -> Callable[[], StepGradients]:
+        """Holds on to what `read` would give now, without waiting for the device. Call the results in their order."""
+
     def close(self) -> None: ...
 
 
@@ -219,6 +222,9 @@ class Backend(Protocol):
 
     def fresh_logs(self, model: keras.Model, train_step: Function) -> Function:
         """Gives a training step that logs its own loss instead of the running mean."""
+
+    def quick_to_compile(self, model: keras.Model, train_step: Function) -> Function:
+        """Gives a training step that computes the same values, in the form that XLA compiles soonest."""
 
     def eager_train_step(self, model: keras.Model, batch: tuple) -> tuple[dict[str, Any], list[Any]]:
         """Gives the logs of one step, and the new values of the variables that are not trained. It may assign them."""

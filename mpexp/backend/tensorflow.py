@@ -15,7 +15,7 @@ import tensorflow as tf
 from tensorflow.python.eager import context
 from tensorflow.python.ops import gen_math_ops, stateless_random_ops
 
-from mpexp.backend import tensorflow_kernels, tensorflow_trace, tracing
+from mpexp.backend import tensorflow_kernels, tensorflow_scaler, tensorflow_trace, tracing
 from mpexp.backend.probes import Probes
 from mpexp.backend.protocol import MOVES, Around, Backend, Function, Gpu, GradientTap, Memory, Stepper
 from mpexp.backend.tensorflow_taps import IteratorStepper, VariableTap, agreed, op_callback, probed
@@ -281,6 +281,11 @@ class TensorFlowBackend:
             return train_step(data)
 
         return step
+
+    def quick_to_compile(self, model: keras.Model, train_step: Function) -> Function:
+        """A GPU's step stays as it is, since its time is reported."""
+        has_gpu = tf.config.get_visible_devices("GPU")
+        return train_step if has_gpu else tensorflow_scaler.without_branch(model, train_step)
 
     def eager_train_step(self, model: keras.Model, batch: tuple) -> tuple[dict[str, Any], list[Any]]:
         with replaced(tf, "custom_gradient", _reading_variables_first), self.inside_functions():

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -16,7 +17,7 @@ from mpexp.backend.protocol import Around, Function, StepGradients
 from mpexp.keras_support.internals import optimizer_weights
 from mpexp.keras_support.paths import is_trained, trained_paths
 
-FEW_READS = 32
+FEW_READS = 10
 """This many reads of a variable take about as long as one call of a `tf.function`."""
 
 
@@ -36,7 +37,13 @@ class VariableTap:
         self._hooks.enter_context(gradients.hooked_optimizers(model, "apply", self._observed))
 
     def read(self) -> StepGradients:
-        values = _read(self._first).numpy()
+        return self.read_later()()
+
+    def read_later(self) -> Callable[[], StepGradients]:
+        return partial(self._unpack, _read(self._first))
+
+    def _unpack(self, record: Any) -> StepGradients:
+        values = record.numpy()
         before, self._skipped = self._skipped, int(values[1])
         return gradients.read_record(values, self._skipped - before, self._tiny)
 

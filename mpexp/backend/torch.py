@@ -278,6 +278,9 @@ class TorchBackend:
 
         return step
 
+    def quick_to_compile(self, model: keras.Model, train_step: Function) -> Function:
+        return train_step
+
     def eager_train_step(self, model: keras.Model, batch: tuple) -> tuple[dict[str, Any], list[Any]]:
         return model.train_step(batch), [variable.value for variable in model.non_trainable_variables]
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from functools import cache
+from itertools import compress
 from typing import Any
 
 import keras
@@ -23,6 +24,7 @@ NAMES = {
     **{"convolution": "conv2d", "tocopy": "cast", "rsub": "sub", "linalgvectornorm": "norm", "clone": "identity"},
 }
 """What the other backends call them."""
+HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 
 class Primitives(TorchDispatchMode):
@@ -56,8 +58,12 @@ def _plain_name(primitive: Any) -> str:
 
 def operands_of(primitive: Any, args: tuple) -> list[Any]:
     """Gives the tensors and numbers that a primitive computes with, and leaves out axes, sizes and flags."""
-    pairs = zip(primitive._schema.arguments, args, strict=False)
-    return [value for argument, value in pairs if "Tensor" in str(argument.type) or str(argument.type) == "number"]
+    return list(compress(args, _are_operands(primitive)))
+
+
+@cache
+def _are_operands(primitive: Any) -> list[bool]:
+    return ["Tensor" in str(one.type) or str(one.type) == "number" for one in primitive._schema.arguments]
 
 
 class OptimizerTap:
@@ -87,6 +93,11 @@ class OptimizerTap:
             skipped += int(self._record[1])
         self._unread.clear()
         return gradients.read_record(self._record.copy(), skipped, self._tiny)
+
+    def read_later(self) -> Callable[[], StepGradients]:
+        """Reads at once, since Keras waits for every step on PyTorch."""
+        step = self.read()
+        return lambda: step
 
     def attach(self) -> None:
         """An eager step needs no way out for its record."""
@@ -126,10 +137,14 @@ class OptimizerTap:
 
 
 def _measured(dense: list[torch.Tensor], scale: Any, tiny: float | None) -> torch.Tensor:
-    """The norms alone take one primitive each, and each call of a Keras operation costs as much as several."""
+    """Gives the rows of `measure_gradients`. Each call of a Keras operation costs as much as several primitives."""
+    columns = [torch.stack([torch.linalg.vector_norm(one, dtype=torch.float32) for one in dense]) / scale]
     if tiny is not None:
-        return gradients.measure_gradients(dense, scale, tiny)
-    return torch.stack([torch.linalg.vector_norm(one, dtype=torch.float32) for one in dense])[:, None] / scale
+        samples = [one.reshape(-1)[gradients.sampled(one.numel())].float() for one in dense]
+        sizes = torch.nn.utils.rnn.pad_sequence(samples, batch_first=True).abs()
+        nonzero = sizes > 0
+        columns += [(nonzero & (sizes < tiny)).sum(dim=1).float(), nonzero.sum(dim=1).float()]
+    return torch.stack(columns, dim=1)
 
 
 def probed(train_step: Function, probes: Probes) -> Function:
@@ -156,13 +171,13 @@ def probed(train_step: Function, probes: Probes) -> Function:
 
         def note(primitive: Any, args: tuple, kwargs: dict) -> Any:
             result, name = primitive(*args, **kwargs), name_of(primitive, args)
-            if name in GROWING and half_tensors(result) and not isinstance(running[-1], keras.layers.RNN):
-                kind = growing_kind(
-                    running[-1], name, [getattr(one, "shape", ()) for one in operands_of(primitive, args)]
-                )
+            first = result[0] if isinstance(result, tuple) else result
+            if name in GROWING and first.dtype in HALF_DTYPES and not isinstance(running[-1], keras.layers.RNN):
+                shapes = [getattr(one, "shape", ()) for one in operands_of(primitive, args)]
+                kind = growing_kind(running[-1], name, shapes)
                 narrows = type(args[0]) is torch.Tensor and args[0].dtype in (torch.float32, torch.float64)
                 if kind and (kind != CAST or narrows):
-                    sightings.append(Sighting(running[-1], kind, half_tensors(result)[0]))
+                    sightings.append(Sighting(running[-1], kind, first))
             return result
 
         with probes.following(call):

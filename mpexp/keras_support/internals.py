@@ -253,6 +253,17 @@ def optimizer_weights(optimizer: keras.Optimizer) -> list[keras.Variable]:
     return optimizer._trainable_variables
 
 
+def choosing_updates(scaler: keras.Optimizer, choose: Callable[..., None]) -> AbstractContextManager[None]:
+    """A loss scaler then calls `choose(is_finite, weights, update, skip)` in the place of its own branch."""
+
+    def apply(grads: Any, trainable_variables: Any = None) -> None:
+        update = functools.partial(scaler._stateful_handle_finite_grads, grads, trainable_variables)
+        weights = trainable_variables or optimizer_weights(scaler)
+        choose(scaler.check_finite(grads), weights, update, scaler._stateful_handle_non_finite_grads)
+
+    return replaced(scaler, "_common_apply", lambda _: apply)
+
+
 def rate_variable(optimizer: keras.Optimizer) -> Any:
     """Gives the variable that holds the learning rate.
 

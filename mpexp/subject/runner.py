@@ -396,6 +396,9 @@ class Runner:
                     if execution == Execution.UNFUSED:
                         hooks.enter_context(internals.replaced(model, step, framework.unfused))
                 self._train_steps[execution] = model.train_step
+                if execution == Execution.XLA:
+                    quickened = partial(framework.quick_to_compile, model)
+                    hooks.enter_context(internals.replaced(model, "train_step", quickened))
                 model.make_train_function(force=True)
                 model.make_test_function(force=True)
             predict = framework.unfused(model.predict_step) if execution == Execution.UNFUSED else model.predict_step

@@ -130,9 +130,11 @@ class Underflow:
         self._layers: list[str] = []
 
     def logs(self, step: StepGradients, weights: Collection[str], probes: Collection[Probe]) -> dict[str, float]:
-        if self._sizes != (len(weights), len(probes)):
-            self._sizes, half = (len(weights), len(probes)), {probe.where for probe in probes}
-            owners = [name.rpartition("/")[0] for name in weights]
+        """`weights` and `probes` may have grown since the step, or be growing in another thread."""
+        if self._sizes != (len(step.norms), len(probes)):
+            self._sizes = len(step.norms), len(probes)
+            half = {probe.where for probe in list(probes)}
+            owners = [name.rpartition("/")[0] for name in list(weights)[: len(step.norms)]]
             self._layers = [where for where in dict.fromkeys(owners) if where in half]
             places = {where: index for index, where in enumerate(self._layers)}
             self._owners = np.array([places.get(where, len(places)) for where in owners], int)

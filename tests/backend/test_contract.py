@@ -279,6 +279,22 @@ def test_an_eager_step_gives_its_logs():
     assert float(logs["loss"]) == pytest.approx(loss_of(slice(None)))
 
 
+@pytest.mark.parametrize(
+    "options", [{}, {"use_ema": True, "gradient_accumulation_steps": 2}], ids=["plain", "averaged"]
+)
+def test_a_step_that_is_quick_to_compile_skips_and_updates_as_the_models_own_does(options):
+    def trained(wrap):
+        inner = keras.optimizers.Adam(0.1, **options)
+        model = linear(keras.optimizers.LossScaleOptimizer(inner, initial_scale=2.0**127, dynamic_growth_steps=2))
+        model.jit_compile = "xla" in ACTIVE.executions
+        with replaced(model, "train_step", partial(wrap, model)):
+            model.fit(X, Y, batch_size=2, epochs=16, shuffle=False, verbose=0)
+        assert 0 < int(inner._iterations.numpy()) < 32
+        return np.concatenate([one.numpy().ravel() for one in (*model.weights, *model.optimizer.variables)])
+
+    np.testing.assert_allclose(trained(ACTIVE.quick_to_compile), trained(lambda model, step: step), rtol=1e-6)
+
+
 @pytest.mark.parametrize("scale", [1024.0, 2.0**127])
 def test_the_tap_reads_unscaled_norms_and_skips(scale):
     model = linear(keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(), initial_scale=scale))
