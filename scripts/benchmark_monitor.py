@@ -1,9 +1,9 @@
 """What a training step costs under `PrecisionMonitor`, and under TensorFlow's `enable_check_numerics`.
 
-    python scripts/benchmark_monitor.py [cnn transformer spconv] [--policy mixed_bfloat16] [--epochs 60] [--checks]
+    python scripts/benchmark_monitor.py [cnn transformer spconv embedding] [--policy mixed_bfloat16] [--checks]
 
 The fits take turns, an epoch each, so that drift in the machine's speed touches them alike. A figure is the median
-ratio to the plain fit's epoch of the same turn. All are compiled with XLA, but for the checks, which do not compile.
+ratio to the plain fit's epoch of the same turn. All are compiled with XLA, but for the checks and on PyTorch.
 """
 
 import argparse
@@ -11,6 +11,7 @@ import os
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from threading import Semaphore
@@ -19,13 +20,15 @@ from typing import Any
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 import keras
-from benchmark_audit import fit, plain_model
+import numpy as np
+from benchmark_audit import BATCH_SIZE, fit, plain_model
 from built_in import built_in
 
 import mpexp
 
 GRAPH, CHECKS = "graph mode", "graph mode with enable_check_numerics"
 CHECKED_EPOCHS = 3
+IDS_IN_A_BATCH = 8192
 
 
 class TakingTurns(keras.callbacks.Callback):
@@ -43,9 +46,22 @@ class TakingTurns(keras.callbacks.Callback):
         self.next_one.release()
 
 
+def embedding() -> tuple[Callable[[], keras.Model], Any]:
+    """Gives the builder and the data of a model whose gradient is sparse, with many repeated rows."""
+    length, rows = IDS_IN_A_BATCH // BATCH_SIZE, 32 * BATCH_SIZE
+
+    def build() -> keras.Model:
+        layers = [keras.layers.Embedding(20_000, 64), keras.layers.GlobalAveragePooling1D(), keras.layers.Dense(1)]
+        model = keras.Sequential([keras.Input((length,), dtype="int32"), *layers])
+        model.compile("adam", "mse")
+        return model
+
+    return build, (np.random.default_rng(0).integers(0, 20_000, (rows, length)), np.ones((rows, 1)))
+
+
 def step_seconds(name: str, policy: str, epochs: int, sides: dict[str, list]) -> dict[str, list[float]]:
     """`sides` holds the callbacks of each fit."""
-    build, data = built_in(name)
+    build, data = embedding() if name == "embedding" else built_in(name)
     turns = [Semaphore(index == 0) for index in range(len(sides))]
     timers = {side: TakingTurns(*pair) for side, *pair in zip(sides, turns, turns[1:] + turns[:1], strict=True)}
     models = {side: plain_model(build, policy) for side in sides}
@@ -53,7 +69,7 @@ def step_seconds(name: str, policy: str, epochs: int, sides: dict[str, list]) ->
     def run(side: str) -> None:
         with ExitStack() as stack:
             stack.callback(timers[side].next_one.release, 1 + epochs)  # If it raises, the others go on.
-            models[side].jit_compile = side not in (GRAPH, CHECKS)
+            models[side].jit_compile &= side not in (GRAPH, CHECKS)
             if side == CHECKS:
                 import tensorflow as tf
 

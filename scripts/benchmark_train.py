@@ -1,4 +1,4 @@
-"""`task=train` beside a plain `fit` with the same monitor, its memory on ten times the rows, and the cost of resuming.
+"""`task=train` beside a plain `fit` without a monitor, its memory on ten times the rows, and the cost of resuming.
 
     python scripts/benchmark_train.py time [--epochs 10] [--repeats 4]
     python scripts/benchmark_train.py memory [--rows 10000]
@@ -10,14 +10,14 @@ which for time a noisy machine can cause: read the range too.
 """
 
 import argparse
-import os
 import signal
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+
+from processes import measure
 
 HERE = Path(__file__).resolve()
 POLICY, BATCH, SIDE = "mixed_bfloat16", 32, 28
@@ -92,33 +92,17 @@ def time_resuming(folder, steps):
     sources = [f"model.source={HERE}:small", f"dataset.source={HERE}:arrays"]
     stop = "+callbacks.stop._target_=benchmark_train.stopper"
     overrides = [*sources, stop, f"train.epochs={steps // EPOCH}", f"hydra.run.dir=run-{steps}", "resume=true"]
-    return train(folder, *overrides, expected=128 + signal.SIGTERM)[0], train(folder, *overrides)[0]
+    return train(folder, *overrides, expected=128 + signal.SIGTERM).seconds, train(folder, *overrides).seconds
 
 
 def plain(epochs):
     import keras
 
-    import mpexp
-
     keras.utils.set_random_seed(0)
     keras.config.set_dtype_policy(POLICY)
     model, parts, start = build(), data(), time.perf_counter()
-    monitor = mpexp.PrecisionMonitor(headroom=True, incident_dir="incidents")
-    model.fit(parts["train"], validation_data=parts["validation"], epochs=epochs, verbose=0, callbacks=[monitor])
+    model.fit(parts["train"], validation_data=parts["validation"], epochs=epochs, verbose=0)
     print(f"  its fit alone: {time.perf_counter() - start:.1f} s", file=sys.stderr)
-
-
-def measure(folder, *command, quiet=True, expected=0):
-    """Seconds on the clock, and the peak of resident memory in MiB."""
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, HERE.parents[:2])), "TF_CPP_MIN_LOG_LEVEL": "3"}
-    environment.pop("MLFLOW_TRACKING_URI", None)
-    start, hidden = time.perf_counter(), subprocess.DEVNULL
-    options = {"cwd": folder, "env": environment, "stdout": hidden, "stderr": hidden if quiet else None}
-    with subprocess.Popen([sys.executable, *command], **options) as process:
-        _, status, usage = os.wait4(process.pid, 0)
-    if os.waitstatus_to_exitcode(status) != expected:
-        sys.exit(f"{' '.join(command)} failed. Run it alone to see why.")
-    return time.perf_counter() - start, usage.ru_maxrss / 1024
 
 
 def train(folder, *overrides, expected=0):
@@ -145,13 +129,13 @@ def main():
             return times[arguments.steps][1] > MOST_RESUMING * times[EPOCH][1]
         if arguments.what == "memory":
             sizes = arguments.rows, 10 * arguments.rows
-            peaks = [train(folder, "train.epochs=1", f"+dataset.args.rows={rows}")[1] for rows in sizes]
+            peaks = [train(folder, "train.epochs=1", f"+dataset.args.rows={rows}").mebibytes for rows in sizes]
             print("\n".join(f"{rows:,} rows: {peak:,.0f} MiB" for rows, peak in zip(sizes, peaks, strict=True)))
             return peaks[1] > MOST_MEMORY * peaks[0]
         ratios = []
         for _ in range(arguments.repeats):
-            theirs = measure(folder, str(HERE), "plain", f"--epochs={arguments.epochs}", quiet=False)[0]
-            ours = train(folder, f"train.epochs={arguments.epochs}")[0]
+            theirs = measure(folder, str(HERE), "plain", f"--epochs={arguments.epochs}", quiet=False).seconds
+            ours = train(folder, f"train.epochs={arguments.epochs}").seconds
             print(f"plain {theirs:.1f} s, mpexp {ours:.1f} s", flush=True)
             ratios.append(ours / theirs)
     print(f"mpexp takes {statistics.median(ratios):.2f}x the plain script ({min(ratios):.2f} to {max(ratios):.2f})")
