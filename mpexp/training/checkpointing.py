@@ -17,7 +17,10 @@ from mpexp.training.checkpoints import CHECKPOINT_FILE, EARLIER_FILE, Checkpoint
 from mpexp.training.training_state import TrainingState
 
 TIME_SHARE, GRACE_SECONDS = 0.02, 1.0
-"""An epoch's end gets a checkpoint of its own while all of them have cost no more than this."""
+"""An epoch's end gets a checkpoint of its own while all of them have cost no more than this.
+
+The slowest is not counted, since one stall of the disk says nothing about the next checkpoint.
+"""
 VALIDATION_SECONDS = 10.0
 """After a signal, a validation gets this long to reach the epoch's end and its checkpoint."""
 
@@ -38,7 +41,7 @@ class Checkpointer(keras.callbacks.Callback):
         super().__init__()
         self._options, self._state = options, state
         self._began = self._saved = time.monotonic()
-        self._spent = 0.0
+        self._spent = self._slowest = 0.0
         self._epoch = 0
         self._stop_validation_at: float | None = None
         self._trouble, self._finite = state.monitor.trouble, True
@@ -62,7 +65,7 @@ class Checkpointer(keras.callbacks.Callback):
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         now = time.monotonic()
         is_last = self.model.stop_training or epoch == self.params["epochs"] - 1
-        affordable = self._spent <= TIME_SHARE * (now - self._began) + GRACE_SECONDS
+        affordable = self._spent - self._slowest <= TIME_SHARE * (now - self._began) + GRACE_SECONDS
         self._keep(None, is_last or affordable or now - self._saved >= self._options.seconds)
 
     def go_on_from(self, checkpoint: Checkpoint, *, rewrite: bool) -> None:
@@ -99,6 +102,7 @@ class Checkpointer(keras.callbacks.Callback):
             warnings.warn(message, RuntimeWarning, stacklevel=1)
         self._saved = time.monotonic()
         self._spent += self._saved - start
+        self._slowest = max(self._slowest, self._saved - start)
 
 
 def _copy_whole(source: Path, target: Path) -> None:

@@ -1,4 +1,5 @@
 import itertools
+from types import SimpleNamespace
 
 import keras
 import numpy as np
@@ -11,7 +12,7 @@ from mpexp.engine.progress import Silent
 from mpexp.errors import CannotResumeError, DataError, MpexpError
 from mpexp.monitor import PrecisionMonitor
 from mpexp.settings import Policy, Training
-from mpexp.training import fitting
+from mpexp.training import checkpointing, fitting
 from mpexp.training.checkpointing import CheckpointOptions
 from mpexp.training.checkpoints import Checkpoint
 from mpexp.training.resuming import Resumption
@@ -191,6 +192,17 @@ def test_arrays_resume_without_reading_the_earlier_batches(tmp_path):
     _, _, steps = train(tmp_path, data, resume=True)
     assert steps == list(range(495, 500))
     assert len(read) < 20
+
+
+@pytest.mark.parametrize(
+    ("seconds", "epochs"), [([5, 0, 0, 0, 0], [0, 1, 2, 3, 4]), ([5] * EPOCHS, [0, 1, 4])], ids=["stalled once", "slow"]
+)
+def test_epochs_lose_their_checkpoints_only_where_saving_stays_slow(tmp_path, monkeypatch, seconds, epochs):
+    saved = []
+    monkeypatch.setattr(Checkpoint, "save", lambda checkpoint, path: saved.append(checkpoint.epoch))
+    monkeypatch.setattr(checkpointing, "time", SimpleNamespace(monotonic=lambda: sum(seconds[: len(saved)])))
+    train(tmp_path, SOURCES["arrays"], policy="float32")
+    assert saved == epochs
 
 
 def test_it_trains_as_a_plain_fit_does(tmp_path):
