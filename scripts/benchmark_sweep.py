@@ -8,18 +8,16 @@ store.
 """
 
 import argparse
-import os
-import resource
 import sqlite3
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
 from contextlib import closing
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
+from processes import Cost, measure
+
 POLICIES = "policy=float32,mixed_float16,mixed_bfloat16"
 
 
@@ -82,23 +80,13 @@ def plain() -> None:
     hydra.main(None, "config", "1.3")(plain_job)()
 
 
-def measure(command: list[str]) -> tuple[float, float, int]:
-    """Seconds on the clock, seconds of CPU, and the number of per-step values that reached the store."""
-
-    def cpu() -> float:
-        return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), "MLFLOW_DISABLE_TELEMETRY": "true"}
-    environment.pop("MLFLOW_TRACKING_URI", None)
+def measure_sweep(command: list[str]) -> tuple[Cost, int]:
+    """Gives its cost, and the number of per-step values that reached the store."""
     with tempfile.TemporaryDirectory() as folder:
-        start, used = time.perf_counter(), cpu()
-        result = subprocess.run([sys.executable, *command], cwd=folder, env=environment, capture_output=True, text=True)
-        seconds, used = time.perf_counter() - start, cpu() - used
-        if result.returncode:
-            sys.exit(f"{' '.join(command)} exited {result.returncode}:\n{result.stdout}{result.stderr}")
+        cost = measure(folder, *command)
         with closing(sqlite3.connect(Path(folder, "mlflow.db"))) as store:
             of_steps = "key IN ('loss', 'loss_scale', 'skipped_steps') OR key LIKE 'grad_norm%'"
-            return seconds, used, store.execute(f"SELECT count(*) FROM metrics WHERE {of_steps}").fetchone()[0]
+            return cost, store.execute(f"SELECT count(*) FROM metrics WHERE {of_steps}").fetchone()[0]
 
 
 def main() -> None:
@@ -110,12 +98,13 @@ def main() -> None:
     commands = {"plain": [str(Path(__file__).resolve()), "plain", *grid], "mpexp": ["-m", "mpexp", *grid, "model=mlp"]}
     ratios = []
     for _ in range(arguments.repeats):
-        results = {name: measure(command) for name, command in commands.items()}
-        for name, (seconds, used, values) in results.items():
-            print(f"{name}  {seconds:6.1f} s  {used:6.1f} s of CPU  {values:,} per-step values", flush=True)
-        if results["plain"][2] != results["mpexp"][2]:
+        results = {name: measure_sweep(command) for name, command in commands.items()}
+        for name, (cost, values) in results.items():
+            times = f"{cost.seconds:6.1f} s  {cost.cpu_seconds:6.1f} s of CPU"
+            print(f"{name}  {times}  {values:,} per-step values", flush=True)
+        if results["plain"][1] != results["mpexp"][1]:
             sys.exit("The two did not log the same number of values, so their times cannot be compared.")
-        ratios.append(results["mpexp"][0] / results["plain"][0])
+        ratios.append(results["mpexp"][0].seconds / results["plain"][0].seconds)
     print(f"mpexp takes {statistics.median(ratios):.2f}x the plain script ({min(ratios):.2f} to {max(ratios):.2f})")
 
 
