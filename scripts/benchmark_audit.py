@@ -62,12 +62,10 @@ def seconds(work: Callable[[], Any]) -> float:
 
 
 def audit(build: Callable[[], keras.Model], data: Any, args: argparse.Namespace) -> tuple[float, float]:
+    """Gives the seconds of an audit, and of its two fits. It prints the verdict, on which the time depends."""
+
     def run() -> None:
-        start = time.perf_counter()
-        report = mpexp.audit(build, data, args.policy, epochs=EPOCHS, batch_size=BATCH_SIZE)
-        if not report.passed:
-            took = f"{time.perf_counter() - start:.4g} s against {fits:.4g} s"
-            sys.exit(f"The audit took {took}, and did not pass:\n{report}")
+        print(repr(mpexp.audit(build, data, args.policy, epochs=EPOCHS, batch_size=BATCH_SIZE)), flush=True)
 
     fits = sum(seconds(partial(plain_fit, build, data, policy, EPOCHS)) for policy in ("float32", args.policy))
     if not args.profile:

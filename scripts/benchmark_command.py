@@ -4,7 +4,7 @@
     python scripts/benchmark_command.py default --beside FOLDER [--repeats 3]
 
 Each run is a whole process in an empty folder. The plain side of `depth` is this file run with `fit`: one training
-under the same policy, compiled with XLA as the audit's are.
+under the same policy with Keras's defaults, and so without XLA on TensorFlow on a CPU.
 """
 
 import argparse
@@ -44,7 +44,6 @@ def fit(depth):
 
     keras.config.set_dtype_policy(POLICY)
     model, parts = build(depth), data()
-    model.jit_compile = keras.backend.backend() != "torch"
     model.fit(*parts["train"], validation_data=parts["validation"], epochs=EPOCHS, verbose=0)
 
 

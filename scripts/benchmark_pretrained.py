@@ -24,7 +24,7 @@ import numpy as np
 import mpexp
 
 EPOCHS, STEPS = 2, 4
-LIMITS = {"Audit's time": 1.3, "Audit's memory": 2.0, "Scan's time": 0.5}
+LIMITS = {"Audit's time": 1.2, "Audit's memory": 1.7, "Scan's time": 0.5}
 
 
 class Subject(NamedTuple):

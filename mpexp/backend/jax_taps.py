@@ -13,8 +13,9 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core
 
 from mpexp.backend import gradients
+from mpexp.backend.packing import Packing
 from mpexp.backend.probes import CAST, MAGNITUDES, OUTPUT, Probes, Sighting, growing_kind, half_tensors
-from mpexp.backend.protocol import Around, Function, StepGradients
+from mpexp.backend.protocol import Around, Copy, Function, StepGradients
 from mpexp.formats.floats import HALF
 from mpexp.keras_support.internals import optimizer_weights, replaced
 from mpexp.keras_support.paths import trained_paths
@@ -224,13 +225,19 @@ class StateStepper:
             model.make_train_function(force=True)
         model.jit_compile = compiles
 
-    def copier(self, variables: list[keras.Variable]) -> Callable[[], list[Any]]:
-        model, copy = self._model, jax.jit(lambda values: [jnp.copy(value) for value in values])
+    def copier(self, variables: list[keras.Variable]) -> Callable[[], Copy]:
+        model, packing = self._model, Packing(variables)
         groups = model.trainable_variables, model.non_trainable_variables, model.optimizer.variables
         known = {id(one): (group, index) for group, members in enumerate(groups) for index, one in enumerate(members)}
         places = [(variable, known.get(id(variable))) for variable in variables]
-        # A step reuses the memory of the state that it is given.
-        return lambda: places and copy([self._state[at[0]][at[1]] if at else one.value for one, at in places])
+        pack = jax.jit(lambda values: packing.pack(values, jnp.copy, jnp.concatenate))
+
+        def copy() -> Copy:
+            # A step reuses the memory of the state that it is given.
+            packed = places and pack([self._state[at[0]][at[1]] if at else one.value for one, at in places])
+            return lambda: packing.unpack(list(map(np.asarray, packed)))
+
+        return copy
 
     def to_array(self, tensor: Any) -> np.ndarray:
         return keras.ops.convert_to_numpy(tensor)

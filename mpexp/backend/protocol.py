@@ -71,13 +71,15 @@ class GradientTap(Protocol):
 
 Around = Callable[[Any, Callable[[], dict[str, Any]]], dict[str, Any]]
 """Gets a batch, and a function that takes one training step on it and returns the logs. Returns those logs."""
+Copy = Callable[[], list[np.ndarray]]
+"""Fetches values that are held on the device, where no later step alters them."""
 
 
 class Stepper(Protocol):
     """Reads a model in the middle of its `train_function`."""
 
-    def copier(self, variables: list[keras.Variable]) -> Callable[[], list[Any]]:
-        """Gives a function that gives their values as tensors which no later step alters."""
+    def copier(self, variables: list[keras.Variable]) -> Callable[[], Copy]:
+        """Gives a function that copies their values."""
 
     def to_array(self, tensor: Any) -> np.ndarray | None:
         """Gives a part of a batch, dense, with the rows of every device.

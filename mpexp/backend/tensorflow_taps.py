@@ -13,7 +13,7 @@ from tensorflow.python.framework import op_callbacks
 
 from mpexp.backend import gradients
 from mpexp.backend.probes import CAST, MAGNITUDES, OUTPUT, Probes, Sighting, growing_kind, half_tensors
-from mpexp.backend.protocol import Around, Function, StepGradients
+from mpexp.backend.protocol import Around, Copy, Function, StepGradients
 from mpexp.keras_support.internals import optimizer_weights
 from mpexp.keras_support.paths import is_trained, trained_paths
 
@@ -212,14 +212,20 @@ class IteratorStepper:
 
         model.train_function = train_function
 
-    def copier(self, variables: list[keras.Variable]) -> Callable[[], list[Any]]:
+    def copier(self, variables: list[keras.Variable]) -> Callable[[], Copy]:
         # A read shares the variable's memory, and a step then writes its update elsewhere.
         firsts = [self._strategy.experimental_local_results(variable.value)[0] for variable in variables]
 
         def read() -> list[Any]:
             return list(map(_read, firsts))
 
-        return tf.function(read, autograph=False).get_concrete_function() if len(firsts) > FEW_READS else read
+        read_all = tf.function(read, autograph=False).get_concrete_function() if len(firsts) > FEW_READS else read
+
+        def copy() -> Copy:
+            values = read_all()
+            return lambda: list(map(np.asarray, values))
+
+        return copy
 
     def to_array(self, tensor: Any) -> np.ndarray | None:
         def dense(part: Any) -> np.ndarray:

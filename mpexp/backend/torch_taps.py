@@ -12,8 +12,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mpexp.backend import gradients
+from mpexp.backend.packing import Packing
 from mpexp.backend.probes import CAST, GROWING, MAGNITUDES, OUTPUT, Probes, Sighting, growing_kind, half_tensors
-from mpexp.backend.protocol import Around, Function, StepGradients
+from mpexp.backend.protocol import Around, Copy, Function, StepGradients
 from mpexp.errors import ModelError
 from mpexp.keras_support.internals import optimizer_weights
 from mpexp.keras_support.paths import is_trained, trained_paths
@@ -208,8 +209,15 @@ class ListStepper:
 
         model.train_function = train_function
 
-    def copier(self, variables: list[keras.Variable]) -> Callable[[], list[Any]]:
-        return lambda: [variable.value.detach().clone() for variable in variables]
+    def copier(self, variables: list[keras.Variable]) -> Callable[[], Copy]:
+        packing = Packing(variables)
+
+        @torch.no_grad()
+        def copy() -> Copy:
+            packed = packing.pack([variable.value for variable in variables], torch.clone, torch.cat)
+            return lambda: packing.unpack(list(map(array_of, packed)))
+
+        return copy
 
     def to_array(self, tensor: Any) -> np.ndarray:
         return array_of(tensor)

@@ -13,7 +13,7 @@ import numpy as np
 from mpexp import backend
 from mpexp.backend.gradients import is_dynamic, optimizers_of, slots_of
 from mpexp.backend.probes import Probe
-from mpexp.backend.protocol import Stepper
+from mpexp.backend.protocol import Copy, Stepper
 from mpexp.errors import MpexpError
 from mpexp.formats.finiteness import breaks_loss, breaks_update
 from mpexp.formats.floats import HALF
@@ -44,7 +44,7 @@ class Start(NamedTuple):
     step: int
     batch: Any
     variables: list[keras.Variable]
-    values: list[Any]
+    values: Copy
 
 
 class Recorder:
@@ -119,16 +119,17 @@ class Recorder:
         return self._incident(SUSPECT, probe)
 
     def _incident(self, reason: str, overflowed: Probe | None) -> Incident:
-        model, stepper, as_array = self._model, self._stepper, backend.active().as_array
+        model, stepper = self._model, self._stepper
         variables, slots, unseeded = _variables(model)
         every = [*variables.values(), *(slot for group in slots for slot in group), *unseeded]
         for start in reversed(self._starts):
-            values = {id(one): as_array(value) for one, value in zip(start.variables, start.values, strict=True)}
+            values = {id(one): value for one, value in zip(start.variables, start.values(), strict=True)}
             if all(np.isfinite(values.get(id(weight), 0)).all() for weight in model.trainable_weights):
                 break
         for one in (one for one in every if id(one) not in values):
-            value = as_array(stepper.copier([one])()[0])
-            values[id(one)] = None if np.isnan(value).any() else value  # type: ignore[assignment]
+            copy = stepper.copier([one])()
+            (value,) = copy()
+            values[id(one)] = None if np.isnan(value).any() else value
         batch = keras.tree.map_structure(self._storable, start.batch, none_is_leaf=False)
         return Incident(
             step=start.step,
