@@ -17,7 +17,7 @@ from mpexp.errors import MpexpError
 from mpexp.keras_support.building import Builder, Source, builder_of, require_builder
 from mpexp.report import Report
 from mpexp.reports.messages import ProgressBar
-from mpexp.settings import Policy, Training, chosen_execution, require_seconds
+from mpexp.settings import Policy, PolicySource, Training, chosen_execution, require_seconds
 from mpexp.subject.keras_subject import KerasSubject
 from mpexp.watching.incident import Incident
 
@@ -25,7 +25,7 @@ from mpexp.watching.incident import Incident
 def audit(
     build: Source,
     data: Any,
-    policy: str = "mixed_float16",
+    policy: PolicySource = "mixed_float16",
     *,
     seed: int = 0,
     epochs: int = 8,
@@ -53,6 +53,7 @@ def audit(
     `build` is a Keras model, which is copied and left as it is; a function that takes no arguments and returns a new
     one; or the path of a `.keras` file, whose custom layers `module` defines. A model that is not compiled gets `loss`
     and a copy of `optimizer`. `data` is what `fit` takes, `(train, validation)`, or a dict with those two keys.
+    `policy` is a name, or a recipe of your own as a YAML file or a dict.
     `checks` takes the command line's names, and callables. `progress` shows only in a terminal or a notebook. `memory`
     adds XLA's analysis of the step's memory on TensorFlow, which compiles it once more. `search_seconds` bounds the
     search for a culprit or a repair.
@@ -61,7 +62,7 @@ def audit(
     builder = builder_of(build, module)
     require_seconds("search_seconds", search_seconds)
     selected = select(checks)
-    precision = Policy(policy, loss_scale, keep_float32, keep_bfloat16)  # type: ignore[arg-type]
+    precision = Policy.of(policy, loss_scale, keep_float32, keep_bfloat16)
 
     def compiled() -> keras.Model:
         model = builder()
@@ -79,14 +80,14 @@ def audit(
         class_weight=class_weight,
     )
     trainer = KerasSubject(compiled, dataset, training, select_device(device))
-    with ProgressBar(f"audit of {policy}", animate=progress, log_stages=False) as bar:
+    with ProgressBar(f"audit of {precision.name}", animate=progress, log_stages=False) as bar:
         return run_audit(trainer, precision, selected, repair, bar, memory=memory, search_seconds=search_seconds)
 
 
 def scan(
     build: Source,
     data: Any,
-    policy: str = "mixed_float16",
+    policy: PolicySource = "mixed_float16",
     *,
     seed: int = 0,
     batch_size: int = 32,
@@ -110,11 +111,11 @@ def scan(
     builder = builder_of(build, module, compiled=False)
     require_seconds("search_seconds", search_seconds)
     selected = select(checks)
-    precision = Policy(policy, "auto", keep_float32, keep_bfloat16)  # type: ignore[arg-type]
+    precision = Policy.of(policy, "auto", keep_float32, keep_bfloat16)
     training = Training(seed, 1, batch_size, chosen_execution("execution", execution))
     dataset = as_dataset(data, steps_per_epoch=steps)
     trainer = KerasSubject(builder, dataset, training, select_device(device), trains=False, method=method)
-    with ProgressBar(f"scan of {policy}", animate=progress, log_stages=False) as bar:
+    with ProgressBar(f"scan of {precision.name}", animate=progress, log_stages=False) as bar:
         return run_audit(trainer, precision, selected, repair, bar, search_seconds=search_seconds, serving=True)
 
 

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from mpexp.formats.closeness import SAME
 from mpexp.formats.finiteness import breaks_loss, breaks_update
-from mpexp.formats.floats import Format, format_of
-from mpexp.formats.precisions import QUANTIZATIONS, Quantization
+from mpexp.formats.floats import HALF, Format, format_of
+from mpexp.formats.precisions import FLOAT8, INTEGER_MODES, Quantization
 from mpexp.observations import Mechanism, Observation, Replay, Unexamined
 from mpexp.settings import LOSS_MARGIN, Execution, Policy
 
@@ -161,6 +162,8 @@ class Work:
     cast_values: int = 0
     is_unreached: bool = False
     """Whether the model has products beyond its float32 heads, and yet applies no weight in the policy's dtype."""
+    quantized: dict[str, int] = field(default_factory=dict)
+    """The multiply-adds of each quantized layer."""
 
 
 @dataclass(frozen=True)
@@ -221,19 +224,41 @@ class Evidence:
 
     @property
     def format(self) -> Format:
-        return format_of(self.policy.compute_dtype)
+        """The format that the layers which are not quantized are held to."""
+        if not self.policy.precision.is_for_serving:
+            return format_of(self.policy.compute_dtype)
+        half = next((layer.compute for layer in self.dtypes if layer.compute in HALF), None)
+        # Float32 is compared with itself there, so its own roundoff would count the order of a sum as an error.
+        return format_of(half) if half else replace(format_of("float32"), roundoff=SAME)
+
+    @property
+    def quantized_layers(self) -> list[str]:
+        """The paths of the layers that are quantized, by the policy or by the builder's own doing."""
+        precision = self.policy.precision
+        names = (
+            INTEGER_MODES if precision.is_for_serving else (FLOAT8.name, precision.name if precision.is_coarse else "")
+        )
+        return [layer.where for layer in self.dtypes if layer.compute in names]
 
     @property
     def quantization(self) -> Quantization | None:
-        """How some layers are quantized, by the policy or by the builder's own doing."""
-        return next((QUANTIZATIONS[layer.compute] for layer in self.dtypes if layer.compute in QUANTIZATIONS), None)
+        """How those layers are quantized, if there are any."""
+        return (self.policy.precision.quantization or FLOAT8) if self.quantized_layers else None
+
+    @property
+    def learns_scales(self) -> bool:
+        return self.quantization is not None and self.quantization.learns_scales
+
+    @property
+    def is_coarse(self) -> bool:
+        return self.policy.precision.is_coarse
 
     @property
     def coarsest(self) -> Format:
         """The format that the whole model is held to: a quantized layer's digits, in the range of `format`."""
         if self.quantization is None:
             return self.format
-        return replace(self.format, roundoff=format_of(self.quantization.operands).roundoff)
+        return replace(self.format, roundoff=self.quantization.roundoff)
 
     @property
     def is_reference(self) -> bool:

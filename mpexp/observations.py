@@ -102,6 +102,7 @@ class Quantity(StrEnum):
     RANGE_IN_A_ROW = "range in a row"  # the size of the worst row
     VARIATION = "variation"  # how much the output varies over the rows
     QUANTIZED_GRADIENT = "quantized gradient"  # its size
+    COARSE_OUTPUT = "coarse output"  # its size, or how much it varies over the rows if that makes the error larger
     # Of inference.
     PREDICTION = "prediction"  # how much the output varies over the rows; the error is the median row's
     DISTRIBUTION = "distribution"  # the same, for an output that is sampled
@@ -109,6 +110,10 @@ class Quantity(StrEnum):
     LABEL = "label"  # none: a whole number differs in a row
     TEXT = "text"  # none: the chance that the next word is another than float32's
     METRIC = "metric"  # float32's value
+    # Of inference in a coarse format.
+    DISAGREEMENT = "disagreement"  # all the predictions, of which this share is plainly another than float32's
+    DIVERGENCE = "divergence"  # float32's perplexity, on labels that follow its own probabilities
+    SCANNED_LOSS = "scanned loss"  # float32's loss at the same weights, which the candidate's exceeds by this share
     # Of the data that an input pipeline makes under the policy.
     PIPELINE = "pipeline"  # the float32 model's loss on float32's data, or in a scan its outputs' spread
     # Of training.
@@ -136,6 +141,7 @@ class Doubt(StrEnum):
     VALUE_ALONE = "The gradient is sound, so this changes the loss that is logged, and not what is learnt."
     SENSITIVE_ROW = "No stage loses digits in that row: the model as a whole magnifies any rounding there."
     NOISY_RUNS = "The runs vary too much to tell this from noise: sweep over seeds."
+    FEW_ROWS = "The rows are too few to tell this from near ties that flip: give more."
     OTHER_DATA = "The script makes other data at each run, in float32 too. Seed it, so that this can be told."
     DEVICE = "This device adds up in half precision outside XLA."
 
@@ -165,7 +171,8 @@ class Mechanism:
 class Replay:
     """One stage that ran alone on what float32 saw: the values that it met, and a summary of its errors.
 
-    The errors are in unit roundoffs, and infinite where only float32 is finite.
+    The errors are in unit roundoffs, and infinite where only float32 is finite. A layer in a coarse format counts them
+    in the roundoffs of that.
     """
 
     where: str

@@ -4,13 +4,14 @@ import json
 import math
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
 from mpexp.evidence import Evidence, Unexamined
+from mpexp.formats.precisions import INTEGER_MODES
 from mpexp.parts.edits import Patch
 from mpexp.reports.audit.brief import gist
 from mpexp.reports.audit.composer import audit_document
@@ -67,6 +68,18 @@ class Culprit:
 
 
 @dataclass(frozen=True)
+class TradePoint:
+    """How a coarse format does once some layers are left out of it."""
+
+    left_out: int
+    share: float
+    """The share that stays in the format: of the weights under a policy for serving, and else of the multiply-adds."""
+    harm: float
+    """The worst measure of the outcome, as a multiple of its margin."""
+    holds: bool
+
+
+@dataclass(frozen=True)
 class Repair:
     keep_float32: tuple[str, ...]
     verified: bool
@@ -85,11 +98,13 @@ class Repair:
     change: str | None = None
     """The override that changes the policy or the loss scale, without the pins."""
     metrics: dict[str, float] = field(default_factory=dict)
-    """Those of the training that confirmed it."""
+    """Those of the training that confirmed it. Under a policy for serving, it holds `weight_bytes`."""
     losses: tuple[float, ...] = ()
     """That training's loss curve."""
     predictions: str | None = None
     """How `predict` did in the scan that confirmed it."""
+    curve: tuple[TradePoint, ...] = ()
+    """The points that the search measured in a coarse format, from the largest share down."""
 
 
 @dataclass(frozen=True)
@@ -104,6 +119,8 @@ class Coverage:
     """Each part that was not examined, with its `where` and `reason`."""
     origin: str | None = None
     """The call of a script that was examined."""
+    weight_share: float | None = None
+    """The share of the weights that a policy for serving quantized."""
 
     @property
     def unexamined_places(self) -> list[str]:
@@ -148,6 +165,21 @@ class Report:
     """With `keep_float32`, the pins on which the verdict rests. A repair has its own."""
     safe: Safe | None = field(default=None, compare=False)
     """Like the evidence, it is not stored."""
+    recipe: dict[str, Any] | None = None
+    """The keys of the recipe, if the policy was emulated."""
+
+    def under(self, policy: Policy) -> "Report":
+        """Adds what the policy's name leaves open."""
+        recipe = policy.recipe.to_dict() if policy.recipe else None
+        return replace(self, keep_float32=policy.keep_float32, keep_bfloat16=policy.keep_bfloat16, recipe=recipe)
+
+    @property
+    def emulated(self) -> bool:
+        return self.recipe is not None
+
+    @property
+    def is_coarse(self) -> bool:
+        return self.emulated or self.policy in INTEGER_MODES
 
     @property
     def passed(self) -> bool:
@@ -187,7 +219,7 @@ class Report:
         fields["repair"] = self.repair and asdict(self.repair)
         fields["coverage"] = self.coverage and asdict(self.coverage)
         fields["cost"] = self.cost and asdict(self.cost)
-        return plain({"schema_version": SCHEMA_VERSION, **fields})
+        return plain({"schema_version": SCHEMA_VERSION, **fields, "emulated": self.emulated})
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes report.json, report.html and report.md into the folder, which is made if need be."""

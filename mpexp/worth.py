@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from mpexp.evidence import Misfit
 
 CPU_TIMINGS = "Step times were measured on a CPU. They do not predict a GPU's."
+COST_METRICS = ("step_seconds", "predict_seconds", "peak_memory_bytes", "compiled_memory_bytes", "weight_bytes")
 
 
 @dataclass(frozen=True)

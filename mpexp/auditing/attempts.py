@@ -17,12 +17,12 @@ from mpexp.engine.limits import StageLimits, step_limit
 from mpexp.engine.observers.metrics import observe_metrics
 from mpexp.engine.observers.predictions import observe_predictions
 from mpexp.engine.observers.steps import rehearse_steps, repeat_eagerly
-from mpexp.engine.observing import Screening, observe, screen
+from mpexp.engine.observing import OUTCOME_OF_A_SCAN, OUTCOME_OF_AN_AUDIT, Screening, observe, screen
 from mpexp.engine.progress import Silent
 from mpexp.engine.subject import AuditedSubject
 from mpexp.evidence import Evidence
 from mpexp.observations import TRAIN_STEP, Quantity
-from mpexp.report import failed_checks
+from mpexp.report import Finding, failed_checks
 from mpexp.settings import LOSS_MARGIN, Policy
 
 SCREENS: dict[str, Observer] = {"predictions": observe_predictions, "metrics": observe_metrics}
@@ -41,10 +41,13 @@ class Rules:
         findings = apply_checks(self._checks, evidence)
         return Diagnosis(evidence, findings, tuple(find_culprits(evidence, findings, self.stage_limits)))
 
-    def shows_harm(self, evidence: Evidence) -> bool:
+    def findings_so_far(self, evidence: Evidence) -> tuple[Finding, ...]:
         """Applies the built-in checks to evidence that is not yet complete. A user's may count on all of it."""
         built_in = [check for check in self._checks if type(check).__module__.startswith("mpexp.checks.")]
-        return bool(set(failed_checks(apply_checks(built_in, evidence))) - {"dtypes"})
+        return apply_checks(built_in, evidence)
+
+    def shows_harm(self, evidence: Evidence) -> bool:
+        return bool(set(failed_checks(self.findings_so_far(evidence))) - {"dtypes"})
 
 
 class Attempts:
@@ -58,6 +61,7 @@ class Attempts:
         self._screening = Screening()
         self._screened: dict[Policy, Diagnosis] = {}
         self._audited: dict[Policy, Diagnosis] = {}
+        self._outcomes: dict[Policy, Diagnosis] = {}
         self._switched: Attempts | None = None
         self.can_screen = False
 
@@ -69,7 +73,9 @@ class Attempts:
             if scene and place not in shown and not any(scene is one for one in scenes):
                 scenes.append(scene)
             shown.add(place)
-        observers = [observer for check, observer in SCREENS.items() if check in failed.failed and not scenes]
+        # A training adapts its weights to a coarse format, so float32's own would show a harm that it does not have.
+        screens = {} if scenes or evidence.is_coarse else SCREENS
+        observers = [observer for check, observer in screens.items() if check in failed.failed]
         if "step_error" in failed.failed and not scenes:
             observers += _screens_of_the_step(evidence, self._rules.stage_limits)
         if evidence.crash:
@@ -102,6 +108,14 @@ class Attempts:
             self._audited[policy] = self._as_written(screened.evidence)
         return self._audited[policy]
 
+    def outcome(self, policy: Policy) -> Diagnosis:
+        if policy not in self._outcomes:
+            self._require_time()
+            observers = OUTCOME_OF_AN_AUDIT if self._subject.trains else OUTCOME_OF_A_SCAN
+            evidence = observe(self._subject, replace(self._start, policy=policy), observers, Silent()).evidence
+            self._outcomes[policy] = Diagnosis(_without_weights(evidence), self._rules.findings_so_far(evidence), ())
+        return self._outcomes[policy]
+
     def confirm(self, policy: Policy) -> Diagnosis:
         deadline, self._deadline = self._deadline, math.inf
         try:
@@ -113,7 +127,7 @@ class Attempts:
         if self._switched is None:
             other = self._switched = copy.copy(self)
             other._start = replace(self._start, tensor_float32=not self._start.tensor_float32)
-            other._screened, other._audited, other._switched = {}, {}, self
+            other._screened, other._audited, other._outcomes, other._switched = {}, {}, {}, self
         return self._switched
 
     def _as_written(self, screened: Evidence) -> Diagnosis:
@@ -124,10 +138,14 @@ class Attempts:
         feels = bool(found.passed and bench and self._feels_tensor_float32(bench))
         if not found.harmless:
             self.learn_from(found, bench)
-        # A search makes many attempts, and needs none of their weights.
-        run = found.evidence.candidate and replace(found.evidence.candidate, final_state={}, last_update={})
-        evidence = replace(found.evidence, candidate=run)
-        return replace(found, evidence=evidence, written=written.lines, patch=written.patch, feels_tensor_float32=feels)
+        return replace(
+            found,
+            evidence=_without_weights(found.evidence),
+            written=written.lines,
+            patch=written.patch,
+            feels_tensor_float32=feels,
+            weight_bytes=bench.candidate.variable_bytes if bench and start.policy.precision.is_for_serving else None,
+        )
 
     def _feels_tensor_float32(self, bench: Bench) -> bool:
         """Where a screening shows the harm, it also shows whether the pins still remove it with 10 bits."""
@@ -145,6 +163,13 @@ class Attempts:
     def _require_time(self) -> None:
         if time.monotonic() >= self._deadline:
             raise SearchEnded(f"The search was cut short by search_seconds, after {self._seconds:,.0f} s.")
+
+
+def _without_weights(evidence: Evidence) -> Evidence:
+    """A search makes many attempts, and needs none of their weights."""
+    return replace(
+        evidence, candidate=evidence.candidate and replace(evidence.candidate, final_state={}, last_update={})
+    )
 
 
 def _screens_of_the_step(evidence: Evidence, limits: StageLimits) -> list[Observer]:

@@ -51,7 +51,7 @@ def diagnose_incident(
     """Never a pass: the run did fail."""
     policy, event = incident.policy, f"The run had a {incident.reason} at step {incident.step:,}"
     unexplained = Report("error", policy.name, 0, device.name, keras.backend.backend())
-    unexplained = replace(unexplained, keep_float32=policy.keep_float32, keep_bfloat16=policy.keep_bfloat16)
+    unexplained = unexplained.under(policy)
     if policy.name == "float32":
         return replace(unexplained, error=f"{event}. It was in float32, {NOT_THE_CAUSE}.")
     batch = to_arrays((incident.batch,) if incident.bare else incident.batch)

@@ -14,7 +14,7 @@ from mpexp.diagnosis.repair import Outcome
 from mpexp.diagnosis.search import locate_by_pins
 from mpexp.diagnosis.tensor_float32 import caution_for_a_gpu, repair_for_a_gpu
 from mpexp.diagnosis.trials import Diagnosis
-from mpexp.engine.accounting import unaccounted, why_no_pass
+from mpexp.engine.accounting import quantized_shares, unaccounted, why_no_pass
 from mpexp.engine.bench import Bench, Observer
 from mpexp.engine.observing import OF_A_SCAN, OF_AN_AUDIT, observe
 from mpexp.engine.progress import Progress
@@ -25,7 +25,7 @@ from mpexp.evidence import Evidence, Run
 from mpexp.observations import Unexamined
 from mpexp.report import Coverage, Finding, Report, Safe
 from mpexp.settings import SCAN_OF_FLOAT32, Execution, Policy
-from mpexp.worth import Cost
+from mpexp.worth import COST_METRICS, Cost
 
 STOPPED = "The audit stopped at a fault before it."
 LEAST_SEARCH_SECONDS, SEARCH_TIMES = 300.0, 20
@@ -50,6 +50,8 @@ def run_audit(
     """
     if policy.name == "float32" and not subject.trains:
         raise MpexpError(SCAN_OF_FLOAT32)
+    if subject.trains:
+        policy.require_trainable()
     rules, began = Rules(checks), time.monotonic()
     observers = [*(observers or (OF_AN_AUDIT if subject.trains else OF_A_SCAN)), *observers_of(checks)]
     with subject.isolated():
@@ -69,7 +71,7 @@ def run_audit(
         attempts = Attempts(subject, rules, observers, start, seconds if search_seconds is None else search_seconds)
         on_a_gpu = None
         if diagnosis.passed and observed.bench:
-            diagnosis = _with_memory(diagnosis, subject, observed.bench, memory)
+            diagnosis = diagnosis if policy.recipe else _with_memory(diagnosis, subject, observed.bench, memory)
             if subject.feels_tensor_float32(
                 observed.bench.candidate, observed.bench.last_weights()[1], diagnosis.evidence, policy.keep_float32
             ):
@@ -100,8 +102,9 @@ def run_audit(
 
 def _empty_report(subject: AuditedSubject, policy: Policy, baseline: Run) -> Report:
     seed, device, backend = subject.setting
-    report = Report("error", policy.name, seed, device, backend, baseline.execution if subject.trains else None)
-    return replace(report, keep_float32=policy.keep_float32, keep_bfloat16=policy.keep_bfloat16)
+    return Report("error", policy.name, seed, device, backend, baseline.execution if subject.trains else None).under(
+        policy
+    )
 
 
 def _not_finite(baseline: Run) -> str:
@@ -131,9 +134,11 @@ def _searched(
         subject.require_repeatable(failed.evidence)
     if "dtypes" in failed.failed and not failed.culprits:
         return failed, Outcome(None)
-    if repair or not failed.culprits:
+    # A coarse format's harm may be spread over all its layers, and a search would then blame an innocent one.
+    lacks_a_culprit = not failed.culprits and not failed.is_of_the_format
+    if repair or lacks_a_culprit:
         progress.tell(_verdict_so_far(failed))
-    if not failed.culprits:
+    if lacks_a_culprit:
         progress.begin("search", None)
         failed = locate_by_pins(failed, attempts, subject)
     if not repair:
@@ -146,7 +151,8 @@ def _searched(
 def _verdict_so_far(failed: Diagnosis) -> str:
     policy = failed.evidence.policy.name
     if not failed.culprits:
-        return f"{policy} fails {', '.join(sorted(failed.failed))}. Searching for the culprit."
+        sought = "the layers to leave out" if failed.is_of_the_format else "the culprit"
+        return f"{policy} fails {', '.join(sorted(failed.failed))}. Searching for {sought}."
     culprit = failed.culprits[0]
     source = culprit.source or failed.evidence.created.get(culprit.where)
     place = f"{culprit.where} ({source})" if source else culprit.where
@@ -171,6 +177,8 @@ def _conclude(report: Report, diagnosis: Diagnosis, subject: AuditedSubject, cau
         coverage=_coverage(evidence, [part for part in missing if part not in outline.layers], subject.origin),
         cost=Cost(work.misfits, work.casts, work.cast_values) if work else None,
     )
+    if evidence.policy.recipe:
+        report = _without_costs(report)
     if diagnosis.failed:
         return replace(report, verdict="fail")
     if all(finding.status == "skip" for finding in diagnosis.findings):
@@ -181,6 +189,16 @@ def _conclude(report: Report, diagnosis: Diagnosis, subject: AuditedSubject, cau
     return replace(report, error=error) if error else replace(report, verdict="pass")
 
 
+def _without_costs(report: Report) -> Report:
+    """An emulation's time and memory say nothing about those of the hardware that it stands for."""
+
+    def kept(metrics: dict[str, float]) -> dict[str, float]:
+        return {name: value for name, value in metrics.items() if name not in COST_METRICS}
+
+    repair = report.repair and replace(report.repair, metrics=kept(report.repair.metrics))
+    return replace(report, metrics={side: kept(one) for side, one in report.metrics.items()}, repair=repair, cost=None)
+
+
 def _coverage(evidence: Evidence, missing: list[str], origin: str | None) -> Coverage | None:
     if evidence.is_reference:
         return None
@@ -188,5 +206,9 @@ def _coverage(evidence: Evidence, missing: list[str], origin: str | None) -> Cov
     stopped = [Unexamined(part, STOPPED) for part in missing if part not in states]
     work = evidence.work
     return Coverage(
-        work.low / work.total if work and work.total else None, evidence.rows, (*evidence.unexamined, *stopped), origin
+        work.low / work.total if work and work.total else None,
+        evidence.rows,
+        (*evidence.unexamined, *stopped),
+        origin,
+        sum(quantized_shares(evidence).values()) if evidence.policy.precision.is_for_serving else None,
     )

@@ -1,5 +1,6 @@
 """Scans the weights that a training ended with, on a bounded sample of its data."""
 
+import math
 import warnings
 from dataclasses import replace
 
@@ -8,6 +9,7 @@ import keras
 from mpexp.auditing.incidents import state_in_order
 from mpexp.auditing.procedure import run_audit
 from mpexp.backend import Device
+from mpexp.checks import Predictions
 from mpexp.checks.check import select
 from mpexp.data.dataset import Dataset
 from mpexp.engine.progress import Progress
@@ -25,6 +27,8 @@ from mpexp.training.states import state_of
 
 CHECKS = ("layer_error", "predictions", "finite_forward")
 """Those that find a wrong result. The others are about the worth of a policy, which the user has chosen."""
+ONLY_FINITE = Predictions(limit=math.inf, gross=math.inf, disagreement=math.inf, divergence=math.inf)
+"""So is the distance from float32 at which a coarse format predicts."""
 
 
 class TrainedScan:
@@ -54,7 +58,8 @@ class TrainedScan:
     def _scan(self, validation: object, repair: bool, progress: Progress) -> Report:
         dataset = Dataset(self._fitting.train.sample(), validation, steps_per_epoch=BATCHES, validation_steps=BATCHES)
         trainer = _AtTrainedWeights(self._build, dataset, self._training, self._device, self._layers, self._state)
-        return run_audit(trainer, self._policy, select(CHECKS), repair, progress)
+        checks = select([*CHECKS, ONLY_FINITE] if self._policy.precision.is_coarse else CHECKS)
+        return run_audit(trainer, self._policy, checks, repair, progress)
 
 
 class _AtTrainedWeights(KerasSubject):

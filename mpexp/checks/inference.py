@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from mpexp.checks.check import require_limits, skipped, skipped_in_training
 from mpexp.engine import limits
-from mpexp.engine.judge import Judgement, Limit, judge, worst, worst_of
+from mpexp.engine.judge import Judgement, Limit, judge, worst_of
 from mpexp.evidence import Evidence
-from mpexp.observations import PREDICT, Observation, Quantity
+from mpexp.observations import LOSS, PREDICT, Observation, Quantity
 from mpexp.report import Finding
 
 OF_ALL_ROWS = (Quantity.PREDICTION, Quantity.DISTRIBUTION)
@@ -21,13 +21,32 @@ class Predictions:
     limit: float = limits.PREDICTION
     """The median row fails beyond this, and a single row warns."""
     gross: float = limits.GROSS
-    """A single row fails beyond this."""
+    """A single row fails beyond this. In a coarse format it counts as a disagreement instead."""
+    disagreement: float = limits.DISAGREEMENT
+    """In a coarse format, this share of the predictions may plainly change."""
+    divergence: float = limits.SCANNED_LOSS
+    """In a coarse format, the perplexity may rise by this share."""
 
     def __post_init__(self) -> None:
         require_limits("predictions", self)
 
     def __call__(self, evidence: Evidence) -> list[Finding]:
-        return [*self._of_outputs(evidence), *map(self._of_texts, evidence.observed(Quantity.TEXT))]
+        agreement = self._of_agreement(evidence)
+        outputs = self._of_outputs(evidence) if evidence.observed(*OF_ALL_ROWS) or not agreement else []
+        return [*outputs, *agreement, *map(self._of_texts, evidence.observed(Quantity.TEXT))]
+
+    def _of_agreement(self, evidence: Evidence) -> list[Finding]:
+        findings = []
+        for quantity, margin in (Quantity.DISAGREEMENT, self.disagreement), (Quantity.DIVERGENCE, self.divergence):
+            judged = worst_of(evidence.observed(quantity), Limit(margin, margin))
+            if judged:
+                found = judged.observation
+                told = found.detail or f"has probabilities that raise float32's perplexity by {found.error:.1%}"
+                if found.error == math.inf:
+                    told = "is not finite, although it is in float32"
+                message = f"{_output(found, evidence)} {told}. {_margin(judged)}"
+                findings.append(Finding("predictions", judged.status, message, found.error, margin))
+        return findings
 
     def _of_texts(self, found: Observation) -> Finding:
         status = judge(found, Limit(self.limit, self.gross)).status
@@ -62,20 +81,39 @@ class Predictions:
 class Metrics:
     limit: float = limits.METRIC
     """It is a share of float32's value."""
+    loss_limit: float = limits.SCANNED_LOSS
+    """In a scan of a coarse format, the loss may rise by this share."""
 
     def __post_init__(self) -> None:
         require_limits("metrics", self)
 
     def __call__(self, evidence: Evidence) -> list[Finding]:
-        judged = worst(judge(one, Limit(self.limit, self.limit)) for one in evidence.observed(Quantity.METRIC))
-        if judged is None:
-            return skipped_in_training("metrics", evidence, evidence.why_not("metric") or "No metric was evaluated.")
-        found = judged.observation
-        name = found.place.path.removeprefix("metric/")
-        message = f"With the same weights, {name} is {found.candidate:.4g}, against {found.reference:.4g} in float32."
-        if found.unstable and found.error > self.limit:
-            message += " Float32's moves as far under any rounding."
-        return [Finding("metrics", judged.status, message, found.error, self.limit, found.place.path)]
+        losses = [
+            judge(one, Limit(self.loss_limit, self.loss_limit)) for one in evidence.observed(Quantity.SCANNED_LOSS)
+        ]
+        metric = worst_of(evidence.observed(Quantity.METRIC), Limit(self.limit, self.limit))
+        findings = [_of_a_score(judged, evidence) for judged in (*losses, metric) if judged]
+        if not findings and evidence.is_coarse:
+            return skipped("metrics", evidence, evidence.why_not(LOSS.path) or "No metric was evaluated.")
+        return findings or skipped_in_training(
+            "metrics", evidence, evidence.why_not("metric") or "No metric was evaluated."
+        )
+
+
+def _of_a_score(judged: Judgement, evidence: Evidence) -> Finding:
+    found, limit = judged.observation, judged.limit.fail
+    name = found.place.path.removeprefix("metric/")
+    message = f"With the same weights, {name} is {found.candidate:.4g}, against {found.reference:.4g} in float32."
+    if found.unstable and found.error > limit:
+        message += " Float32's moves as far under any rounding."
+    if evidence.is_coarse:
+        message += f" {_margin(judged)}"
+    return Finding("metrics", judged.status, message, found.error, limit, found.place.path)
+
+
+def _margin(judged: Judgement) -> str:
+    doubt = f" {judged.observation.doubt}" if judged.status == "warn" else ""
+    return f"The margin is {judged.limit.fail * 100:g}%.{doubt}"
 
 
 def _beyond(judged: Judgement, limit: float, evidence: Evidence) -> Finding:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from mpexp.checks.check import require_limits, skipped
-from mpexp.checks.stage_words import describe, roundoffs_of
+from mpexp.checks.stage_words import describe, roundoff_at, roundoffs_of
 from mpexp.engine.accounting import count_in_precision
 from mpexp.engine.limits import StageLimits
 from mpexp.evidence import Evidence
@@ -68,10 +68,10 @@ def _why_float32(where: str, evidence: Evidence) -> str:
         return "because keep_float32 pins them"
     if where in covered_by(policy.keep_bfloat16, evidence.kinds):
         return "because keep_bfloat16 pins them"
-    if any(layer.where == where and layer.compute != evidence.format.name for layer in evidence.dtypes):
+    if any(layer.where == where and layer.compute != policy.compute_dtype for layer in evidence.dtypes):
         return "because dtype= or a stored configuration gives them a policy of their own"
     if policy.precision.quantization:
-        return f"because Keras quantizes only the products of {policy.precision.quantization.reaches}"
+        return f"because it covers only {policy.precision.quantization.reaches}"
     return "because their own code casts to it, or mixes it in"
 
 
@@ -94,11 +94,15 @@ class LayerError(StageLimits):
         others = len({one.observation.place.path for one in suspects}) - 1
         if others:
             message += f" Other stages beyond rounding: {others}."
-        value, limit = roundoffs_of(worst, evidence), worst.limit.warn / evidence.format.roundoff
+        value, limit = roundoffs_of(worst, evidence), worst.limit.warn / roundoff_at(worst, evidence)
         return [Finding("layer_error", worst.status, message, value, limit, worst.observation.place.path)]
 
     def _passed(self, evidence: Evidence) -> Finding:
         message = f"All {len(evidence.replays)} replayed stages are within rounding."
+        if evidence.is_coarse:
+            message = (
+                f"Of {len(evidence.replays)} replayed stages, none was shown to lose more than its format explains."
+            )
         outputs = evidence.observed(Quantity.OUTPUT)
         counted = [one for one in outputs if one.matters and one.place.kind not in (Kind.BLOCK, Kind.MODEL)]
         if not counted and evidence.quantization:

@@ -82,7 +82,7 @@ class LiveKernels:
         lost = [name for name in dead if reference.get(name, 0) > max(self.least_norm, 2 * norms[name])]
         if not self.strict:
             largest = dict(zip(run.weight_names, np.nanmax(run.gradient_norms[~run.skipped], axis=0), strict=True))
-            if evidence.quantization:  # A quantized layer's scales start at 1, and may flush the first gradients.
+            if evidence.learns_scales:  # A quantized layer's scales start at 1, and may flush the first gradients.
                 lost = [name for name in lost if not largest[name] > self.least_norm]
             # A kernel behind one that starts at zero, as in LoRA, comes alive at the second step.
             norms |= {name: float(largest[name]) for name in dead if name not in lost}

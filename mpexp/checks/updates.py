@@ -56,7 +56,7 @@ class GradientScale:
         judged = worst_of(evidence.observed(Quantity.GRADIENT_SIZE), Limit(self.factor, self.factor))
         if judged is None:
             reason = "No finite gradient reached the optimizer on both sides."
-            if evidence.quantization:
+            if evidence.learns_scales:
                 reason = "A quantized layer's scales start at 1, so the first gradient shows nothing."
             return skipped_in_training("gradient_scale", evidence, reason)
         ratio, scale = gradient_ratio(judged.observation, evidence)

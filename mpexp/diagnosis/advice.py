@@ -31,6 +31,12 @@ def of_unquantized(patterns: Sequence[str], policy: Policy) -> list[str]:
     return [f"# Do not call {call} on {pattern}, so that it stays in {policy.compute_dtype}." for pattern in patterns]
 
 
+def without_a_trade(policy: Policy, is_cut_short: bool) -> str:
+    if is_cut_short:
+        return "No point that holds the margin was confirmed by then. Give the search more time."
+    return f"The margin holds only once no layer is left in {policy.name}. Try a finer format, or widen the margin."
+
+
 def override_of(before: Policy, after: Policy) -> str | None:
     if before.name != after.name:
         return f"policy={after.name}"
@@ -39,7 +45,7 @@ def override_of(before: Policy, after: Policy) -> str | None:
 
 def of_policy(before: Policy, after: Policy) -> list[str]:
     if before.precision.quantization and before.name != after.name:
-        return [f"# No layer is left in {before.lowest_dtype}, so train under {after.name}."]
+        return [f"# No layer is left in {before.lowest_dtype}, so use {after.name}."]
     if before.name != after.name:
         return [f'Keep the weights in float32: keras.config.set_dtype_policy("{after.name}")']
     if before.loss_scale != after.loss_scale:

@@ -4,9 +4,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from mpexp.diagnosis.explanations import explain, replay_of
 from mpexp.diagnosis.in_stages import most_suspect, of_stages
 from mpexp.diagnosis.in_updates import RUNAWAY, of_collapse, of_update
 from mpexp.diagnosis.outside import outside_layers
+from mpexp.engine.judge import Judgement
 from mpexp.engine.limits import StageLimits
 from mpexp.engine.observers.scaling import LOSS_SCALING, SKIPPED_STEP
 from mpexp.evidence import Crash, Evidence
@@ -59,10 +61,21 @@ def _of_the_model(evidence: Evidence, failed: dict[str, Finding], limits: StageL
     outside = outside_layers(evidence, failed, suspected=bool(suspects))
     if outside:
         return outside
+    if evidence.is_coarse:
+        return _beyond_their_format(suspects, evidence)
     if suspects:
         return of_stages([most_suspect(suspects, evidence)], suspects, evidence, limits)
     collapse = of_collapse(evidence) if "skipped_steps" in failed else None
     return [collapse] if collapse else _of_the_device(evidence)
+
+
+def _beyond_their_format(suspects: list[Judgement], evidence: Evidence) -> list[Culprit]:
+    """A coarse format harms a model with no layer at fault. So a stage that is merely suspect is not blamed."""
+    coarse = [one for one in suspects if one.observation.quantity == Quantity.COARSE_OUTPUT]
+    culprits: dict[str, Culprit] = {}
+    for judged in sorted(coarse, key=lambda one: -replay_of(one).cost):
+        culprits.setdefault(judged.observation.place.path, explain(judged, evidence))
+    return list(culprits.values())
 
 
 def merge_repeats(culprits: Sequence[Culprit]) -> tuple[Culprit, ...]:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Sequence
 from mpexp.diagnosis.in_updates import is_of_update
 from mpexp.diagnosis.trials import Diagnosis
 from mpexp.evidence import Evidence
-from mpexp.formats.precisions import QUANTIZATIONS
 from mpexp.observations import Doubt, Quantity
 from mpexp.pins import OUTSIDE_LAYERS, covered_by
 from mpexp.settings import Policy
@@ -41,12 +40,8 @@ def ranked(diagnosis: Diagnosis, first: Evidence) -> list[str]:
     near = _near(diagnosis.culprits[0].where, known) if diagnosis.culprits else []
     loss = ["loss"] if "loss" in evidence.created else []
     places = _open([*near, *leaves, "input", *loss, *blocks], evidence)
-    quantized = quantized_layers(evidence)
+    quantized = set(evidence.quantized_layers)
     return sorted(places, key=lambda place: place not in quantized)
-
-
-def quantized_layers(evidence: Evidence) -> set[str]:
-    return {layer.where for layer in evidence.dtypes if layer.compute in QUANTIZATIONS}
 
 
 def outermost(pins: Sequence[str]) -> list[str]:

@@ -43,7 +43,7 @@ def explain(judged: Judgement, evidence: Evidence) -> Culprit:
 def _of_a_quantized_layer(judged: Judgement, mechanism: Mechanism, evidence: Evidence) -> Culprit:
     detail, quantization = mechanism.detail, evidence.quantization
     is_gradient = judged.observation.quantity == Quantity.QUANTIZED_GRADIENT
-    if quantization and is_gradient and mechanism.cause == "lost resolution":
+    if quantization and quantization.gradients and is_gradient and mechanism.cause == "lost resolution":
         detail = (
             f"{quantization.name.capitalize()} keeps {format_of(quantization.gradients).bits} bits of the gradient "
             "that reaches it, and clips what is above that of earlier steps."

@@ -8,12 +8,12 @@ from mpexp.diagnosis import advice
 from mpexp.diagnosis.candidates import outermost
 from mpexp.diagnosis.in_updates import is_of_update
 from mpexp.diagnosis.search import Found, Search, fewest
+from mpexp.diagnosis.trade import Trade
 from mpexp.diagnosis.trials import Diagnosis, SearchEnded, Trials, pinned
 from mpexp.engine.accounting import count_in_precision
 from mpexp.engine.observers.scaling import LOSS_SCALING
 from mpexp.engine.subject import AuditedSubject
 from mpexp.evidence import Evidence
-from mpexp.formats.precisions import QUANTIZATIONS
 from mpexp.pins import OUTSIDE_LAYERS, shortest
 from mpexp.report import Culprit, Repair
 from mpexp.settings import Policy
@@ -28,8 +28,35 @@ class Outcome:
 
 
 def find_repair(failed: Diagnosis, trials: Trials, subject: AuditedSubject) -> Outcome:
-    if not failed.culprits and not failed.cure:
-        return Outcome(None)
+    if failed.evidence.is_coarse:
+        return _of_a_coarse_format(failed, trials, subject)
+    return _by_pins(failed, trials, subject) if failed.culprits or failed.cure else Outcome(None)
+
+
+def _of_a_coarse_format(failed: Diagnosis, trials: Trials, subject: AuditedSubject) -> Outcome:
+    """Mends the faults of the other layers first, and then trades the harm that is left."""
+    policy, start = failed.evidence.policy, Found([], failed)
+    if not failed.is_of_the_format:
+        with suppress(SearchEnded):
+            pins = Search(failed, trials, subject).screened().wide
+            start = Found(pins, trials.audit(pinned(policy, outermost(pins)))) if pins else start
+    if not start.diagnosis.is_of_the_format:
+        return _by_pins(failed, trials, subject)
+    trade = Trade(start, trials)
+    found, further = trade.cheapest(), start.diagnosis.culprits if start.wide else ()
+    note = [f"# {trade.cut_short}"] if trade.cut_short else []
+    if found is None and not trade.cut_short:
+        # The harm remains with every layer left out, so it is not the format's.
+        return _by_pins(failed, trials, subject)
+    if found and not found.diagnosis.passed and not policy.precision.is_for_serving:
+        found = _without_quantization(policy, found, trials)
+    if found and found.diagnosis.passed:
+        return Outcome(replace(_confirmed(policy, found, note), curve=trade.curve), further, found.diagnosis)
+    lines = (*note, advice.without_a_trade(policy, is_cut_short=bool(note)))
+    return Outcome(Repair((), False, advice=lines, curve=trade.curve), further)
+
+
+def _by_pins(failed: Diagnosis, trials: Trials, subject: AuditedSubject) -> Outcome:
     search, policy, note = Search(failed, trials, subject), failed.evidence.policy, []
     try:
         if failed.cut_short:
@@ -38,7 +65,7 @@ def find_repair(failed: Diagnosis, trials: Trials, subject: AuditedSubject) -> O
     except SearchEnded as ended:
         found, note = _so_far(search, failed, trials), [f"# {ended}"]
     further = search.further_culprits(found)
-    if found.diagnosis.harmless and not found.diagnosis.passed and policy.precision.quantization:
+    if found.diagnosis.harmless and not found.diagnosis.passed and _can_leave_out(policy):
         found = _without_quantization(policy, found, trials)
     left = (search.fails_in_float32 or found.diagnosis).culprits
     changes = _changes_of_policy(found.diagnosis, left[0]) if left and not found.diagnosis.harmless else []
@@ -63,7 +90,8 @@ def with_evidence(repair: Repair, passed: Diagnosis) -> Repair:
     run = passed.evidence.candidate
     if run is None:
         predictions = (finding.message for finding in passed.findings if finding.check == "predictions")
-        return replace(repair, predictions=next(predictions, None))
+        sizes = {"weight_bytes": float(passed.weight_bytes)} if passed.weight_bytes else {}
+        return replace(repair, predictions=next(predictions, None), metrics=sizes)
     return replace(repair, metrics=run.metrics, losses=tuple(run.loss_curve))
 
 
@@ -77,17 +105,22 @@ def _lightest(search: Search, first: Evidence, trials: Trials) -> Found:
         return Found(rest, trials.audit(pinned(policy, rest, light)), tuple(light))
 
     found = search.screened()
-    if policy.precision.quantization and found.diagnosis.harmless and len(found.wide) == 1:
+    if _can_leave_out(policy) and found.diagnosis.harmless and len(found.wide) == 1:
         light = lightened(found.wide, ())
         if light.diagnosis.harmless:
             return light
     found = search.audited(found)
     pins = outermost(found.wide)
-    if not (policy.precision.quantization and found.diagnosis.harmless):
+    if not (_can_leave_out(policy) and found.diagnosis.harmless):
         return replace(found, wide=pins)
     if lightened(pins, ()).diagnosis.harmless:
         return lightened(pins, ())
     return lightened(pins, fewest(pins, lambda wide: lightened(pins, wide).diagnosis.harmless, is_dear=True))
+
+
+def _can_leave_out(policy: Policy) -> bool:
+    """Tells whether a layer can be left out of the quantization, and yet stay in half precision."""
+    return policy.precision.quantization is not None and not policy.precision.is_for_serving
 
 
 def _so_far(search: Search, failed: Diagnosis, trials: Trials) -> Found:
@@ -98,7 +131,7 @@ def _so_far(search: Search, failed: Diagnosis, trials: Trials) -> Found:
 
 def _without_quantization(policy: Policy, found: Found, trials: Trials) -> Found:
     """Serves pins that leave nothing quantized."""
-    wider = replace(policy, name=policy.keras_name, keep_bfloat16=())
+    wider = replace(policy, name=policy.keras_name, keep_bfloat16=(), recipe=None)
     diagnosis = trials.confirm(pinned(wider, found.wide))
     return replace(found, diagnosis=diagnosis) if diagnosis.passed else found
 
@@ -125,7 +158,7 @@ def _confirmed(given: Policy, found: Found, note: list[str]) -> Repair:
     is_as_quantized = evidence.policy.precision.quantization == given.precision.quantization
     if light and is_as_quantized:
         overrides.append(_pins_override("keep_bfloat16", unquantized))
-        lines += advice.of_unquantized(light, given)
+        lines += [] if given.recipe else advice.of_unquantized(light, given)
     repair = Repair(
         wide,
         True,
@@ -141,8 +174,8 @@ def _confirmed(given: Policy, found: Found, note: list[str]) -> Repair:
 
 def _holds_quantized(pin: str, evidence: Evidence) -> bool:
     """After a crash there are no dtypes, and any layer may."""
-    inside = (layer for layer in evidence.dtypes if f"{layer.where}/".startswith(f"{pin}/"))
-    return any(layer.compute in QUANTIZATIONS for layer in inside) if evidence.dtypes else pin not in OUTSIDE_LAYERS
+    inside = (where for where in evidence.quantized_layers if f"{where}/".startswith(f"{pin}/"))
+    return any(inside) if evidence.dtypes else pin not in OUTSIDE_LAYERS
 
 
 def _pins_override(key: str, pins: Sequence[str]) -> str:

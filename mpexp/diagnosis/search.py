@@ -3,7 +3,7 @@
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 
-from mpexp.diagnosis.candidates import indicated, outermost, quantized_layers, ranked
+from mpexp.diagnosis.candidates import indicated, outermost, ranked
 from mpexp.diagnosis.in_updates import is_of_update
 from mpexp.diagnosis.trials import Diagnosis, SearchEnded, Trials, pinned
 from mpexp.engine.subject import AuditedSubject
@@ -110,7 +110,7 @@ class Search:
 
         if with_first(1).diagnosis.harmless:
             return with_first(1)
-        quantized = sum(place in quantized_layers(found.diagnosis.evidence) for place in candidates)
+        quantized = len({*candidates} & {*found.diagnosis.evidence.quantized_layers})
         most = quantized if quantized and with_first(quantized).diagnosis.harmless else len(candidates)
         if not with_first(most).diagnosis.harmless:
             self.fails_in_float32 = with_first(most).diagnosis

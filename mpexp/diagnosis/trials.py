@@ -29,6 +29,8 @@ class Diagnosis:
     patch: Patch | None = None
     """Those lines in the user's files, if the audited model was built by a patched copy of them."""
     feels_tensor_float32: bool = False
+    weight_bytes: int | None = None
+    """The size of the audited model's weights."""
 
     @property
     def passed(self) -> bool:
@@ -42,6 +44,13 @@ class Diagnosis:
     @property
     def failed(self) -> set[str]:
         return set(failed_checks(self.findings))
+
+    @property
+    def is_of_the_format(self) -> bool:
+        """Whether a coarse format does harm, and nothing but its own layers is to blame."""
+        evidence, places = self.evidence, {culprit.where for culprit in self.culprits}
+        is_harmed = evidence.is_coarse and not evidence.crash and not self.is_screening and not self.harmless
+        return is_harmed and bool(evidence.quantized_layers) and places <= set(evidence.quantized_layers)
 
 
 class SearchEnded(Exception):
@@ -60,6 +69,9 @@ class Trials(Protocol):
 
     def audit(self, policy: Policy) -> Diagnosis:
         """Screens, and then audits. It stops at the first fault."""
+
+    def outcome(self, policy: Policy) -> Diagnosis:
+        """Measures only what a coarse format is judged by. An audit trains once for that, and a scan not at all."""
 
     def confirm(self, policy: Policy) -> Diagnosis:
         """Does the same, however late it is."""

@@ -1,10 +1,10 @@
 """A pass must be earned: each part of the model needs an observation, or a stated reason for having none."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from mpexp.engine.subject import Outline
 from mpexp.evidence import Evidence
-from mpexp.formats.precisions import QUANTIZATIONS
 from mpexp.observations import LOSS, PREDICT, TRAIN_STEP, Kind, Observation, Quantity, Unexamined
 
 TRAINING = "training"
@@ -40,11 +40,25 @@ def is_reported(metric: str, observations: Iterable[Observation]) -> bool:
 
 def count_in_precision(evidence: Evidence) -> tuple[int, int]:
     """Counts the innermost layers that compute in the policy's dtype or are quantized, and all of them."""
-    dtypes = evidence.policy.lowest_dtype, *QUANTIZATIONS
-    layers = [layer for layer in evidence.dtypes if layer.leaf]
+    dtype, quantized = evidence.policy.lowest_dtype, set(evidence.quantized_layers)
+    low = [layer for layer in evidence.dtypes if layer.compute == dtype or layer.where in quantized]
     # A layer that was never seen, such as a cell inside a compiled loop, counts by its policy if any other ran.
-    ran = any(layer.compute in dtypes and layer.output is not None for layer in evidence.dtypes)
-    return sum(ran and layer.compute in dtypes for layer in layers), len(layers)
+    ran = any(layer.output is not None for layer in low)
+    return sum(ran and layer.leaf for layer in low), sum(layer.leaf for layer in evidence.dtypes)
+
+
+def quantized_shares(evidence: Evidence) -> dict[str, float]:
+    """Gives each quantized layer's share of what its format saves: of the weights in serving, and else of the work."""
+    work, layers = evidence.work, evidence.quantized_layers
+    if not evidence.policy.precision.is_for_serving:
+        return {where: work.quantized.get(where, 0) / work.total if work and work.total else 0.0 for where in layers}
+    weights = {name: value for name, value in evidence.baseline.initial_state.items() if value.dtype.kind == "f"}
+    kernels: Counter[str] = Counter()
+    for name, value in weights.items():
+        if value.ndim > 1 and not name.endswith("/bias"):
+            kernels[name.rpartition("/")[0]] += value.size
+    total = sum(value.size for value in weights.values())
+    return {where: kernels[where] / total for where in layers}
 
 
 def why_no_pass(evidence: Evidence) -> str | None:

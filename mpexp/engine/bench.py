@@ -16,6 +16,8 @@ from mpexp.settings import Execution
 
 Outcome = TypeVar("Outcome")
 Record = Observation | Unexamined
+OUTPUTS = (Quantity.OUTPUT, Quantity.RANGE, Quantity.COARSE_OUTPUT)
+"""Each replay of a stage gives one of these."""
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,8 @@ class Bench:
     def unfused_first(self) -> list[Execution]:
         """Lists the mode in which no fusion can hide an error, and then the usual one, should that lack a kernel."""
         usual = self.baseline.execution
-        return [usual] if usual == Execution.EAGER else [Execution.UNFUSED, usual]
+        has_nothing_to_hide = usual == Execution.EAGER or self.evidence.format.name == "float32"
+        return [usual] if has_nothing_to_hide else [Execution.UNFUSED, usual]
 
     def record(self, records: Iterable[Record]) -> None:
         """Adds to the evidence. What was given before an error is kept."""
@@ -100,7 +103,7 @@ class Bench:
         """Gives the evidence with its summaries of the replays."""
         observations = self.evidence.observations
         measurements = {id(one.replay): one.replay for one in observations if one.replay}
-        outputs = [one for one in observations if one.quantity in (Quantity.OUTPUT, Quantity.RANGE)]
+        outputs = [one for one in observations if one.quantity in OUTPUTS]
         return replace(self.evidence, measurements=tuple(measurements.values()), replays=_worst_replays(outputs))
 
     @contextmanager

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 from mpexp.engine.judge import FLOOR_FACTOR, Judgement, Limit, judge
 from mpexp.evidence import Evidence
-from mpexp.formats.floats import format_of
 from mpexp.observations import STAGES, Kind, Observation, Quantity
 
 ROUNDING = 16.0
@@ -22,6 +21,10 @@ PREDICTION = 0.125
 """A prediction that is off by this share of its spread keeps three correct bits."""
 METRIC = 0.02
 """A metric may differ from float32's by this share."""
+DISAGREEMENT = METRIC
+"""In a coarse format this share of the predictions may plainly change, which moves an accuracy by as much at most."""
+SCANNED_LOSS = 0.05
+"""At the same weights, a coarse format may raise a loss or a perplexity by this share, as a sweep allows over seeds."""
 DRIFT = 0.25
 """A state that is off by this share of its change keeps two correct bits."""
 OWN_UPDATE = Limit(DRIFT, DRIFT)
@@ -80,12 +83,15 @@ class StageLimits:
                 return Limit(self.limit * roundoff, floor_factor=self.floor_factor)
             case Quantity.RANGE if evidence.quantization:
                 # A product of two quantized values is off by two roundoffs at most.
-                return Limit(2 * format_of(evidence.quantization.operands).roundoff, self.gross)
+                return Limit(2 * evidence.quantization.roundoff, self.gross)
             case Quantity.RANGE_IN_A_ROW:
                 return Limit(self.gross, self.gross)
             case Quantity.VARIATION | Quantity.QUANTIZED_GRADIENT:
                 # Their rounding is expected, and only training can tell what it costs.
                 return Limit(self.gross)
+            case Quantity.COARSE_OUTPUT:
+                # Its floor is what the format costs an ordinary layer. Only the outcome tells whether more is harm.
+                return Limit(self.floor_factor * (observation.floor or 0.0), floor_factor=self.floor_factor)
         return None
 
 

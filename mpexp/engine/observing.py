@@ -11,13 +11,14 @@ from mpexp.engine.accounting import unaccounted_layers
 from mpexp.engine.bench import Bench, CandidateCrashed, Observer, Scene, candidate_runs
 from mpexp.engine.limits import StageLimits
 from mpexp.engine.measures import without_masks
-from mpexp.engine.observers.losses import observe_losses
+from mpexp.engine.observers.losses import observe_losses, observe_losses_once
 from mpexp.engine.observers.metrics import observe_metrics
 from mpexp.engine.observers.optimizer import observe_optimizer
 from mpexp.engine.observers.pipeline import observe_pipeline
-from mpexp.engine.observers.predictions import observe_predictions
+from mpexp.engine.observers.predictions import observe_agreement, observe_predictions
 from mpexp.engine.observers.scaling import observe_scaling
 from mpexp.engine.observers.scenes import observe_stages, replay
+from mpexp.engine.observers.scores import observe_scanned_scores
 from mpexp.engine.observers.steps import observe_step
 from mpexp.engine.observers.texts import observe_texts
 from mpexp.engine.observers.updates import observe_updates
@@ -39,7 +40,10 @@ OF_AN_AUDIT: tuple[Observer, ...] = (
     observe_optimizer,
 )
 """They run in this order, the cheapest first, and each can read what the earlier ones observed."""
-OF_A_SCAN: tuple[Observer, ...] = (observe_predictions, observe_texts, observe_pipeline)
+OF_A_SCAN: tuple[Observer, ...] = (observe_predictions, observe_scanned_scores, observe_texts, observe_pipeline)
+OUTCOME_OF_AN_AUDIT: tuple[Observer, ...] = (observe_agreement, observe_metrics, observe_losses_once)
+OUTCOME_OF_A_SCAN: tuple[Observer, ...] = (observe_agreement, observe_scanned_scores)
+"""These two measure what a coarse format is judged by, and no more."""
 OF_AN_INCIDENT: tuple[Observer, ...] = (
     observe_stages,
     observe_updates,

@@ -36,6 +36,22 @@ class QuantizedProduct:
     """Gives the float32 layer's output for an input and a kernel."""
 
 
+Operands = dict[str, np.ndarray]
+"""A layer's `kernel` in float32, and its `input` unless that holds ids."""
+
+
+@dataclass(frozen=True)
+class CoarseProduct:
+    """The product of a layer in a coarse format, which can be run on other operands."""
+
+    operands: Callable[[], Operands]
+    in_float32: Callable[[Operands], np.ndarray]
+    quantized: Callable[[Operands], np.ndarray]
+    """Both give the layer's output, with these operands in the place of its own."""
+    usual_error: float
+    """The relative error of a layer in this format whose operands are normally distributed."""
+
+
 class TracedStage(Protocol):
     def trace(self, of_candidate: bool) -> Trace: ...
 
@@ -100,7 +116,10 @@ class StagePair(Protocol):
         """What float32's stage may read behind the values of its inputs, and the candidate's cannot."""
 
     def product(self) -> QuantizedProduct | None:
-        """Gives None unless the stage is itself a quantized layer."""
+        """Gives None unless the stage is itself a layer that learns its scales."""
+
+    def coarse_product(self) -> CoarseProduct | None:
+        """Gives None unless the stage is itself a layer in a coarse format."""
 
     def run_candidate(self, scale: float) -> Result:
         """Runs the candidate's stage at this loss scale."""

@@ -36,6 +36,8 @@ class Outline:
     """Whether the user wrote one of its metrics."""
     own_predict: bool = False
     """Whether `predict` runs code of the model's own around its `call`."""
+    own_predict_step: bool = False
+    """Whether the outputs that are compared may be others than those that the loss gets."""
     predict_source: str | None = None
     method: str | None = None
     """The method that a scan examines in the place of `predict`."""
@@ -43,6 +45,8 @@ class Outline:
     """The method that it examines beside `predict`, because that one writes text."""
     gives_logits: bool | None = None
     """Whether its loss takes the outputs for logits. None if it has no loss."""
+    gives_class_logits: bool = False
+    """Whether the loss of every output takes it for the logits of classes that exclude each other."""
     can_predict: bool = True
     can_evaluate: bool = True
     has_loss: bool = True
@@ -117,6 +121,9 @@ class Side(Protocol):
 
     def metrics(self, batches: list[Batch], execution: Execution) -> dict[str, np.ndarray]:
         """Gives its other results."""
+
+    def scores(self, batches: list[Batch], execution: Execution) -> dict[str, np.ndarray]:
+        """Gives those results, and the loss under `loss` if there is one."""
 
 
 @dataclass(frozen=True)
@@ -233,6 +240,9 @@ class Subject(Protocol):
 
     def metrics_at(self, side: Any, state: State, mode: Execution) -> dict[str, np.ndarray]:
         """Loads the state, and gives its metrics on the `scored_batches`."""
+
+    def metric_directions(self) -> dict[str, str | None]:
+        """Tells by each metric's own name whether its `min` or its `max` is best, as far as that is known."""
 
     def trace_metric(self, candidate: Any, name: str) -> "MetricTrace": ...
 

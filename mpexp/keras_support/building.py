@@ -8,7 +8,7 @@ import random
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
@@ -17,7 +17,7 @@ import numpy as np
 
 from mpexp.errors import ModelError, MpexpError
 from mpexp.formats.floats import HALF
-from mpexp.keras_support import internals, quantization
+from mpexp.keras_support import integers, internals, quantization
 from mpexp.keras_support.copying import copier_of
 from mpexp.keras_support.foreign import way_in
 from mpexp.keras_support.loading import load_retyped, source_of
@@ -25,7 +25,7 @@ from mpexp.keras_support.origins import Origin, origin_of
 from mpexp.keras_support.paths import data_layers, layer_paths, pinnable_paths
 from mpexp.parts.sources import stack_lines, user_line
 from mpexp.pins import OUTSIDE_LAYERS, named_by
-from mpexp.settings import FLOAT32, Execution, Policy
+from mpexp.settings import FLOAT32, Execution, Policy, PolicySource
 
 Builder = Callable[[], keras.Model]
 Source: TypeAlias = Builder | keras.Model | str | os.PathLike[str]
@@ -40,7 +40,7 @@ _SETTINGS = "_mpexp_settings"
 
 def build_model(
     build: Source,
-    policy: str = "mixed_float16",
+    policy: PolicySource = "mixed_float16",
     keep_float32: Sequence[str] = (),
     loss_scale: str | float = "auto",
     keep_bfloat16: Sequence[str] = (),
@@ -50,15 +50,21 @@ def build_model(
 
     A pin is a layer's path, a glob, a class name, `"input"` or `"loss"`. The global policy is left as it was, yet
     policy and pins also hold for sublayers that are only created at the first call. With pins, `build` is called twice.
-    A policy that quantizes leaves out the layers in `keep_bfloat16`.
+    A policy that quantizes leaves out the layers in `keep_bfloat16`. Under int8 and int4 the model must come with its
+    trained weights. An emulated recipe is no part of what `model.save` writes.
 
     `build` may be a model, which is copied and left as it is, or the path of a `.keras` file, whose custom layers the
     file or module named in `module` defines.
     """
-    precision = Policy(policy, loss_scale, keep_float32, keep_bfloat16)  # type: ignore[arg-type]
-    construction = Construction(precision)
-    model = construction.run(builder_of(build, module))
+    chosen = Policy.of(policy, loss_scale, keep_float32, keep_bfloat16)
+    precision = chosen.precision
+    construction = Construction(chosen, postpones=precision.is_for_serving)
+    model = construction.run(builder_of(build, module, compiled=not precision.is_for_serving))
     _require_reached(construction)
+    if precision.is_for_serving:
+        construction.quantize_for_serving()
+    if precision.quantization and precision.is_coarse and model.built:
+        quantization.require_quantized(model, precision.quantization)
     return model
 
 
@@ -76,13 +82,18 @@ class Construction:
     """One build of a model, which goes on whenever a layer creates sublayers at its first call."""
 
     def __init__(
-        self, policy: Policy, rehearsal: "Construction | None" = None, wide: Sequence[keras.Layer] = ()
+        self,
+        policy: Policy,
+        rehearsal: "Construction | None" = None,
+        wide: Sequence[keras.Layer] = (),
+        postpones: bool = False,
     ) -> None:
         """`rehearsal` is a finished float32 build, which spares pins a build of their own.
 
-        The twins of its layers in `wide` are pinned too.
+        The twins of its layers in `wide` are pinned too. If it `postpones`, the builder's own calls that quantize to
+        integers wait for `quantize_for_serving`.
         """
-        self.policy, self._rehearsal = policy, rehearsal
+        self.policy, self._rehearsal, self._postpones = policy, rehearsal, postpones
         self.model: keras.Model | None = None
         self.identities: dict[int, Identity] = {}
         """The identity of everything made by this build, by `id`."""
@@ -111,7 +122,8 @@ class Construction:
             self._pinned |= {
                 known[id(layer)] for layer in pinned_layers(self.policy.keep_float32, rehearsed) if id(layer) in known
             }
-        with self._scope(self.policy.keras_name), _noting_scaler_settings():
+        postponing = integers.postponing([]) if self._postpones else nullcontext()
+        with self._scope(self.policy.keras_name), _noting_scaler_settings(), postponing:
             model, left_behind = build(), keras.config.dtype_policy().name
         require_model(model, "The builder")
         self.model, self._made_by_builder = model, dict(self.identities)
@@ -124,6 +136,14 @@ class Construction:
         _set_loss_scale(model, self.policy.loss_scale)
         _POLICIES[model] = self.policy
         return model
+
+    def quantize_for_serving(self) -> None:
+        """Call it once the model is built, and has its final weights."""
+        model, mode = self.model, self.policy.name
+        if model is None or not model.built:
+            raise ModelError(f"{mode} rounds trained weights, so the builder must build the model and load them.")
+        require_mode(model, self.policy)
+        integers.quantize(model, mode, set(map(id, pinned_layers(self.policy.keep_float32, model))))
 
     @contextmanager
     def _scope(self, policy: str) -> Iterator[None]:
@@ -181,25 +201,26 @@ class Construction:
 
     def _quantize(self, layers: Iterable[keras.Layer]) -> None:
         """Quantizes those that are built. It also undoes the builder's own quantization wherever that must not be."""
-        policy, recipe = self.policy, self.policy.precision.quantization
+        policy, precision = self.policy, self.policy.precision
+        asked = None if precision.is_for_serving else precision.quantization
         layers = [
             one
             for one in layers
-            if one.built and (quantization.is_quantized(one) or quantization.takes_quantization(one))
+            if one.built and (quantization.trained_under(one) or quantization.takes_quantization(one))
         ]
         pins = (*policy.keep_float32, *policy.keep_bfloat16)
         kept = set(map(id, pinned_layers(pins, self.model))) if pins and layers else set()
         for layer in layers:
-            wanted = (
-                policy.name != "float32"
-                and id(layer) not in kept
-                and self.identities.get(id(layer)) not in self._pinned
-            )
-            if quantization.is_quantized(layer) and not wanted:
+            present = quantization.trained_under(layer)
+            # The builder's own float8 is Keras's, and so stays a part of the model under a plain half-precision policy.
+            wanted = asked or (present if quantization.has_scales(layer) else None)
+            if policy.keras_name == "float32" or id(layer) in kept or self.identities.get(id(layer)) in self._pinned:
+                wanted = None
+            if present and present != wanted:
                 quantization.dequantize(layer)
-            elif recipe and wanted and not quantization.is_quantized(layer):
-                layer.quantize(recipe.name)
-        if any(map(quantization.is_quantized, layers)) and recipe and self.model.built:  # type: ignore[union-attr]
+            if wanted and wanted != present:
+                quantization.quantize(layer, wanted)
+        if any(map(quantization.has_scales, layers)) and asked and self.model.built:  # type: ignore[union-attr]
             internals.track_again(self.model)
 
     def _pin_late_layers(self) -> list[keras.Layer]:
@@ -217,7 +238,7 @@ def policy_of(model: keras.Model) -> Policy:
     """Gives the policy that mpexp built the model under, or else the half-precision policy of most of its layers."""
     names = Counter(layer.dtype_policy.name for layer in (model, *layer_paths(model).values()))
     halves = [name for name, _ in names.most_common() if name.removeprefix("mixed_") in HALF]
-    if model not in _POLICIES and quantization.quantized_layers(model) and "mixed_float16" not in halves:
+    if model not in _POLICIES and quantization.layers_with_scales(model) and "mixed_float16" not in halves:
         return Policy(
             quantization.MODE,
             keep_bfloat16=tuple(
@@ -231,6 +252,17 @@ def execution_of(model: keras.Model) -> Execution:
     if keras.backend.backend() == "torch":  # There, `jit_compile` asks for `torch.compile`.
         return Execution.GRAPH if model.jit_compile and not model.run_eagerly else Execution.EAGER
     return Execution.EAGER if model.run_eagerly else Execution.XLA if model.jit_compile else Execution.GRAPH
+
+
+def require_mode(model: keras.Model, policy: Policy) -> None:
+    """A builder that quantizes itself to integers is compared with its unquantized self, under that very mode."""
+    modes = {path: call.mode for path, call in integers.postponed_calls(model).items()}
+    if modes and policy.name not in modes.values():
+        path, mode = next(iter(modes.items()))
+        raise ModelError(
+            f"The builder quantizes {path} to {mode}, which is for serving. Scan it with task=scan policy={mode}, or "
+            f"for {policy.name} return the model before the call of quantize."
+        )
 
 
 def require_builder(build: Builder) -> None:
@@ -327,7 +359,7 @@ def pin_layer(layer: keras.Layer, dtype: str = "float32") -> None:
     # Not `layer.compute_dtype`, which a subclass may compute from attributes that it has yet to set.
     if layer.dtype_policy.compute_dtype in narrower:
         # A saved quantized layer must load its scales before it can give them up.
-        layer.dtype_policy = quantization.policy_over(dtype) if quantization.is_quantized(layer) else dtype
+        layer.dtype_policy = quantization.policy_over(dtype) if quantization.has_scales(layer) else dtype
 
 
 def policy_map(default: str, names: dict[str, str]) -> keras.dtype_policies.DTypePolicyMap:

@@ -239,6 +239,12 @@ def track_again(model: keras.Layer) -> None:
             layer._track_variables()
 
 
+def after_quantizing(model: keras.Model, mode: str) -> None:
+    """Does what `model.quantize` ends with: it drops the compiled functions, which hold the old weights."""
+    model.train_function = model.test_function = model.predict_function = None
+    model._post_quantize(mode)
+
+
 def set_dtype(part: keras.Loss | keras.Metric, dtype: str) -> None:
     part._dtype_policy, part._dtype = keras.DTypePolicy(dtype), dtype
 

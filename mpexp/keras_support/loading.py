@@ -13,10 +13,10 @@ import keras
 
 from mpexp.errors import ModelError
 from mpexp.formats.floats import HALF
+from mpexp.formats.precisions import KERAS_POLICIES
 from mpexp.keras_support import internals
 from mpexp.keras_support.paths import layer_paths
 from mpexp.parts.sources import load_module
-from mpexp.settings import POLICIES
 
 _SOURCES: WeakKeyDictionary[keras.Model, tuple[str, str | None]] = WeakKeyDictionary()
 
@@ -103,7 +103,7 @@ def _retype(config: dict[str, Any], target: str) -> None:
             dtype["config"]["default_policy"] = target
         elif isinstance(dtype, dict) or layer.get("module") == "keras.layers":
             name = dtype["config"].get("name") if isinstance(dtype, dict) else dtype
-            if name in POLICIES:
+            if name in KERAS_POLICIES:
                 saved.append((layer["config"], name))
     mixed = any(name != "float32" for _, name in saved)
     for layer_config, name in saved:

@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from mpexp.formats.precisions import QUANTIZATIONS
+from mpexp.formats.precisions import KERAS_POLICIES
 
 CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 NOT_SHOWN = ("epoch", "step", "grad_norm", "loss_scale", "skipped_steps", "learning_rate", "headroom/", "underflow")
@@ -65,7 +65,11 @@ def logs_line(logs: Mapping[str, float]) -> str:
 
 
 def precision_name(policy: str) -> str:
-    return policy if policy in QUANTIZATIONS else "half precision"
+    return "half precision" if policy in KERAS_POLICIES else policy
+
+
+def marked(subject: str, is_emulated: bool) -> str:
+    return f"{subject} (emulated)" if is_emulated else subject
 
 
 def setting(seed: int, device: str, backend: str | None, execution: str | None) -> str:

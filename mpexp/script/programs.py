@@ -39,7 +39,7 @@ class ScriptProgram:
         self.script, self._methods, self._seed = script, methods, seed
         self._switches = Switches()
         self._patch: Patch | None = None
-        self.first = Construction(FLOAT32)
+        self.first = Construction(FLOAT32, postpones=True)
         self.called: list[keras.Layer] = []
         """The layers that the first run called on data."""
 

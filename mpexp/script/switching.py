@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import keras
 
+from mpexp.formats.precisions import KERAS_POLICIES
 from mpexp.keras_support import internals
 from mpexp.keras_support.origins import call_site
 from mpexp.parts.edits import CallSite, Edit, call_at, inserting, replacing
 from mpexp.parts.sources import is_users
-from mpexp.settings import POLICIES
 
 
 class Moment(NamedTuple):
@@ -40,7 +40,7 @@ class Switches:
         self._callers = {frame for frame, _ in traceback.walk_stack(inspect.currentframe())}
 
         def on_switch(name: str) -> str | None:
-            is_lowering = name in POLICIES and name != "float32"
+            is_lowering = name in KERAS_POLICIES and name != "float32"
             (self._lowering if is_lowering else self._resetting).append(next(self._moments(), None))
             if is_lowering:
                 self.policy = name

@@ -1,5 +1,7 @@
 """Before a failure is put down to the precision: is it the builder's fault, or mpexp's own?"""
 
+from dataclasses import replace
+
 import numpy as np
 
 from mpexp.errors import ModelError, MpexpError, raise_if_out_of_memory, summarise
@@ -18,7 +20,11 @@ RULE = "An audit calls it several times, and it must make the same model each ti
 
 def require_something_quantized(trainer: PairedTrainer, policy: Policy) -> None:
     """A crash is left for the audit to explain."""
-    failure_of(lambda: require_quantized(trainer.build_again(Policy(policy.name)).model))
+    quantization, unpinned = policy.precision.quantization, replace(policy, keep_float32=(), keep_bfloat16=())
+    if quantization:
+        failure_of(
+            lambda: require_quantized(trainer.candidate(unpinned, trainer.device.tensor_float32).model, quantization)
+        )
 
 
 def require_policys_fault(trainer: PairedTrainer, error: Exception, phase: str) -> None:

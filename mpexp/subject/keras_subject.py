@@ -18,7 +18,8 @@ from mpexp.engine.subject import Batch, FirstPass, InputPipeline, MetricTrace, O
 from mpexp.errors import MpexpError, raise_if_out_of_memory
 from mpexp.evidence import Crash, Evidence, Run, State
 from mpexp.formats.closeness import norm
-from mpexp.keras_support.building import check_pins
+from mpexp.keras_support.building import check_pins, require_mode
+from mpexp.keras_support.objectives import metric_directions
 from mpexp.keras_support.quantization import without_scales
 from mpexp.keras_support.tensors import as_tensors, to_array
 from mpexp.observations import Unexamined
@@ -81,8 +82,8 @@ class KerasSubject(PairedTrainer):
     def prepare(self, policy: Policy) -> None:
         with self._in_float32():
             check_pins(policy, self.reference.model)
-        if policy.precision.quantization:
-            builder.require_something_quantized(self, policy)
+        require_mode(self.rehearsal.model, policy)
+        builder.require_something_quantized(self, policy)
 
     def train_baseline(self, progress: Progress) -> Run:
         if not self.trains:
@@ -202,6 +203,9 @@ class KerasSubject(PairedTrainer):
 
     def optimizer_trial(self, candidate: Runner, state: State) -> OptimizerPair:
         return OptimizerPair(self.reference, candidate, state, self.schedule[0])
+
+    def metric_directions(self) -> dict[str, str | None]:
+        return metric_directions(self.reference.model)
 
     def trace_metric(self, candidate: Runner, name: str) -> MetricTrace:
         return trace_metric(self.reference, candidate, self.scored_batches, name)

@@ -52,6 +52,9 @@ def outline_of(reference: Runner) -> Outline:
         method=feed.step_method,
         text_method=feed.text_method,
         gives_logits=any(map(internals.takes_logits, losses)) if losses else None,
+        gives_class_logits=bool(losses)
+        and all(map(_takes_class_logits, keras.tree.flatten(internals.given_losses(model)[0]))),
+        own_predict_step=method != "predict",
         can_predict=internals.has_call(model) or method != "predict",
         can_evaluate=can_evaluate and internals.can_evaluate(model),
         has_loss=habits.has_loss,
@@ -61,6 +64,11 @@ def outline_of(reference: Runner) -> Outline:
         and not habits.cannot_evaluate_training,
         unexamined=tuple(_never_examined(reference)),
     )
+
+
+def _takes_class_logits(loss: object) -> bool:
+    kinds = keras.losses.CategoricalCrossentropy, keras.losses.SparseCategoricalCrossentropy
+    return isinstance(loss, kinds) and internals.takes_logits(loss)
 
 
 def metrics_in(model: keras.Model) -> tuple[tuple[str, ...], bool]:

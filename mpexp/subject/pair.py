@@ -13,15 +13,16 @@ from keras import ops, tree
 from mpexp import backend
 from mpexp.engine import measures
 from mpexp.engine.causes.trace import Trace
-from mpexp.engine.stages import QuantizedProduct, Result
+from mpexp.engine.stages import CoarseProduct, QuantizedProduct, Result
 from mpexp.errors import raise_if_out_of_memory
 from mpexp.formats.closeness import SAME, norm
 from mpexp.formats.floats import HALF, format_of
 from mpexp.keras_support import internals
-from mpexp.keras_support.quantization import is_quantized, quantized_layers
+from mpexp.keras_support.quantization import has_scales, is_quantized, quantized_layers
 from mpexp.keras_support.tensors import dtype_of, flat, floats_in, is_float, tensors_in, to_array
 from mpexp.observations import HIDDEN_LOGITS, Kind, Mechanism, Place
 from mpexp.subject.capture import LOSS, MODEL, Call, Capture
+from mpexp.subject.coarse import coarse_product_of
 from mpexp.subject.crashes import definition_of
 from mpexp.subject.scales import product_of
 from mpexp.subject.stage import Stage
@@ -119,9 +120,14 @@ class CallPair:
         return Mechanism(HIDDEN_LOGITS, f"{FINDS_LOGITS} {CLIPS}")
 
     def product(self) -> QuantizedProduct | None:
-        if not is_quantized(self.layer):
+        if not has_scales(self.layer):
             return None
         return product_of(self.layer, self._reference, self.inputs[0], (self._path, 1) in self._source.calls)
+
+    def coarse_product(self) -> CoarseProduct | None:
+        if not is_quantized(self.layer) or has_scales(self.layer):
+            return None
+        return coarse_product_of(self._reference, self._candidate, self.inputs, self._given)
 
     def run_candidate(self, scale: float) -> Result:
         try:

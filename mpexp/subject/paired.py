@@ -34,6 +34,7 @@ from mpexp.training.epochs import Epochs, Logs, as_validation
 from mpexp.training.feed import Feed
 from mpexp.training.first_call import require_compiled
 from mpexp.training.indexed import Schedule
+from mpexp.training.saving import set_weights
 
 TIMED_STEPS = 32
 RESCORED = {"inference_loss": "rescored_loss", "val_loss": "val_rescored_loss"}
@@ -80,7 +81,8 @@ class PairedTrainer:
         self._identities: dict[int, Identity] = {}
         """Those of the latest candidate's layers."""
         self._runners: dict[Policy, Runner] = {}
-        self._rehearsal = rehearsal or Construction(FLOAT32)
+        self._unshared: dict[Policy, Runner] = {}
+        self._rehearsal = rehearsal or Construction(FLOAT32, postpones=True)
         self._repeats: dict[tuple[Hashable, frozenset[int]], dict[str, float]] = {}
         self._scored: WeakKeyDictionary[Runner, tuple[State, Execution, dict[str, Any]]] = WeakKeyDictionary()
 
@@ -147,29 +149,32 @@ class PairedTrainer:
 
     def build_again(self, policy: Policy, tensor_float32: bool = False) -> Runner:
         """Builds a model that shares nothing with the others."""
-        return self._built(Construction(policy, self._rehearsal), tensor_float32)
+        return self._built(self._construction(policy), tensor_float32)
 
     def edited_candidate(self, policy: Policy, tensor_float32: bool, edit: Callable[[Builder], keras.Model]) -> Runner:
         """Builds the candidate that `edit` makes with the user's builder."""
-        construction = Construction(policy, self._rehearsal)
+        construction = self._construction(policy)
         self._identities = construction.identities
         return self._built(construction, tensor_float32, partial(edit, self._build))
 
     def candidate(self, policy: Policy, tensor_float32: bool = False) -> Runner:
         is_usual = tensor_float32 == self.device.tensor_float32
-        if is_usual and policy in self._runners:
+        # Integer weights are made from this seed's, and cannot be loaded. So no other seed can use that model.
+        runners = self._unshared if policy.precision.is_for_serving else self._runners
+        if is_usual and policy in runners:
             self._identities = {}
-            return self._runners[policy]
-        construction = Construction(policy, self._rehearsal)
+            return runners[policy]
+        construction = self._construction(policy)
         self._identities = construction.identities
         runner = self._built(construction, tensor_float32)
         if is_usual and (self._reuse or not self.feed.trains) and not policy.keep_float32 and not policy.keep_bfloat16:
-            self._runners[policy] = runner
+            runners[policy] = runner
         return runner
 
     def candidates_path(self, layer: keras.Layer) -> str | None:
         """Names a layer of the latest candidate after its float32 twin, even if its build never finished."""
-        reused = (path for runner in self._runners.values() for path, one in runner.layers.items() if one is layer)
+        runners = (self._runners | self._unshared).values()
+        reused = (path for runner in runners for path, one in runner.layers.items() if one is layer)
         return self._first_build[2].get(self._identities.get(id(layer))) or next(reused, None)
 
     def untrained(self) -> Run:
@@ -318,6 +323,9 @@ class PairedTrainer:
     def _first_state(self, fresh: Runner) -> State:
         return fresh.state()
 
+    def _construction(self, policy: Policy) -> Construction:
+        return Construction(policy, self._rehearsal, postpones=True)
+
     def _built(self, construction: Construction, tensor_float32: bool, build: Builder | None = None) -> Runner:
         keras.utils.set_random_seed(int(self.training.seed))
         model = construction.run(build or self._build) if construction.model is None else construction.model
@@ -334,6 +342,9 @@ class PairedTrainer:
             backend.active().widened() if is_narrow else nullcontext(),
         ):
             habits = warm_up(model, self.feed, self._habits)
+        if construction.policy.precision.is_for_serving:
+            set_weights(model, self.start)
+            construction.quantize_for_serving()
         return self._runner(
             model, widened(arithmetic) if is_narrow or construction.widened_weights else arithmetic, habits
         )

@@ -9,7 +9,7 @@ import keras
 from mpexp import backend
 from mpexp.errors import ModelError
 from mpexp.evidence import State
-from mpexp.formats.precisions import QUANTIZATIONS
+from mpexp.formats.precisions import FLOAT8
 from mpexp.keras_support import internals
 from mpexp.keras_support.tensors import as_tensors
 from mpexp.subject.habits import failure_of
@@ -22,10 +22,10 @@ NO_REFERENCE = "So there is no float32 reference to compare it with."
 def require_unquantized(layers: dict[str, keras.Layer]) -> None:
     """A layer with integer weights has lost its float32 ones."""
     for path, layer in layers.items():
-        if layer.quantization_mode and layer.quantization_mode not in QUANTIZATIONS:
+        if layer.quantization_mode and layer.quantization_mode != FLOAT8.name:
             raise ModelError(
-                f"The builder quantizes {path} to {layer.quantization_mode}, which discards its float32 weights. "
-                f"{NO_REFERENCE} Return the model before the call of quantize."
+                f"{path} comes in {layer.quantization_mode}, and has lost its float32 weights. {NO_REFERENCE} Give "
+                "mpexp the model as it was before the call of quantize."
             )
 
 

@@ -20,6 +20,7 @@ from mpexp.errors import ModelError
 from mpexp.evidence import Run, State
 from mpexp.formats.closeness import widen
 from mpexp.keras_support import internals
+from mpexp.keras_support.integers import has_integers
 from mpexp.keras_support.logs import logged_loss, loss_names
 from mpexp.keras_support.paths import layer_paths, recurrent_paths, trained_paths, variable_paths
 from mpexp.keras_support.quantization import scale_paths
@@ -68,6 +69,8 @@ class Runner:
         self.weights = trained_paths(model)
         self.first_scales = state_of(scale_paths(model))
         """The scales of its quantized layers, which stand in for those that a state lacks."""
+        self._fixed = {id(one) for layer in self.layers.values() if has_integers(layer) for one in layer.weights}
+        """The weights of its layers with integers, which cannot take float32's values."""
         self._optimizers = optimizers_of(model) if feed.trains else []
         if feed.trains and not self.weights:
             advice = "Unfreeze a layer." if all(layer.built for layer in self.layers.values()) else BUILD
@@ -164,7 +167,7 @@ class Runner:
         """On a CPU, the variables use the state's own memory until a step changes them."""
         state = self.first_scales | state
         for name, variable in self.variables.items():
-            if name in state:
+            if name in state and id(variable) not in self._fixed:
                 variable.assign(ops.cast(backend.active().shared(np.asarray(state[name])), variable.dtype))
         self._unseeded.state.assign(state.get(UNSEEDED, np.array([seed % 2**31, 0])))
         internals.use_for_unseeded_draws(self._unseeded)
@@ -294,6 +297,11 @@ class Runner:
 
     def metrics(self, batches: list[Batch], execution: Execution) -> dict[str, np.ndarray]:
         return self.metrics_in(self.logs(batches, execution))
+
+    def scores(self, batches: list[Batch], execution: Execution) -> dict[str, np.ndarray]:
+        logs = self.logs(batches, execution)
+        loss = self.loss_in(logs)
+        return self.metrics_in(logs) | ({} if loss is None else {"loss": widen(loss)})
 
     def metrics_in(self, logs: dict[str, Any]) -> dict[str, np.ndarray]:
         losses = {*loss_names(logs), *self.habits.loss_names}

@@ -12,7 +12,7 @@ from mpexp.engine.stages import QuantizedProduct
 from mpexp.evidence import Run, State
 from mpexp.formats.floats import format_of
 from mpexp.formats.precisions import FLOAT8
-from mpexp.keras_support.quantization import quantized_layers
+from mpexp.keras_support.quantization import layers_with_scales
 from mpexp.keras_support.tensors import flat, floats_in, to_array
 from mpexp.subject.capture import Capture
 from mpexp.subject.runner import Runner
@@ -31,7 +31,7 @@ def with_scales(state: State, reference: Runner, candidate: Runner, batches: Ite
     """
     layers = {
         path: layer
-        for path, layer in quantized_layers(candidate.model).items()
+        for path, layer in layers_with_scales(candidate.model).items()
         if layer.inputs_scale.trainable
         and f"{path}/inputs_scale" not in state
         and not candidate.first_scales[f"{path}/inputs_amax_history"].any()
@@ -52,7 +52,7 @@ def with_scales(state: State, reference: Runner, candidate: Runner, batches: Ite
         for tensor, size, limit in (
             ("inputs", largest[path, "inputs"], FLOAT8.operands),
             ("kernel", _largest(flat([reference.layers[path].kernel])), FLOAT8.operands),
-            ("outputs_grad", GRADIENT_ROOM * largest[path, "outputs_grad"], FLOAT8.gradients),
+            ("outputs_grad", GRADIENT_ROOM * largest[path, "outputs_grad"], str(FLOAT8.gradients)),
         ):
             history = candidate.first_scales[f"{path}/{tensor}_amax_history"]
             scales[f"{path}/{tensor}_scale"] = np.array(size / format_of(limit).largest or 1.0, np.float32)

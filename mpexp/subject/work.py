@@ -60,7 +60,11 @@ def count_work(capture: Capture, policy: Policy) -> Work:
             awkward[key[0], _sizes(layer), multiple] += count(key).total()
     misfits = [Misfit(*one, amount / total) for one, amount in awkward.most_common() if amount >= HEAVY * total > 0]
     is_unreached = bool(total) and not reached and not _reaches_without_products(capture, layers, count)
-    return Work(total, reached, dict((+left).most_common()), tuple(misfits), *_casts(capture, policy), is_unreached)
+    quantized: Counter[str] = Counter()
+    for key in (key for key, layer in layers.items() if is_quantized(layer)):
+        quantized[key[0]] += count(key).total()
+    casts = _casts(capture, policy)
+    return Work(total, reached, dict((+left).most_common()), tuple(misfits), *casts, is_unreached, dict(quantized))
 
 
 def _reaches_without_products(
@@ -68,7 +72,8 @@ def _reaches_without_products(
 ) -> bool:
     """An embedding applies its weights without a product. And a model may have none but in its float32 heads."""
     leaves = {key: layer for key, layer in layers.items() if not internals.sublayers(layer)}
-    if any(layer.compute_dtype in HALF and layer.weights and not count(key).total() for key, layer in leaves.items()):
+    low = [key for key, layer in leaves.items() if layer.compute_dtype in HALF or is_quantized(layer)]
+    if any(leaves[key].weights and not count(key).total() for key in low):
         return True
     producers = set(map(capture.producer, capture.outputs))
     multiplying = [key for key in leaves if count(key).total()]

@@ -13,7 +13,7 @@ from mpexp.errors import tolerated
 from mpexp.evidence import Evidence
 from mpexp.formats.closeness import SAME
 from mpexp.formats.floats import HALF
-from mpexp.keras_support import internals
+from mpexp.keras_support import integers, internals
 from mpexp.keras_support.building import Builder, pinned_layers
 from mpexp.keras_support.loading import source_of
 from mpexp.keras_support.paths import data_layers, layer_paths, pinnable_paths
@@ -25,6 +25,7 @@ from mpexp.subject.capture import Capture
 from mpexp.subject.constructor_edits import ConstructorEdits
 from mpexp.subject.first_pass import first_pass_of
 from mpexp.subject.paired import PairedTrainer
+from mpexp.subject.quantize_calls import calls_of_quantize
 from mpexp.subject.runner import Runner
 
 MOST_EDITS = 6
@@ -59,19 +60,38 @@ def written_pins(trainer: PairedTrainer, given: Policy, pinned: Evidence) -> Wri
     # A patch makes every pin, and the other forms only the further ones.
     tried = ((form, ()) for form in _patches(trainer, pinned))
     # Keras loads a file under the policy that it was saved with, so there is no code of the user's to change.
-    if pins and not source and not isinstance(trainer.program, ScriptProgram):
+    if pins and policy.precision.is_for_serving:
+        tried = (
+            (Form(lines, partial(_quantizing, lines)), ()) for lines in calls_of_quantize(trainer.reference, pinned)
+        )
+    elif pins and not source and not policy.recipe and not isinstance(trainer.program, ScriptProgram):
         tried = chain(tried, ((form, given.keep_float32) for form in _without_a_patch(trainer, pins, pinned)))  # type: ignore[assignment]
     for form, kept in tried:
         with tolerated():
             candidate = trainer.edited_candidate(replace(policy, keep_float32=kept), pinned.tensor_float32, form.build)
             if _is_the_same(candidate, pinned, trainer):
                 return Written(tuple(form.lines), candidate, form.patch)
-    if not pins:
+    # Only mpexp runs a recipe, so only `build_model` can leave a layer out of it.
+    light = [pin for pin in policy.keep_bfloat16 if pin not in given.keep_bfloat16] if policy.recipe else []
+    if not pins and not light:
         return Written(())
     patterns = shortest(pins, pinned.kinds)
     if isinstance(trainer.program, ScriptProgram):
-        return Written((f"# No patch was found that gives the same model. Keep {', '.join(patterns)} in float32.",))
-    return Written(_call_of_build_model(replace(policy, keep_float32=(*given.keep_float32, *patterns)), source))
+        told = f"# No patch was found that gives the same model. Keep {', '.join(patterns)} in float32."
+        return Written((told,) if pins else ())
+    policy = replace(policy, keep_float32=(*given.keep_float32, *patterns))
+    if light:
+        policy = replace(policy, keep_bfloat16=(*given.keep_bfloat16, *shortest(light, pinned.kinds)))
+    return Written(_call_of_build_model(policy, source))
+
+
+def _quantizing(lines: Sequence[str], users_builder: Builder) -> keras.Model:
+    """The lines take the place of the builder's own call of `quantize`, if it has one."""
+    model = users_builder()
+    integers.forget_postponed(model)
+    with integers.quietly():
+        exec("\n".join(lines), {"model": model})
+    return model
 
 
 def _patches(trainer: PairedTrainer, pinned: Evidence) -> Iterator[Form]:
@@ -156,7 +176,9 @@ def _pinning_code(trainer: PairedTrainer, pins: list[str], pinned: Evidence, nam
 
 
 def _call_of_build_model(policy: Policy, file: tuple[str, str | None] | None) -> tuple[str, ...]:
-    arguments = [file[0] if file else "build", repr(policy.name), f"keep_float32={list(policy.keep_float32)!r}"]
+    arguments = [file[0] if file else "build", repr(policy.source)]
+    if policy.keep_float32:
+        arguments.append(f"keep_float32={list(policy.keep_float32)!r}")
     if policy.keep_bfloat16:
         arguments.append(f"keep_bfloat16={list(policy.keep_bfloat16)!r}")
     if policy.loss_scale != "auto":

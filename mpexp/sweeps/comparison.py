@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from mpexp.formats.precisions import PRECISIONS
 from mpexp.report import Report, failed_checks
-from mpexp.sweeps.groups import Group
+from mpexp.sweeps.groups import Group, name_of
 from mpexp.sweeps.outcome import Outcome
 from mpexp.sweeps.roster import NOT_FINISHED
 from mpexp.sweeps.statistics import MOST_SEEDS, Estimate, estimate, log_ratios
@@ -41,11 +42,15 @@ class Comparison:
 
     @property
     def name(self) -> str:
-        return " ".join((self.policy, *self.overrides))
+        return name_of(self.policy, self.overrides)
+
+    @property
+    def emulated(self) -> bool:
+        return self.policy not in PRECISIONS
 
     def to_dict(self) -> dict[str, Any]:
         content = {name: value for name, value in vars(self).items() if name != "outcomes"}
-        return {**content, "run_ids": [outcome.report.run_id for outcome in self.outcomes]}
+        return {**content, "emulated": self.emulated, "run_ids": [outcome.report.run_id for outcome in self.outcomes]}
 
 
 def paired_metric(reports: Sequence[Report], metric: str) -> np.ndarray:

@@ -6,7 +6,8 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from mpexp.settings import POLICIES
+from mpexp.formats.precisions import PRECISIONS
+from mpexp.settings import policy_names
 from mpexp.sweeps.matching import pooled_settings
 from mpexp.sweeps.outcome import Outcome
 
@@ -26,7 +27,7 @@ class Group:
 
     @property
     def name(self) -> str:
-        return " ".join((self.policy, *self.overrides))
+        return name_of(self.policy, self.overrides)
 
 
 def group(outcomes: Iterable[Outcome]) -> list[Group]:
@@ -42,7 +43,18 @@ def group(outcomes: Iterable[Outcome]) -> list[Group]:
         rivals = [other[0].conditions for other in members if other[0].settings == part[0].settings]
         label += [_condition(key, part) for key in part[0].conditions if key in _varying(rivals)]
         groups.append(Group(part[0].report.policy, tuple(label), _one_a_seed(part)))
-    return sorted(groups, key=lambda group: (group.overrides, POLICIES.index(group.policy)))
+    return sorted(groups, key=lambda group: (group.overrides, _place_of(group.policy)))
+
+
+def _place_of(policy: str) -> tuple[int, str]:
+    """The user's own recipes come last."""
+    names = policy_names()
+    return names.index(policy) if policy in names else len(names), policy
+
+
+def name_of(policy: str, overrides: tuple[str, ...]) -> str:
+    name = " ".join((policy, *overrides))
+    return name if policy in PRECISIONS else f"{name} (emulated)"
 
 
 def _condition(key: str, outcomes: list[Outcome]) -> str:

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, TypeVar
 
 from mpexp.evidence import Evidence, LayerDtypes, Misfit, Unexamined
-from mpexp.report import SCHEMA_VERSION, Coverage, Culprit, Finding, Repair, Report
+from mpexp.report import SCHEMA_VERSION, Coverage, Culprit, Finding, Repair, Report, TradePoint
 from mpexp.reports.gradients import GradientFigures
 from mpexp.reports.traces import Curves, StageFigures, Traces, traces_of
 from mpexp.settings import Execution
@@ -140,13 +140,17 @@ def _with_change(repair: dict[str, Any]) -> dict[str, Any]:
     return {**repair, "change": change or None}
 
 
+def _point(content: dict[str, Any]) -> TradePoint:
+    return _record(TradePoint, content, harm=math.inf if content["harm"] is None else content["harm"])
+
+
 def read_report(content: dict[str, Any]) -> Report:
     """Reads a report back from what `Report.to_dict` gave."""
 
     def tuples(record: dict[str, Any]) -> dict[str, Any]:
         return {name: tuple(value) if isinstance(value, list) else value for name, value in record.items()}
 
-    coverage, cost = content.get("coverage"), content.get("cost")
+    coverage, cost, repair = content.get("coverage"), content.get("cost"), content["repair"]
     unexamined = (_record(Unexamined, one) for one in (coverage or {}).get("unexamined", ()))
     return _record(
         Report,
@@ -158,7 +162,8 @@ def read_report(content: dict[str, Any]) -> Report:
         },
         findings=tuple(_record(Finding, finding) for finding in content["findings"]),
         culprits=tuple(_record(Culprit, culprit) for culprit in content["culprits"]),
-        repair=content["repair"] and _record(Repair, tuples(_with_change(content["repair"]))),
+        repair=repair
+        and _record(Repair, tuples(_with_change(repair)), curve=tuple(map(_point, repair.get("curve", ())))),
         coverage=coverage and _record(Coverage, coverage, unexamined=tuple(unexamined)),
         cost=cost and _record(Cost, cost, misfits=tuple(_record(Misfit, tuples(one)) for one in cost["misfits"])),
     )

@@ -6,12 +6,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from mpexp.formats.floats import format_of
-from mpexp.formats.precisions import PRECISIONS
+from mpexp.formats.precisions import INTEGER_MODES, PRECISIONS
+from mpexp.formats.recipes import Recipe
 from mpexp.report import Report
 from mpexp.sweeps.comparison import Comparison, compare, paired_metric
 from mpexp.sweeps.groups import Group
 from mpexp.sweeps.outcome import Outcome
 from mpexp.sweeps.statistics import estimate
+
+HALF_THE_SIZE = 0.5
+"""Integer weights are chosen for their size only where they beat that of 16-bit ones."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,10 @@ class Option:
     """What would settle it, if it is not settled."""
     step_time: tuple[float, float] | None
     """The interval of its step time over float32's, if that was measured on an accelerator."""
+    weight_share: float | None = None
+    """The size of its weights over float32's, if it is a policy for serving."""
+    bits: int | None = None
+    """The bits of its three operands together, if it is emulated."""
 
     @property
     def pins(self) -> int:
@@ -50,23 +58,50 @@ class Option:
 
 def recommend(comparisons: Sequence[Comparison], margin: float) -> Recommendation | None:
     """Gives None where the sweep cannot tell: for trainings, for float32 alone, or if only errors are left."""
-    alike: dict[tuple, list[Comparison]] = {}
-    for one in comparisons:
-        if one.policy != "float32" and one.outcomes[0].task != "train":
-            alike.setdefault((one.policy, one.keep_float32, one.keep_bfloat16, _of_the_policy(one)), []).append(one)
-    options = list(filter(None, (_option(same, margin) for same in alike.values())))
+    options = [option for option in _options(comparisons, margin) if option.bits is None]
+    if options:
+        return _explained(*_choose(_settled(options)))
+    usable = [one for one in comparisons if not one.emulated]
+    is_unsound = any(one.policy == "float32" and one.verdict == "fail" for one in usable)
+    if not any(map(_is_compared, usable)) or is_unsound or any(one.verdict == "error" for one in usable):
+        return None
+    others = "policy" if len(usable) == len(comparisons) else "policy that Keras runs"
+    return Recommendation("float32", (), (), f"No other {others} passed, as it was or with a confirmed repair.")
+
+
+def best_emulated(comparisons: Sequence[Comparison], margin: float) -> Recommendation | None:
+    """Gives the narrowest emulated policy that did no harm. It cannot be used today, so it is no recommendation."""
+    options = [option for option in _options(comparisons, margin) if option.bits is not None]
     if not options:
-        is_unsound = any(one.policy == "float32" and one.verdict == "fail" for one in comparisons)
-        if not alike or is_unsound or any(one.verdict == "error" for one in comparisons):
-            return None
-        return Recommendation("float32", (), (), "No other policy passed, as it was or with a confirmed repair.")
-    options = [option for option in options if not option.doubt] or options
-    chosen, why = _choose(options)
+        return None
+    chosen = min(_settled(options), key=lambda option: (option.pins > 0, option.bits, option.pins))
+    return _explained(chosen, "No narrower one did as well." if len(options) > 1 else "")
+
+
+def _is_compared(comparison: Comparison) -> bool:
+    return comparison.policy != "float32" and comparison.outcomes[0].task != "train"
+
+
+def _options(comparisons: Sequence[Comparison], margin: float) -> list[Option]:
+    alike: dict[tuple, list[Comparison]] = {}
+    for one in filter(_is_compared, comparisons):
+        alike.setdefault((one.policy, one.keep_float32, one.keep_bfloat16, _of_the_policy(one)), []).append(one)
+    return list(filter(None, (_option(same, margin) for same in alike.values())))
+
+
+def _settled(options: list[Option]) -> list[Option]:
+    return [option for option in options if not option.doubt] or options
+
+
+def _explained(chosen: Option, why: str) -> Recommendation:
     reason = " ".join(filter(None, [chosen.recommendation.reason, why, chosen.doubt]))
     return replace(chosen.recommendation, reason=reason, is_likely=bool(chosen.doubt))
 
 
 def _choose(options: list[Option]) -> tuple[Option, str]:
+    smallest = min(options, key=lambda option: option.weight_share or 1.0)
+    if smallest.weight_share and smallest.weight_share < HALF_THE_SIZE:
+        return smallest, f"Its weights are the smallest, at {smallest.weight_share:.2f} of float32's size."
     preferred, *others = sorted(options, key=lambda option: (option.pins, _risk(option.recommendation.policy)))
     if not others:
         return preferred, ""
@@ -108,12 +143,30 @@ def _option(same: list[Comparison], margin: float) -> Option | None:
     policy, overrides = first.policy, _of_the_policy(first)
     for change in filter(None, changes):
         key, _, value = change.partition("=")
-        policy, light, overrides = (value, (), overrides) if key == "policy" else (policy, light, (change,))
+        policy, light, overrides = (
+            (value, (), () if first.emulated else overrides) if key == "policy" else (policy, light, (change,))
+        )
     doubt = _seeds_that_would_settle(judged)
-    if repairs and (len(repairs) < len(reports) or any(set(repair.keep_float32) != set(wide) for repair in repairs)):
+    pins = {
+        (frozenset(repair.keep_float32), frozenset(() if repair.change else repair.keep_bfloat16)) for repair in repairs
+    }
+    if repairs and (len(repairs) < len(reports) or len(pins) > 1):
         doubt = "Not every seed ran with just these pins: sweep again with them."
     reason = _reason(reports, bool(repairs), judged, margin)
-    return Option(Recommendation(policy, wide, light, reason, overrides=overrides), doubt, _step_time(judged))
+    recipe = reports[0].recipe if policy == first.policy else None
+    return Option(
+        Recommendation(policy, wide, light, reason, overrides=overrides),
+        doubt,
+        _step_time(judged),
+        _weight_share(judged) if policy in INTEGER_MODES else None,
+        Recipe.from_dict(recipe).bits if recipe else None,
+    )
+
+
+def _weight_share(judged: list[Comparison]) -> float | None:
+    reports = [outcome.report for one in judged for outcome in one.outcomes]
+    reference, candidate = paired_metric(reports, "weight_bytes")
+    return float(np.max(candidate / reference)) if len(reference) else None
 
 
 def _repaired(outcome: Outcome) -> Outcome:

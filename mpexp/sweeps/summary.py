@@ -10,7 +10,7 @@ from mpexp.sweeps.comparison import Comparison, compare
 from mpexp.sweeps.groups import group
 from mpexp.sweeps.outcome import EXIT_STATUS, Outcome, worst
 from mpexp.sweeps.ranking import Ranking, metrics_of, rank
-from mpexp.sweeps.recommendation import Recommendation, recommend
+from mpexp.sweeps.recommendation import Recommendation, best_emulated, recommend
 from mpexp.sweeps.roster import NOT_FINISHED
 from mpexp.worth import CPU_TIMINGS
 
@@ -34,6 +34,10 @@ class Summary:
     def recommendation(self) -> Recommendation | None:
         return None if self.missing else recommend(self.comparisons, self.margin)
 
+    @cached_property
+    def best_emulated(self) -> Recommendation | None:
+        return None if self.missing else best_emulated(self.comparisons, self.margin)
+
     @property
     def task(self) -> str:
         return self.comparisons[0].outcomes[0].task
@@ -54,6 +58,7 @@ class Summary:
                 "schema_version": SCHEMA_VERSION,
                 "verdict": self.verdict,
                 "recommendation": self.recommendation and asdict(self.recommendation),
+                "best_emulated": self.best_emulated and asdict(self.best_emulated),
                 "margin": self.margin,
                 "run_id": self.run_id,
                 "comparisons": [comparison.to_dict() for comparison in self.comparisons],

@@ -9,7 +9,6 @@ from mpexp.calibration.result import Calibration
 from mpexp.calibration.trials import Plan
 from mpexp.engine.progress import Silent
 from mpexp.errors import MpexpError
-from mpexp.formats.precisions import QUANTIZATIONS
 from mpexp.settings import CALIBRATION_OF_QUANTIZED, Policy, chosen_execution, require_choice
 
 
@@ -36,7 +35,7 @@ def calibrate(
     """
     plan = Plan(trials, seed, rtol, atol, etol, replay, chosen_execution("execution", execution))
     precision = Policy(policy)
-    if policy in QUANTIZATIONS:
+    if precision.precision.quantization:
         raise MpexpError(CALIBRATION_OF_QUANTIZED)
     sources: dict[str, Any]
     if isinstance(operator, str):

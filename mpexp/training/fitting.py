@@ -81,7 +81,7 @@ class Fitting:
         if model.built:
             check_pins(policy, model)
             if policy.precision.quantization:
-                require_quantized(model)
+                require_quantized(model, policy.precision.quantization)
         self._infinite_on_purpose = with_infinities(state_of(variable_paths(model)))
         return model
 

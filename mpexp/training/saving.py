@@ -17,6 +17,7 @@ from mpexp.evidence import State
 from mpexp.formats.floats import format_of
 from mpexp.keras_support import internals
 from mpexp.keras_support.building import policy_map
+from mpexp.keras_support.emulation import without_emulation
 from mpexp.keras_support.paths import layer_paths, variable_paths
 from mpexp.keras_support.quantization import compute_name
 from mpexp.settings import Policy
@@ -29,6 +30,27 @@ def save_model(
     model: keras.Model, policy: Policy, stem: Path, batch: Batch, with_optimizer: bool = True
 ) -> tuple[Path, str | None]:
     """Writes `stem` with .keras or else .weights.h5. Returns the file, and what its user must be warned of."""
+    if not policy.recipe:
+        return _save(model, policy, stem, batch, with_optimizer)
+    with without_emulation(model):
+        path, caution = _save(model, policy, stem, batch, with_optimizer)
+    if path.suffix != ".keras":
+        return path, caution
+    told = (
+        f"{policy.name} is emulated, and no file can hold that. {path.name} loads as plain {policy.keras_name}. To "
+        f"emulate it again: {_call_of_build_model(repr(str(path)), policy)}"
+    )
+    return path, "\n".join(filter(None, [caution, told]))
+
+
+def _call_of_build_model(source: str, policy: Policy) -> str:
+    kept = f", keep_bfloat16={list(policy.keep_bfloat16)}" if policy.keep_bfloat16 else ""
+    return f"mpexp.build_model({source}, {policy.source!r}, {list(policy.keep_float32)}{kept})"
+
+
+def _save(
+    model: keras.Model, policy: Policy, stem: Path, batch: Batch, with_optimizer: bool
+) -> tuple[Path, str | None]:
     path, original = stem.with_suffix(".keras"), Original(model, batch, format_of(policy.compute_dtype).roundoff)
     problem = None
     for compiled in (True, False) if with_optimizer and model.compiled else (False,):
@@ -43,8 +65,7 @@ def save_model(
     with _partial(path) as partial:
         model.save_weights(partial)
         partial.replace(path)
-    kept = f", keep_bfloat16={list(policy.keep_bfloat16)}" if policy.keep_bfloat16 else ""
-    rebuilt = f"mpexp.build_model(build, {policy.name!r}, {list(policy.keep_float32)}{kept})"
+    rebuilt = _call_of_build_model("build", policy)
     return path, (
         f"Only {path.name} was written, because a .keras file would not give this model back. {problem}\n"
         f"To get it as it was trained, load_weights({path.name!r}) into {rebuilt}, once built."

@@ -5,7 +5,7 @@ import json
 import re
 import tempfile
 import zipfile
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,8 @@ from mpexp.parts.archives import load_archive, save_archive
 from mpexp.report import plain
 from mpexp.settings import Policy
 
-SCHEMA_VERSION = 1
+SCHEMA_VERSION = 2
+"""Version 1 has no recipe in its policy."""
 SUMMARY, ARRAYS = "incident.json", "arrays.npz"
 FOLDER_NAME = re.compile(r"step-(\d+)(-\d+)?")
 IN_ARRAYS = ("batch", "variables", "optimizers", "unseeded")
@@ -58,12 +59,12 @@ class Incident:
     """The state of Keras's global random stream."""
 
     def to_dict(self) -> dict[str, Any]:
-        return {one.name: getattr(self, one.name) for one in fields(self)} | {"policy": asdict(self.policy)}
+        return {one.name: getattr(self, one.name) for one in fields(self)} | {"policy": self.policy.to_dict()}
 
     @classmethod
     def from_dict(cls, content: dict[str, Any]) -> "Incident":
         values = {one.name: content[one.name] for one in fields(cls)}
-        values["policy"] = Policy(**content["policy"])
+        values["policy"] = Policy.from_dict(content["policy"])
         return cls(**values)
 
     def save(self, parent: Path) -> Path:

@@ -19,5 +19,6 @@ template: |
   task=calibrate   measures a tolerance for one layer's tests
 
   policy=mixed_float16 (the default), mixed_bfloat16, float8, float16, bfloat16 or float32
+  For serving, with task=scan: int8, int4.   Emulated: float8_rowwise, mxfp8, mxfp4, nvfp4
 
   ${hydra.help.footer}

@@ -7,7 +7,8 @@ from typing import Any
 
 from mpexp.app.config.schema.declaration import Declaration, Effect, declared_in
 from mpexp.app.config.schema.ranges import Choice
-from mpexp.app.config.schema.root import SCHEMAS, Config
+from mpexp.app.config.schema.recipes import RecipeConfig
+from mpexp.app.config.schema.root import Config
 
 
 def _declarations(schema: Any, prefix: str = "", above: Declaration | None = None) -> Iterator[tuple[str, Declaration]]:
@@ -23,7 +24,7 @@ def _declarations(schema: Any, prefix: str = "", above: Declaration | None = Non
         if declaration.effect is None or declaration.read_by is None:
             raise TypeError(f"The declaration of {name} needs effect and read_by.")
         yield name, declaration
-        inner = SCHEMAS.get(name, field.type)
+        inner = RecipeConfig if name == "policy" else field.type  # A recipe has every key that a policy can have.
         if dataclasses.is_dataclass(inner):
             yield from _declarations(inner, f"{name}.", declaration)
 

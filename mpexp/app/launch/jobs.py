@@ -137,4 +137,6 @@ def unrun(request: Request, name: str, error: str) -> Outcome:
     """Gives the outcome of a job that could not run."""
     config = request.config
     report = Report("error", config.policy.name, config.seed, config.device, config.backend, error=error)
+    recipe = config.policy.policy().recipe
+    report = replace(report, recipe=recipe.to_dict() if recipe else None)
     return Outcome(config.task, name, report, request.settings, overridden=request.overridden)

@@ -211,6 +211,7 @@ class Job:
         culprit = report.culprits[0].where if report.culprits else None
         self.run.set_tags({"verdict": report.verdict, "execution": report.execution, "error": report.error})
         self.run.set_tags({"failed_checks": ", ".join(failed) or None, "culprit": culprit})
+        self.run.set_tags({"emulated": "true" if report.emulated else None})
         if report.verdict == "fail":
             self.run.mark_failed()
 

@@ -65,4 +65,7 @@ def _save_model(job: Job, trainer: KerasSubject, policy: Policy) -> None:
     if caution:
         messages.warn(caution)
     pinned = wording.with_pins(policy.name, wording.pins_text(policy.name, policy.keep_float32, policy.keep_bfloat16))
-    job.closing_lines.append(f"The model under {pinned}: {wording.nearby(str(file))}")
+    if policy.precision.is_for_serving:
+        pinned = f"{policy.name}, {wording.metric_text('weight_bytes', file.stat().st_size)}"
+    told = f"The model without the emulation of {policy.name}" if policy.recipe else f"The model under {pinned}"
+    job.closing_lines.append(f"{told}: {wording.nearby(str(file))}")

@@ -44,7 +44,7 @@ class Trials:
 def observe_losses(bench: Bench) -> Iterator[Record]:
     run, margin = bench.run, bench.evidence.loss_margin
     if bench.fault_is_plain:
-        yield from _compare(bench, Trials((bench.baseline.metrics,), (run.metrics,)), run.execution)
+        yield from observe_losses_once(bench)
         return
     trials, worst = _settle(bench, run)
     yield from _compare(bench, trials, run.execution)
@@ -67,8 +67,13 @@ def observe_losses(bench: Bench) -> Iterator[Record]:
 
     if not worst.finite:
         yield from observe_the_end(bench, worst)
-    elif not has_suspects and loss_suffers(bench.evidence, margin):
+    elif not has_suspects and loss_suffers(bench.evidence, margin) and not bench.evidence.is_coarse:
         yield from replay(bench, scenes_between(bench, worst))
+
+
+def observe_losses_once(bench: Bench) -> list[Observation]:
+    """Compares the two trainings as they are, without the repeats that would tell their gap from noise."""
+    return _compare(bench, Trials((bench.baseline.metrics,), (bench.run.metrics,)), bench.run.execution)
 
 
 def compare_losses(trials: Trials, baseline: Run) -> list[Observation]:
@@ -160,7 +165,9 @@ def _settle(bench: Bench, run: Run, scale: float | None = None) -> tuple[Trials,
 
 
 def _has_suspects(evidence: Evidence) -> bool:
-    if any(one.observation.doubt != Doubt.UNSETTLED for one in StageLimits().suspects(evidence)):
+    suspects = (one.observation for one in StageLimits().suspects(evidence))
+    # No fusion can spare a layer the rounding of a coarse format.
+    if any(one.doubt != Doubt.UNSETTLED and one.quantity != Quantity.COARSE_OUTPUT for one in suspects):
         return True
     limit = Limit(ROUNDING * evidence.coarsest.roundoff)
     of_the_step = evidence.observed(Quantity.STEP_LOSS, Quantity.WEIGHT_UPDATE) if evidence.own_step else []

@@ -11,6 +11,7 @@ from mpexp.engine.bench import Bench, Record, in_first_that_runs
 from mpexp.engine.causes.explaining import explain
 from mpexp.engine.floor import SHAKE, unstable
 from mpexp.engine.limits import METRIC, deserves_a_look
+from mpexp.engine.observers.scores import compare_scores
 from mpexp.engine.observers.shaking import Shaker, inference_state, why_no_inference
 from mpexp.evidence import State
 from mpexp.formats.closeness import relative_error
@@ -29,7 +30,8 @@ def observe_metrics(bench: Bench) -> Iterator[Record]:
         with bench.examining("evaluate", "It did not run in every mode."):
             # Keras's own metrics compute in float32, so no fusion can flatter them.
             modes = bench.unfused_first() if outline.own_metrics or outline.own_test_step else [bench.run.execution]
-            observations = in_first_that_runs(modes, partial(_compare, bench))
+            compare = compare_scores if bench.evidence.is_coarse else _compare
+            observations = in_first_that_runs(modes, partial(compare, bench))
             reason = None
     for name in outline.metrics:
         if not is_reported(name, observations):

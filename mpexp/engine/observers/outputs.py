@@ -3,6 +3,7 @@
 import heapq
 import math
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -45,37 +46,52 @@ class ComparedOutput:
     row_stands_out: bool = False
     row_is_steep: bool = False
     """Whether that row moves about as far in float32 when its inputs are off by a roundoff."""
+    further: tuple[Observation, ...] = ()
+    """What else was observed of all the rows."""
+
+
+def paired_outputs(
+    bench: Bench, batches: Iterable[int], mode: Execution
+) -> Iterator[tuple[int, str, np.ndarray, np.ndarray]]:
+    """Gives the batch's number, the name and both sides' values of each output, and records what has no match."""
+    unequal = compared = 0
+    for index in batches:
+        batch = bench.subject.batches[index]
+        exact, found = bench.reference.predict(batch, mode), bench.candidate.predict(batch, mode)
+        for name, values in exact.items():
+            if values.shape != np.shape(found.get(name, ())):
+                unequal += 1
+            elif values.size:
+                compared += 1
+                yield index, name, values, found[name]
+    if unequal:
+        # How many boxes or tokens come out can tip like any decision, and then nothing lines up.
+        reason = f"An output has another shape than in float32 in {unequal} batches, which cannot be compared."
+        bench.record([Unexamined(f"{PREDICT.path}/shapes" if compared else PREDICT.path, reason)])
+    elif not compared:
+        bench.record([Unexamined(PREDICT.path, "It returns no array of numbers.")])
 
 
 class OutputComparer:
     def __init__(self, bench: Bench, snapshot: Snapshot, state: State, batches: list[int], mode: Execution) -> None:
         self._bench, self._snapshot, self._state, self._mode = bench, snapshot, state, mode
         self._batches = {index: bench.subject.batches[index] for index in batches}
-        self._format, self._shaker = bench.evidence.coarsest, Shaker(bench, state)
+        self._shaker = Shaker(bench, state)
+        self._format = self._shaker.format
         self._carried: dict[int, State] = {}
         """What float32's stateful layers bring to each batch."""
 
     def compare(self) -> list[ComparedOutput]:
-        bench = self._bench
         self._load()
         outputs: dict[str, RowErrors] = defaultdict(lambda: RowErrors(self._format))
-        unequal = 0
-        for index, batch in self._batches.items():
-            self._carried[index] = bench.reference.carried()
-            exact, found = bench.reference.predict(batch, self._mode), bench.candidate.predict(batch, self._mode)
-            for name, values in exact.items():
-                if values.shape != np.shape(found.get(name, ())):
-                    unequal += 1
-                elif values.size:
-                    outputs[name].add(index, as_rows(values), as_rows(found[name]))
-        compared = [self._of_output(name, errors) for name, errors in outputs.items()]
-        if unequal:
-            # How many boxes or tokens come out can tip like any decision, and then nothing lines up.
-            reason = f"An output has another shape than in float32 in {unequal} batches, which cannot be compared."
-            bench.record([Unexamined(f"{PREDICT.path}/shapes" if compared else PREDICT.path, reason)])
-        elif not compared:
-            bench.record([Unexamined(PREDICT.path, "It returns no array of numbers.")])
-        return compared
+        for index, name, exact, found in paired_outputs(self._bench, self._noting_carried(), self._mode):
+            outputs[name].add(index, as_rows(exact), as_rows(found))
+        return [self._of_output(name, errors) for name, errors in outputs.items()]
+
+    def _noting_carried(self) -> Iterator[int]:
+        for index in self._batches:
+            self._carried[index] = self._bench.reference.carried()
+            yield index
 
     def _of_output(self, name: str, output: RowErrors) -> ComparedOutput:
         shares = output.shares()
@@ -186,7 +202,7 @@ class OutputComparer:
         if len(batches[0]) < 2 or not bench.subject.outline.scores_outputs:
             return True
         with bench.examining("labels", "The loss could not be computed with them swapped."):
-            swapped = [(x, *map(_rolled, rest)) for x, *rest in batches]
+            swapped = with_swapped_labels(batches)
             right, wrong = (bench.reference.loss(given, bench.baseline.execution) for given in (batches, swapped))
             return wrong - right > INFORMATIVE * abs(right)
         return True
@@ -237,6 +253,10 @@ class OutputComparer:
 
     def _errors(self, exact: np.ndarray, other: np.ndarray) -> np.ndarray:
         return row_errors(exact, other, self._format) if exact.shape == other.shape else np.full(len(exact), np.inf)
+
+
+def with_swapped_labels(batches: list[Batch]) -> list[Batch]:
+    return [(x, *map(_rolled, rest)) for x, *rest in batches]
 
 
 def _rolled(part: Any) -> Any:

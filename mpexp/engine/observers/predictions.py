@@ -9,6 +9,7 @@ from mpexp.engine.accounting import TRAINING
 from mpexp.engine.bench import Bench, Record, Scene, candidate_runs, in_first_that_runs
 from mpexp.engine.judge import FLOOR_FACTOR
 from mpexp.engine.limits import GROSS, ROUNDING, StageLimits
+from mpexp.engine.observers.agreement import compare_agreement
 from mpexp.engine.observers.outputs import ComparedOutput, OutputComparer
 from mpexp.engine.observers.scenes import last_scale, replay
 from mpexp.engine.observers.shaking import inference_state, why_no_inference
@@ -41,7 +42,7 @@ def observe_predictions(bench: Bench) -> Iterator[Record]:
     if not bench.fault_is_plain:
         yield from replay(bench, _scenes_of_rows(bench, outputs, state))
     for output in outputs:
-        yield output.typical
+        yield from (output.typical, *output.further)
         yield from _lost_columns(bench, output)
         if output.row:
             is_sensitive = output.row_is_steep and not output.row.origin and _only_rounds(bench, output.row.snapshot)
@@ -52,10 +53,24 @@ def observe_predictions(bench: Bench) -> Iterator[Record]:
         yield Unexamined("inference", UNSETTLED)
 
 
+def observe_agreement(bench: Bench) -> Iterator[Record]:
+    """Compares `predict` and replays nothing, which is all that a point on the curve of a trade needs."""
+    if not why_no_inference(bench) and bench.subject.outline.can_predict:
+        outputs = _compare(bench, *inference_state(bench))
+        bench.evidence = replace(bench.evidence, rows=max((output.rows for output in outputs), default=0))
+        for output in outputs:
+            yield from (output.typical, *output.further)
+
+
 def _limits_of_a_scan(bench: Bench) -> Iterator[Unexamined]:
-    yield Unexamined(TRAINING, "A scan runs no loss, metric, gradient or update. An audit does.")
-    quantization = bench.evidence.quantization
-    if quantization:
+    precision, quantization = bench.evidence.policy.precision, bench.evidence.quantization
+    if precision.is_for_serving:
+        yield Unexamined(TRAINING, f"{precision.name} is for serving, and cannot be trained.")
+    elif precision.is_coarse:
+        yield Unexamined(TRAINING, "A scan runs no gradient or update. An audit does.")
+    else:
+        yield Unexamined(TRAINING, "A scan runs no loss, metric, gradient or update. An audit does.")
+    if quantization and quantization.learns_scales:
         yield Unexamined(f"{quantization.name} scales", "Those not yet learnt were set to what these rows would teach.")
 
 
@@ -64,6 +79,8 @@ def _compare(bench: Bench, snapshot: Snapshot, state: State) -> list[ComparedOut
     count, everything = bench.baseline.steps_per_epoch, range(len(bench.subject.batches))
 
     def compare(batches: list[int], mode: Execution) -> list[ComparedOutput]:
+        if bench.evidence.is_coarse:
+            return compare_agreement(bench, snapshot, state, batches, mode)
         return OutputComparer(bench, snapshot, state, batches, mode).compare()
 
     groups = [group for group in (everything[:count], everything[count:]) if group]

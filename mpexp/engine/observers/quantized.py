@@ -27,15 +27,15 @@ def quantized_errors(
 
     A block that is replayed whole, with quantized layers inside it, has no figures of range.
     """
-    if evidence.quantization is None or not pair.holds_quantized:
+    if not pair.holds_quantized or evidence.quantization is None or evidence.is_coarse:
         return None
     format_, product = format_of(evidence.quantization.operands), pair.product()
     if product and not product.scales["input"]:
         return {Quantity.RANGE: 1.0}, Mechanism(FLUSHED, f"Its scale is 0, {product.scale_origin}.")
     if math.inf in plain_errors.values():
         return None
-    exact, found = (_rows(side.outputs[0]) if side.outputs else np.zeros((0, 1)) for side in (pair.reference, result))
-    errors = {Quantity.RANGE: 0.0, Quantity.RANGE_IN_A_ROW: 0.0, Quantity.VARIATION: _lost_variation(exact, found)}
+    exact, found = (vectors(side.outputs[0]) if side.outputs else np.zeros((0, 1)) for side in (pair.reference, result))
+    errors = {Quantity.RANGE: 0.0, Quantity.RANGE_IN_A_ROW: 0.0, Quantity.VARIATION: lost_variation(exact, found)}
     if Quantity.GRADIENT in plain_errors:
         errors[Quantity.QUANTIZED_GRADIENT] = plain_errors[Quantity.GRADIENT]
     detail = f"It needs more than the {format_.bits} bits that {format_.short_name} keeps of each input and weight."
@@ -44,8 +44,8 @@ def quantized_errors(
         return errors, mechanism
 
     kept = {name: within_range(values, product.scales[name], format_) for name, values in product.operands.items()}
-    lost = difference(exact, _rows(product.in_float32(kept["input"], kept["kernel"])))
-    gradient = _rows(pair.incoming[0]) if lost.any() and pair.incoming else np.zeros_like(lost)
+    lost = difference(exact, vectors(product.in_float32(kept["input"], kept["kernel"])))
+    gradient = vectors(pair.incoming[0]) if lost.any() and pair.incoming else np.zeros_like(lost)
     # A row that the loss ignores may be padding. Where it ignores all, the gradient is stopped, and says nothing.
     used = np.asarray(gradient.any(axis=1)) if gradient.any() else np.ones(len(lost), bool)
     typical, worst = _lost_to_range(product, exact, lost, used)
@@ -65,7 +65,7 @@ def within_range(values: np.ndarray, scale: float, format_: Format) -> np.ndarra
     return np.where(inside, values, scale * np.round(scaled / step) * step)
 
 
-def _lost_variation(exact: np.ndarray, found: np.ndarray) -> float:
+def lost_variation(exact: np.ndarray, found: np.ndarray) -> float:
     """What is off by the same amount in every row is no loss of variation, since a bias can learn it."""
     variation = norm(exact - exact.mean(axis=0)) if len(exact) > 1 else 0.0
     delta = difference(exact, found)
@@ -77,7 +77,7 @@ def _lost_to_range(
 ) -> tuple[float, float]:
     """Gives the share of the median row and of the worst row."""
     # The bias is exact, and must not make a lost product look small.
-    bias = _rows(product.in_float32(np.zeros_like(product.operands["input"]), product.operands["kernel"]))
+    bias = vectors(product.in_float32(np.zeros_like(product.operands["input"]), product.operands["kernel"]))
     sizes = row_sizes(difference(bias, exact))
     counted = used & (sizes > 0)
     sizes, errors = sizes[counted], row_sizes(lost)[counted]
@@ -91,7 +91,7 @@ def _operand_at_fault(
 ) -> str:
     def error_alone(name: str) -> float:
         operands = product.operands | {name: kept[name]}
-        return relative_error(exact[used], _rows(product.in_float32(operands["input"], operands["kernel"]))[used])
+        return relative_error(exact[used], vectors(product.in_float32(operands["input"], operands["kernel"]))[used])
 
     return max(kept, key=error_alone)
 
@@ -110,6 +110,6 @@ def _mechanism(name: str, product: QuantizedProduct, format_: Format, quantizati
     )
 
 
-def _rows(array: np.ndarray) -> np.ndarray:
+def vectors(array: np.ndarray) -> np.ndarray:
     """A row is a vector along the last axis."""
     return array.reshape(-1, array.shape[-1] if array.ndim else 1)

@@ -22,14 +22,16 @@ def inference_state(bench: Bench) -> tuple[Snapshot, State]:
 
 class Shaker:
     def __init__(self, bench: Bench, state: State) -> None:
-        self._bench, self._state, self._format = bench, state, bench.evidence.coarsest
+        self._bench, self._state = bench, state
+        # A jitter as large as a coarse format's rounding would excuse whatever that format does.
+        self.format = bench.evidence.format if bench.evidence.is_coarse else bench.evidence.coarsest
 
     def load_jittered(self, roundoffs: float, index: int) -> None:
         """Loads jittered weights into the reference. Its random streams run on, so that each shake draws afresh."""
         reference, trained = self._bench.reference, self._bench.baseline.weight_names
-        state = jittered_state(self._state, trained, roundoffs * self._format.roundoff, index)
+        state = jittered_state(self._state, trained, roundoffs * self.format.roundoff, index)
         seeds = reference.seeds
         reference.load({name: value for name, value in state.items() if name not in seeds}, index + 1)
 
     def jittered(self, batch: Batch, roundoffs: float, index: int, whole_numbers: bool = False) -> Batch:
-        return jittered_data(batch[0], roundoffs, self._format, index, whole_numbers), *batch[1:]
+        return jittered_data(batch[0], roundoffs, self.format, index, whole_numbers), *batch[1:]

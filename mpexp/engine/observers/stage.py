@@ -12,6 +12,7 @@ from mpexp.engine.bench import Bench, Record, Scene
 from mpexp.engine.floor import NUDGE, SHAKE, jitter
 from mpexp.engine.judge import FLOOR_FACTOR
 from mpexp.engine.limits import MIN_ERROR_TO_INVESTIGATE, ROUNDING, gradient_limit
+from mpexp.engine.observers.coarse import beside_its_format
 from mpexp.engine.observers.quantized import quantized_errors
 from mpexp.engine.observers.stage_causes import StageExplainer
 from mpexp.engine.observers.stage_errors import StageErrors
@@ -71,6 +72,9 @@ class StageMeasurer:
         is_suspect = self._excess(first) > MIN_ERROR_TO_INVESTIGATE
         if is_suspect and pair.only_clears:
             return None
+        if self._is_coarse(pair) and math.inf not in first.errors.values():
+            (observation,) = self._observations(pair, first, {Quantity.COARSE_OUTPUT: first.errors[Quantity.OUTPUT]})
+            return [beside_its_format(observation, pair, first.result)]
         quantized = quantized_errors(self.bench.evidence, pair, self.paired, first.result, first.errors, self.scene)
         if quantized:
             return [*self._observations(pair, first, *quantized)]
@@ -79,6 +83,9 @@ class StageMeasurer:
         if self._is_random(pair, errors):
             return self._of_a_random_stage(pair, errors, first)
         return self._look_closer(pair, errors, first)
+
+    def _is_coarse(self, pair: StagePair) -> bool:
+        return self.bench.evidence.is_coarse and pair.holds_quantized
 
     def _measure(self, pair: StagePair, errors: StageErrors, run: Callable[[float], Result | None]) -> Measured | None:
         """Lowers the loss scale as the scaler would, until the gradient is finite or scaling cannot be the reason."""
@@ -92,9 +99,11 @@ class StageMeasurer:
             result = run(scale)
         if result is None:
             return None
-        # At inference the loss's gradient costs a pass of its own, so it is fetched only for a suspect.
+        # At inference the loss's gradient costs a pass of its own, so it is fetched only for a suspect or for a rank.
         is_suspect = errors.output(result) > MIN_ERROR_TO_INVESTIGATE * self._limit(Quantity.OUTPUT)
-        weighted = pair.place.kind != Kind.LOSS and (self.scene.snapshot.training or is_suspect)
+        weighted = pair.place.kind != Kind.LOSS and (
+            self.scene.snapshot.training or is_suspect or self._is_coarse(pair)
+        )
         matters = not weighted or errors.moves_the_loss(result)
         return Measured(
             result, scale, errors.of(result, weighted), matters, {}, errors.cost(result) if weighted else 0.0
@@ -202,7 +211,8 @@ class StageMeasurer:
             yield Observation(pair.place, snapshot, Quantity.LOST_GRADIENT, lost, candidate=scale)
 
     def _describe(self, pair: StagePair, measured: Measured) -> Replay:
-        exact, roundoff = pair.reference.outputs, self.format.roundoff
+        exact = pair.reference.outputs
+        roundoff = (self.bench.evidence.coarsest if self._is_coarse(pair) else self.format).roundoff
         in_roundoffs = {quantity: error / roundoff for quantity, error in measured.errors.items()}
         channel = measures.worst_channel(exact[0], measured.result.outputs[0]) if exact else None
         return Replay(

@@ -24,8 +24,8 @@ def _gradient_sizes(bench: Bench) -> Iterator[Observation]:
     """Compares the first gradient that was applied with float32's, at each call of an optimizer."""
     run, baseline, evidence = bench.run, bench.baseline, bench.evidence
     step = run.first_applied
-    # A quantized layer's scales start at 1, so its first gradient shows nothing.
-    if step is None or (evidence.quantization and not run.dynamic_scale):
+    # Scales that are learnt start at 1, so its first gradient shows nothing.
+    if step is None or (evidence.learns_scales and not run.dynamic_scale):
         return
     for weights in run.updates or [list(range(len(run.weight_names)))]:
         found = norm(run.gradient_norms[step, weights])

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from mpexp.formats.recipes import Recipe
 from mpexp.parts.catalogue import CAUSES
 from mpexp.reports import wording
 from mpexp.reports.audit import phrases
 from mpexp.reports.audit.gain import gain_lines
 from mpexp.reports.audit.repair import repair_card
+from mpexp.reports.audit.trade import trade_blocks
 from mpexp.reports.document import (
     Badge,
     Block,
@@ -80,7 +82,7 @@ def audit_document(report: Report, name: str = "", traces: Traces | None = None)
     sections = [
         Section(_causes(report), "left"),
         Section(_alarms(report), "left"),
-        Section([*_unexamined(report), *_gain(report)], "left"),
+        Section([*trade_blocks(report), *_emulation(report), *_unexamined(report), *_gain(report)], "left"),
         Section([_checks(report)], "right", is_detail=True),
         Section(_metrics(report), "right"),
         Section([Drawing(draw)]),
@@ -104,7 +106,9 @@ def training_document(report: Report, name: str, epochs: int, logs: dict[int, di
     )
     # A training's first failure says at which step it went wrong, which its culprit does not.
     alarms = _alarms(report, failures_in_view=1)
-    return Document(verdict, [Section(_causes(report)), Section(alarms), Section([Drawing(draw)])])
+    return Document(
+        verdict, [Section(_causes(report)), Section([*alarms, *_emulation(report)]), Section([Drawing(draw)])]
+    )
 
 
 def finding_card(finding: Finding, preposition: str = "at") -> Card:
@@ -169,6 +173,15 @@ def _unexamined(report: Report) -> list[Block]:
     lines = [f"{', '.join(names)}: {reason}" for reason, names in places.items()]
     # A failed audit stops at its first fault, and the verdict line says as much.
     return [Fold("Not examined", [Items(lines)], is_open=report.passed)] if lines else []
+
+
+def _emulation(report: Report) -> list[Block]:
+    if report.recipe is None:
+        return []
+    told = (
+        f"{report.policy} is emulated: the operands of each dense layer's products are rounded, and summed in float32."
+    )
+    return [Paragraph(f"{told} {Recipe.from_dict(report.recipe)}", quiet=True)]
 
 
 def _gain(report: Report) -> list[Block]:

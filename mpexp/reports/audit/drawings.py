@@ -9,14 +9,16 @@ from typing import TYPE_CHECKING, Any
 
 from mpexp.evidence import LayerDtypes
 from mpexp.formats.floats import format_of
+from mpexp.formats.precisions import PRECISIONS
+from mpexp.reports.audit.trade import METHOD, share_title
 from mpexp.reports.charts import canvas, layers, training
+from mpexp.reports.charts.trade import trade_chart
 from mpexp.reports.charts.training import Series
 from mpexp.reports.colours import policy_colour
 from mpexp.reports.document import Block, Column, Figure, Fold, Heading, Panels, Paragraph, Row, Table
 from mpexp.reports.gradients import distance
 from mpexp.reports.traces import StageFigures, Traces
-from mpexp.reports.wording import number
-from mpexp.settings import Policy
+from mpexp.reports.wording import marked, number
 
 if TYPE_CHECKING:
     from mpexp.report import Report
@@ -36,12 +38,13 @@ Panel = list[Block]
 def audit_drawings(report: Report, traces: Traces) -> list[Block]:
     series = [Series("float32", policy_colour("float32"), [traces], "baseline")]
     if report.policy != "float32":
-        series.append(Series(report.policy, policy_colour(report.policy), [traces]))
+        series.append(Series(marked(report.policy, report.emulated), policy_colour(report.policy), [traces]))
     with canvas.styled():
         panels = [
+            *_trade(report),
             *curve_panels(series, report.repair.losses if report.repair else ()),
             *_errors(traces.stages, report),
-            *_ranges(traces.stages, Policy(report.policy)),
+            *_ranges(traces.stages, report),
         ]
     return [Panels(panels), *tables([traces])]
 
@@ -79,6 +82,15 @@ def curve_panels(series: Sequence[Series], repaired: Sequence[float] = ()) -> li
     return panels
 
 
+def _trade(report: Report) -> list[Panel]:
+    repair = report.repair
+    if not (repair and repair.curve):
+        return []
+    points = [(one.share, one.harm, one.holds) for one in repair.curve]
+    offered = next((point for point in points if point[2]), None) if repair.verified else None
+    return [panel("The trade", [METHOD], [trade_chart(points, offered, share_title(report))])]
+
+
 def _gradients(series: Sequence[Series]) -> list[Panel]:
     if not any(seed.gradients for one in series for seed in one.seeds):
         return []
@@ -104,6 +116,8 @@ def _errors(stages: Sequence[StageFigures], report: Report) -> list[Panel]:
         "Each layer is run alone on what the float32 model saw, so this is the error it makes, not the error it "
         "inherits. Plain rounding costs about one roundoff."
     ]
+    if report.is_coarse:
+        caption.append(f"A layer in {report.policy} is counted in the roundoffs of that format.")
     if len(charts) > 1:
         caption.append(f"First come all {len(stages)} stages, then the worst by name.")
     blocks = panel("Error by layer", caption, charts)
@@ -112,8 +126,9 @@ def _errors(stages: Sequence[StageFigures], report: Report) -> list[Panel]:
     return [blocks]
 
 
-def _ranges(stages: Sequence[StageFigures], policy: Policy) -> list[Panel]:
-    charts = layers.range_charts(stages, format_of(policy.compute_dtype))
+def _ranges(stages: Sequence[StageFigures], report: Report) -> list[Panel]:
+    dtype = "bfloat16" if report.emulated else PRECISIONS[report.policy].compute
+    charts = [] if dtype == "float32" else layers.range_charts(stages, format_of(dtype))
     if not charts:
         return []
     caption = ["Each bar runs from the first percentile of a layer's non-zero float32 outputs to the largest."]

@@ -27,6 +27,10 @@ def gain_lines(report: Report) -> list[str]:
     if report.coverage and report.coverage.work_share is not None:
         share = wording.share_text(report.coverage.work_share)
         lines.append(f"{share} of the multiply-adds run in {wording.precision_name(report.policy)}.")
+    sizes = [report.metrics.get(side, {}).get("weight_bytes") for side in ("candidate", "baseline")]
+    if report.is_coarse and sizes[0] and sizes[1]:
+        told = [wording.metric_text("weight_bytes", size) for size in sizes]
+        lines.append(f"The weights take {told[0]}, against {told[1]} in float32 ({sizes[0] / sizes[1]:.2f}x).")
     return lines + _costs(report.cost)
 
 

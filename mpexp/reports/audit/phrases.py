@@ -17,7 +17,8 @@ MOST_UNEXAMINED = 3
 
 def pinned(subject: str, report: Report) -> str:
     """The subject is followed by the pins that the verdict rests on."""
-    return wording.with_pins(subject, wording.pins_text(report.policy, report.keep_float32, report.keep_bfloat16))
+    pins = wording.pins_text(report.policy, report.keep_float32, report.keep_bfloat16)
+    return wording.with_pins(wording.marked(subject, report.emulated), pins)
 
 
 def subject(report: Report) -> str:
@@ -45,6 +46,8 @@ def _coverage(report: Report) -> list[str]:
     if coverage.work_share is not None:
         share = wording.share_text(coverage.work_share)
         parts.append(f"{share} of the work in {wording.precision_name(report.policy)}")
+    if coverage.weight_share is not None:
+        parts.append(f"{wording.share_text(coverage.weight_share)} of the weights in {report.policy}")
     places = coverage.unexamined_places
     if places:
         named = ", ".join(places[:MOST_UNEXAMINED])
@@ -59,10 +62,16 @@ def next_step(report: Report) -> str:
     if report.passed:
         return _after_a_pass(report)
     step = _after_a_failure(report)
-    return step if report.culprits else f"No culprit was found. {step}"
+    if report.culprits:
+        return step
+    if report.is_coarse:
+        return f"No layer was shown to lose more than {report.policy} explains. {step}"
+    return f"No culprit was found. {step}"
 
 
 def _after_a_pass(report: Report) -> str:
+    if report.is_scan and report.is_coarse:
+        return "With these weights and on these rows, the outcome is within its margins."
     if report.is_scan:
         return "No harm found in predicting with these weights. Training was not examined: audit it before you train."
     if any(finding.status == "warn" for finding in report.findings):
@@ -74,6 +83,8 @@ def _after_a_failure(report: Report) -> str:
     repair = report.repair
     if repair is None and report.culprits:
         return f"Start with {report.culprits[0].where}. repair=true searches for the smallest fix and confirms it."
+    if repair is None and report.is_coarse:
+        return "repair=true measures the harm as layers are left out, and confirms the cheapest point that holds."
     if repair is None:
         return "Start with the first failed check."
     if not repair.verified:

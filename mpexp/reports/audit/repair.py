@@ -18,7 +18,7 @@ def repair_card(report: Report, repair: Repair, title: str = "Repair") -> Card:
         lines.append(f"With it: {repair.predictions}")
     if repair.override:
         lines.append(f"To try it without editing your code, add to the command: {rerun_arguments(report, repair)}")
-    if repair.half_share is not None:
+    if repair.half_share is not None and not repair.curve:
         lines.append(f"{repair.half_share:.0%} of the layers still compute in {wording.precision_name(report.policy)}.")
     return Card(
         (Span(title, "strong"), f", {report.confirmation}"), [Code(lines)], "pass" if repair.verified else "warn"

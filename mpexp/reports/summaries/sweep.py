@@ -29,6 +29,7 @@ from mpexp.reports.document import (
 from mpexp.sweeps.comparison import Comparison
 from mpexp.sweeps.outcome import SEVERITY, worst
 from mpexp.sweeps.ranking import USUAL_METRICS, Ranking
+from mpexp.sweeps.recommendation import Recommendation
 from mpexp.sweeps.summary import Summary
 
 PHRASES = {"error": "could not run", "fail": "failed", "inconclusive": "undecided", "pass": "passed"}
@@ -43,7 +44,7 @@ def summary_document(summary: Summary) -> Document:
         Section([Drawing(partial(_draw, summary))]),
     ]
     verdict = Verdict(summary.verdict, _headline(summary), advice=_next_step(summary))
-    return Document(verdict, sections, _recommendation(summary))
+    return Document(verdict, sections, [*_recommendation(summary), *_best_emulated(summary)])
 
 
 def pins_of(comparison: Comparison) -> str:
@@ -71,14 +72,26 @@ def _recommendation(summary: Summary) -> list[Block]:
         return []
     outcomes = [outcome for one in summary.comparisons for outcome in one.outcomes]
     models = dict.fromkeys(outcome.name.partition(f" {outcome.report.policy} ")[0] for outcome in outcomes)
-    pins = wording.pins_text(advised.policy, advised.keep_float32, advised.keep_bfloat16)
-    choice = " ".join([wording.with_pins(advised.policy, pins), *advised.overrides])
-    title = f"{', '.join(models)}: {'likely ' if advised.is_likely else ''}use {choice}"
+    title = f"{', '.join(models)}: {'likely ' if advised.is_likely else ''}use {_choice(advised)}"
     patches = [one.patch for one in outcomes if one.patch and advised.is_the_result_of(one.report)]
     commands = [wording.apply_command(**patch) for patch in patches if Path(patch["file"]).exists()]
     blocks = [Paragraph(advised.reason)]
     blocks += [Paragraph(f"To apply it: {command}", wraps=False) for command in commands[:1]]
     return [Card((Span(title, "strong"),), blocks, "inconclusive" if advised.is_likely else "pass")]
+
+
+def _best_emulated(summary: Summary) -> list[Block]:
+    best = summary.best_emulated
+    if best is None:
+        return []
+    title = f"Of the emulated formats, {_choice(best)} {'likely holds' if best.is_likely else 'holds'}"
+    blocks = [Paragraph(f"{best.reason} Keras has no kernels for it, so it cannot be used today.")]
+    return [Card((Span(title, "strong"),), blocks, "inconclusive" if best.is_likely else "pass")]
+
+
+def _choice(advised: Recommendation) -> str:
+    pins = wording.pins_text(advised.policy, advised.keep_float32, advised.keep_bfloat16)
+    return " ".join([wording.with_pins(advised.policy, pins), *advised.overrides])
 
 
 def _headline(summary: Summary) -> str:
@@ -87,7 +100,7 @@ def _headline(summary: Summary) -> str:
         return "cut short"
     verdicts: dict[str, str] = {}
     for one in summary.comparisons:
-        name = wording.with_pins(one.policy, pins_of(one))
+        name = wording.with_pins(wording.marked(one.policy, one.emulated), pins_of(one))
         verdicts[name] = worst([one.verdict, verdicts.get(name, "pass")])
     if len(set(verdicts.values())) == 1:
         return ", ".join(verdicts)
@@ -105,13 +118,14 @@ def _next_step(summary: Summary) -> str:
     if summary.task == "train" and summary.verdict != "error":
         return "Every training stayed finite." if summary.verdict == "pass" else "Audit a configuration that failed."
     reports = [outcome.report for one in summary.comparisons for outcome in one.outcomes]
+    verb = "serve" if summary.task == "scan" else "train"
     if summary.verdict == "fail" and any(report.repair and report.repair.verified for report in reports):
-        return "Do not train in a policy that failed, unless you apply its repair."
+        return f"Do not {verb} in a policy that failed, unless you apply its repair."
     if summary.task == "scan" and summary.verdict == "pass":
         return "Every scan passed. Audit a policy before you train in it."
     return {
         "error": "Some jobs could not run, which says nothing about the precision. Put them right and run them again.",
-        "fail": "Do not train in a policy that failed. Rerun one failing seed with repair=true to search for a fix.",
+        "fail": f"Do not {verb} in a policy that failed. Rerun one failing seed with repair=true to search for a fix.",
         "inconclusive": "No audit failed, but these seeds are too few to tell. Run more, then task=compare pools them.",
         "pass": f"Every audit passed, and no policy's loss is more than {summary.margin * 100:g}% above float32's.",
     }[summary.verdict]
@@ -164,8 +178,13 @@ def _cells(comparison: Comparison) -> dict[Column, str]:
         Column("90% interval", "number"): " to ".join(map(_ratio, comparison.interval or ())),
         Column("validation", "number"): _validation(comparison.validation_change),
         Column("step time", "number"): f"{comparison.step_time_ratio:.2f}x" if comparison.step_time_ratio else "",
+        Column("weights", "number"): wording.metric_text("weight_bytes", _weight_bytes(comparison)),
         Column("peak memory", "number"): wording.metric_text("peak_memory_bytes", memory),
     }
+
+
+def _weight_bytes(comparison: Comparison) -> float | None:
+    return comparison.outcomes[0].report.metrics.get("candidate", {}).get("weight_bytes")
 
 
 def _ratio(value: float | None) -> str:

@@ -6,7 +6,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from mpexp.app.config.schema import sections
+from mpexp.app.config.schema import recipes, sections
 from mpexp.app.config.schema.declaration import Effect, all_but, group, key, require_ranges
 from mpexp.app.config.schema.optimizers import require_callbacks
 from mpexp.app.config.schema.ranges import Choice, Number, Share, WholeNumber
@@ -14,7 +14,6 @@ from mpexp.app.config.schema.sections import MODEL_TASKS
 from mpexp.calibration.operators import OPERATORS
 from mpexp.calibration.trials import MOST_TRIALS, Plan
 from mpexp.errors import MpexpError
-from mpexp.formats.precisions import QUANTIZATIONS
 from mpexp.settings import BACKENDS, CALIBRATION_OF_QUANTIZED, DEVICES, SCAN_OF_FLOAT32, TASKS, Training
 
 
@@ -56,7 +55,7 @@ class Config:
     )
     repair: bool = key(
         False,
-        "Searches, after a failure, for the layers to keep in float32.",
+        "Searches, after a failure, for the layers to keep wide.",
         effect=Effect.JOB,
         read_by=("audit", "scan", "diagnose"),
         required=True,
@@ -217,6 +216,8 @@ class Config:
         require_callbacks(self.callbacks)
         if self.task == "scan" and self.policy.name == "float32":
             raise MpexpError(SCAN_OF_FLOAT32)
+        if self.task in ("audit", "train"):
+            self.policy.policy().require_trainable()
         for name in ("operator", "rtol", "atol", "replay"):
             if getattr(self, name) is not None:
                 raise MpexpError(
@@ -233,7 +234,7 @@ class Config:
     def _require_calibration(self) -> None:
         if self.operator is None:
             raise MpexpError(f"task=calibrate needs operator=NAME. Choose from: {', '.join(OPERATORS)}.")
-        if self.policy.name in QUANTIZATIONS:
+        if self.policy.policy().precision.quantization:
             raise MpexpError(CALIBRATION_OF_QUANTIZED)
         if self.repair or self.policy.keep_float32 or self.policy.loss_scale != "auto":
             raise MpexpError(
@@ -242,4 +243,4 @@ class Config:
             )
 
 
-SCHEMAS: dict[str, type] = {"root": Config, "policy": sections.PolicyConfig}
+SCHEMAS: dict[str, type] = {"root": Config, "policy": sections.PolicyConfig, "recipe": recipes.RecipeConfig}

@@ -6,8 +6,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-from omegaconf import MISSING
-
 from mpexp.app.config.schema.declaration import all_but, key, require_ranges
 from mpexp.app.config.schema.ranges import Choice, Metrics, Number, Pins, Text, WholeNumber
 from mpexp.settings import Execution, Policy, chosen_execution
@@ -23,10 +21,10 @@ class PolicyConfig:
 
     name: str
     loss_scale: Any = key(
-        MISSING, "Sets the loss scale: auto (what compile chose), dynamic, none or a number.", read_by=PINNED_TASKS
+        "auto", "Sets the loss scale: auto (what compile chose), dynamic, none or a number.", read_by=PINNED_TASKS
     )
     keep_float32: Any = key(
-        MISSING, "Keeps these layers in float32. It also takes input, loss and data.", Pins(), read_by=PINNED_TASKS
+        list, "Keeps these layers in float32. It also takes input, loss and data.", Pins(), read_by=PINNED_TASKS
     )
     keep_bfloat16: Any = key(list, "Keeps these layers from being quantized.", Pins(), read_by=PINNED_TASKS)
 

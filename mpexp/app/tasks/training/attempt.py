@@ -101,7 +101,7 @@ class Attempt:
         messages.say(f"{job.name}: the training has ended already, and this is its result")
         job.training["record"] = record
         # An earlier release's record lacks the pins. They are this command's, or the training would have gone on.
-        return replace(record.report, keep_float32=self._policy.keep_float32, keep_bfloat16=self._policy.keep_bfloat16)
+        return record.report.under(self._policy)
 
     def _distribute(self, distribution: ExitStack) -> None:
         devices = distribution.enter_context(self._fitting.on_every_device(self._job.device))
@@ -189,9 +189,7 @@ class Attempt:
             execution=fitted.execution,
             metrics={"candidate": fitted.metrics},
             findings=(fitted.failure or FINITE,),
-            keep_float32=self._policy.keep_float32,
-            keep_bfloat16=self._policy.keep_bfloat16,
-        )
+        ).under(self._policy)
 
     def _judge(self, model: keras.Model, state: TrainingState, fitted: Fitted) -> Verdict:
         job, build = self._job, self._parts.model

@@ -11,7 +11,8 @@ from typing import Any
 import mpexp
 from mpexp.app.config.effects import is_under
 from mpexp.app.config.fingerprint import file_digest
-from mpexp.formats.precisions import PRECISIONS
+from mpexp.formats.precisions import PRECISIONS, WIDE
+from mpexp.formats.recipes import RECIPE_KEYS
 from mpexp.parts.digests import HIDDEN
 from mpexp.parts.sources import is_users
 from mpexp.settings import Policy
@@ -36,10 +37,15 @@ def is_of_the_policy(key: str) -> bool:
     return is_under(key, ["policy"])
 
 
+def is_of_the_recipe(key: str) -> bool:
+    return is_under(key, [f"policy.{name}" for name in RECIPE_KEYS])
+
+
 def is_no_narrower(policy: Policy, earlier: Mapping[str, str]) -> bool:
     """Tells whether `policy` is wider than that of the settings `earlier`, or is the same with all of its pins."""
     if policy.name != earlier["policy"]:
-        return policy.name in PRECISIONS[earlier["policy"]].wider
+        known = PRECISIONS.get(earlier["policy"])
+        return policy.name in (known.wider if known else WIDE)
     float32, bfloat16 = (_pins(earlier.get(f"policy.keep_{dtype}", "[]")) for dtype in ("float32", "bfloat16"))
     return float32 <= {*policy.keep_float32} and bfloat16 <= {*policy.keep_float32, *policy.keep_bfloat16}
 

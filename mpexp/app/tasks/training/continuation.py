@@ -156,7 +156,9 @@ def _shown(settings: dict[str, str], key: str) -> str:
 
 def _require_allowed(start: Continuation, request: Request) -> None:
     checkpoint, folder, epochs = start.checkpoint, start.file.parent, request.config.train.epochs
-    is_wider = changes.is_no_narrower(request.config.policy.policy(), checkpoint.owner["params"])
+    policy = request.config.policy.policy()
+    has_other_recipe = policy.recipe and any(changes.is_of_the_recipe(one["key"]) for one in start.changes)
+    is_wider = not has_other_recipe and changes.is_no_narrower(policy, checkpoint.owner["params"])
     may_change = is_wider or start.after_failure
     for one in start.changes:
         key = one["key"]

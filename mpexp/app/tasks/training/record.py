@@ -32,6 +32,8 @@ OF_THE_REPORT = (
     "run_id",
     "keep_float32",
     "keep_bfloat16",
+    "recipe",
+    "emulated",
 )
 
 

@@ -67,7 +67,8 @@ def with_scan(job: Job, verdict: Verdict, scan: TrainedScan) -> Verdict:
             return _unscanned(verdict, found.error)
         if found.passed:
             rows = found.coverage.rows if found.coverage else 0
-            passed = Finding(FINAL_SCAN, "pass", f"The trained weights predict as in float32, on {rows:,} rows.")
+            how = "finite values" if found.recipe else "as in float32"
+            passed = Finding(FINAL_SCAN, "pass", f"The trained weights predict {how}, on {rows:,} rows.")
             return replace(verdict, report=replace(report, findings=(*report.findings, passed)))
     except Exception as error:
         return _unscanned(verdict, str(error))

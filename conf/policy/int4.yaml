@@ -1,0 +1,8 @@
+# For serving, with task=scan. Keras's quantize rounds the weights of dense and embedding layers.
+defaults:
+  - /policy_schema
+  - _self_
+
+name: int4
+loss_scale: auto
+keep_float32: [] # the layers that are not quantized: paths, globs or class names
