@@ -102,7 +102,7 @@ class Quantity(StrEnum):
     RANGE_IN_A_ROW = "range in a row"  # the size of the worst row
     VARIATION = "variation"  # how much the output varies over the rows
     QUANTIZED_GRADIENT = "quantized gradient"  # its size
-    COARSE_OUTPUT = "coarse output"  # its size, or how much it varies over the rows if that makes the error larger
+    COARSE_OUTPUT = "coarse output"  # its size, its variation, or its size where the loss depends on it
     # Of inference.
     PREDICTION = "prediction"  # how much the output varies over the rows; the error is the median row's
     DISTRIBUTION = "distribution"  # the same, for an output that is sampled
@@ -113,7 +113,7 @@ class Quantity(StrEnum):
     # Of inference in a coarse format.
     DISAGREEMENT = "disagreement"  # all the predictions, of which this share is plainly another than float32's
     DIVERGENCE = "divergence"  # float32's perplexity, on labels that follow its own probabilities
-    SCANNED_LOSS = "scanned loss"  # float32's loss at the same weights, which the candidate's exceeds by this share
+    SCANNED_LOSS = "scanned loss"  # float32's loss at the same weights, or for a cross-entropy its perplexity
     # Of the data that an input pipeline makes under the policy.
     PIPELINE = "pipeline"  # the float32 model's loss on float32's data, or in a scan its outputs' spread
     # Of training.

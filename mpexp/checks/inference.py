@@ -107,6 +107,7 @@ def _of_a_score(judged: Judgement, evidence: Evidence) -> Finding:
     if found.unstable and found.error > limit:
         message += " Float32's moves as far under any rounding."
     if evidence.is_coarse:
+        message += f" Its {found.detail} rises by {found.error:.1%}." if found.detail else ""
         message += f" {_margin(judged)}"
     return Finding("metrics", judged.status, message, found.error, limit, found.place.path)
 

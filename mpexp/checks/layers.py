@@ -70,6 +70,8 @@ def _why_float32(where: str, evidence: Evidence) -> str:
         return "because keep_bfloat16 pins them"
     if any(layer.where == where and layer.compute != policy.compute_dtype for layer in evidence.dtypes):
         return "because dtype= or a stored configuration gives them a policy of their own"
+    if policy.precision.is_for_serving and evidence.kinds.get(where) in ("Dense", "EinsumDense"):
+        return "because the builder's call of quantize leaves them out"
     if policy.precision.quantization:
         return f"because it covers only {policy.precision.quantization.reaches}"
     return "because their own code casts to it, or mixes it in"

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from mpexp.diagnosis.blame import CRASH, DTYPE_MISMATCH
 from mpexp.diagnosis.in_updates import is_of_update
 from mpexp.diagnosis.search import Found, listed
+from mpexp.engine.observers.coarse import OUTLIER
 from mpexp.engine.observers.scaling import LOSS_SCALING, SKIPPED_STEP
 from mpexp.observations import NO_CAUSE
 from mpexp.report import Culprit
@@ -21,6 +22,7 @@ REMEDIES = {
     ),
     DTYPE_MISMATCH: "Give that operation one dtype which it takes, by casting its operands.",
     CRASH: "The error's own text says what it needs.",
+    OUTLIER: "Leave the layer out of the format, or scale its outlying values down.",
     NO_CAUSE: "No cause was found, so no change is advised.",
 }
 IN_FLOAT32 = "Cast the operands to float32 before that operation, and cast back only its final result."

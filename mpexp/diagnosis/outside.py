@@ -66,13 +66,13 @@ def _of_predict_step(evidence: Evidence, failed: dict[str, Finding]) -> Culprit 
 
 def _of_metric(evidence: Evidence, failed: dict[str, Finding], suspected: bool) -> Culprit | None:
     finding = failed.get("metrics")
-    if finding is None:
+    if finding is None or evidence.is_coarse:
         return None
     metric = next(one for one in evidence.observed(Quantity.METRIC) if one.place.path == finding.where)
     if metric.mechanism and "predictions" not in failed:
         return _culprit(metric.place.path, finding, metric.mechanism)
     heads = [where for where, dtype in evidence.heads.items() if dtype in HALF and where in evidence.paths]
-    if suspected or evidence.is_coarse or len(heads) != 1 or set(failed) != {"metrics"}:
+    if suspected or len(heads) != 1 or set(failed) != {"metrics"}:
         return None
     detail = f"Its output is rounded to {evidence.format.name}, and the metric depends on the digits that this loses."
     return _culprit(heads[0], finding, Mechanism("lost resolution", detail))

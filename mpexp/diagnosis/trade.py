@@ -35,8 +35,9 @@ class Trade:
         try:
             count = self._fewest_first(self._trials.outcome, 0)
             layers = self._order[:count]
-            if count <= FEW + 1:
-                layers = fewest(layers, lambda fewer: bool(fewer) and self._holds(fewer, self._trials.outcome))
+            if self._failed.diagnosis.culprits and count <= FEW + 1:
+                # A culprit goes first whatever it costs the loss, so it may not be needed.
+                layers = fewest(layers, self._suffice)
             if not self._holds(layers, self._trials.confirm):
                 layers = self._order[: self._fewest_first(self._trials.audit, count)]
         except SearchEnded as ended:
@@ -60,6 +61,11 @@ class Trade:
                 failing = count
             count = (failing + holding) // 2
         return holding
+
+    def _suffice(self, layers: Layers) -> bool:
+        """A choice that is out of the order joins the curve only if it holds."""
+        outcome = self._trials.outcome
+        return bool(layers) and outcome(self._without(layers)).harmless and self._holds(layers, outcome)
 
     def _holds(self, layers: Layers, trial: Trial) -> bool:
         diagnosis = trial(self._without(layers))

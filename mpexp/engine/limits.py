@@ -42,6 +42,14 @@ def gradient_limit(roundoffs: float, roundoff: float) -> float:
     return math.sqrt(roundoffs * roundoff)
 
 
+def unusual_error(usual: float, factor: float = FLOOR_FACTOR) -> float:
+    """Gives the error beyond which a layer loses far more than its coarse format explains.
+
+    That is a few times the usual error. With four bits this would be most of the output, and a quarter more suffices.
+    """
+    return min(factor * usual, usual + DRIFT)
+
+
 @dataclass(frozen=True)
 class StageLimits:
     """The limits of a stage that is replayed alone."""
@@ -91,7 +99,7 @@ class StageLimits:
                 return Limit(self.gross)
             case Quantity.COARSE_OUTPUT:
                 # Its floor is what the format costs an ordinary layer. Only the outcome tells whether more is harm.
-                return Limit(self.floor_factor * (observation.floor or 0.0), floor_factor=self.floor_factor)
+                return Limit(unusual_error(observation.floor or 0.0, self.floor_factor), floor_factor=1.0)
         return None
 
 

@@ -47,6 +47,8 @@ class Outline:
     """Whether its loss takes the outputs for logits. None if it has no loss."""
     gives_class_logits: bool = False
     """Whether the loss of every output takes it for the logits of classes that exclude each other."""
+    has_cross_entropy: bool = False
+    """Whether its loss is a cross-entropy, and so the logarithm of a perplexity."""
     can_predict: bool = True
     can_evaluate: bool = True
     has_loss: bool = True

@@ -3,7 +3,7 @@ layer has the weights that are to be compared.
 """
 
 import warnings
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from functools import partial
 from io import StringIO
@@ -30,24 +30,18 @@ def has_integers(layer: keras.Layer) -> bool:
     return layer.quantization_mode in INTEGER_MODES and bool(internals.own_variables(layer))
 
 
-def may_take_integers(part: Any) -> bool:
-    """Tells whether it is a layer with a `quantize` of its own kind."""
-    is_layer = isinstance(part, keras.Layer) and not isinstance(part, keras.Model)
-    return is_layer and type(part).quantize is not keras.Layer.quantize
-
-
 @contextmanager
 def postponing(layers: list[keras.Layer]) -> Iterator[None]:
     """A call that would give integers to one of these layers, or to one that is made inside, is only noted."""
     with ExitStack() as hooks:
 
         def intercept(part: Any) -> None:
-            if may_take_integers(part):
+            if isinstance(part, keras.Layer) and not isinstance(part, keras.Model):
                 hooks.enter_context(internals.replaced(part, "quantize", lambda method: partial(_note, part, method)))
 
         for layer in layers:
             intercept(layer)
-        with internals.on_construction(intercept):
+        with internals.on_construction(intercept), internals.replaced(keras.Model, "quantize", _quiet):
             yield
 
 
@@ -72,18 +66,21 @@ def quantize(model: keras.Model, mode: str, kept: Container[int]) -> None:
     """Makes the builder's own calls, or else those of `model.quantize(mode)`, but not on the layers with these ids."""
     layers = layer_paths(model)
     if not postponed_calls(model):
-        with postponing(list(layers.values())), quietly():
+        with postponing(list(layers.values())):
             model.quantize(mode)
     for path, call in postponed_calls(model).items():
         if id(layers[path]) not in kept:
-            with suppress(NotImplementedError):  # This is how a subclass tells `model.quantize` to pass it over.
+            with suppress(NotImplementedError):  # This is how a layer tells `model.quantize` to pass it over.
                 layers[path].quantize(*call.args, **call.kwargs)
     forget_postponed(model)
     internals.after_quantizing(model, mode)
 
 
-@contextmanager
-def quietly() -> Iterator[None]:
-    """Keras lists the layers that it passes over. mpexp's report says how much of the model that is."""
-    with warnings.catch_warnings(action="ignore"), redirect_stdout(StringIO()):
-        yield
+def _quiet(quantize: Callable[..., Any]) -> Callable[..., Any]:
+    """Keras would list as quantized the layers that were only noted."""
+
+    def quietly(*args: Any, **kwargs: Any) -> Any:
+        with warnings.catch_warnings(action="ignore"), redirect_stdout(StringIO()):
+            return quantize(*args, **kwargs)
+
+    return quietly

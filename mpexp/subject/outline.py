@@ -54,6 +54,7 @@ def outline_of(reference: Runner) -> Outline:
         gives_logits=any(map(internals.takes_logits, losses)) if losses else None,
         gives_class_logits=bool(losses)
         and all(map(_takes_class_logits, keras.tree.flatten(internals.given_losses(model)[0]))),
+        has_cross_entropy=bool(losses) and all("crossentropy" in _name_of(loss).lower() for loss in losses),
         own_predict_step=method != "predict",
         can_predict=internals.has_call(model) or method != "predict",
         can_evaluate=can_evaluate and internals.can_evaluate(model),
@@ -64,6 +65,10 @@ def outline_of(reference: Runner) -> Outline:
         and not habits.cannot_evaluate_training,
         unexamined=tuple(_never_examined(reference)),
     )
+
+
+def _name_of(loss: object) -> str:
+    return loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
 
 
 def _takes_class_logits(loss: object) -> bool:

@@ -2,18 +2,24 @@
 
 from collections.abc import Iterator
 
+import keras
+
 from mpexp.evidence import Evidence
-from mpexp.keras_support import integers
 from mpexp.subject.runner import Runner
 
+KINDS = (keras.layers.Dense, keras.layers.EinsumDense, keras.layers.Embedding)
 HEADING = "# Quantize the trained model with this, in the place of any other call of quantize:"
 
 
 def calls_of_quantize(reference: Runner, pinned: Evidence) -> Iterator[list[str]]:
     """Gives the lines of each way, the plainest first. A filter sees only a layer's own name and its Keras path."""
     quantized = set(pinned.quantized_layers)
-    layers = {where: layer for where, layer in reference.layers.items() if integers.may_take_integers(layer)}
-    left_out = [layer for where, layer in layers.items() if where not in quantized]
+    layers, pins = reference.layers, pinned.policy.keep_float32
+    left_out = [
+        layer
+        for where, layer in layers.items()
+        if where not in quantized and (where in pins or isinstance(layer, KINDS))
+    ]
     others = [layer for where, layer in layers.items() if where in quantized]
     mode = pinned.policy.name
     names = [layer.name for layer in left_out]

@@ -89,8 +89,7 @@ def _quantizing(lines: Sequence[str], users_builder: Builder) -> keras.Model:
     """The lines take the place of the builder's own call of `quantize`, if it has one."""
     model = users_builder()
     integers.forget_postponed(model)
-    with integers.quietly():
-        exec("\n".join(lines), {"model": model})
+    exec("\n".join(lines), {"model": model})
     return model
 
 

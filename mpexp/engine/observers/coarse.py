@@ -1,11 +1,12 @@
 """Measures what a layer loses in a coarse format, and finds by experiment why that is far more than the usual."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from mpexp.engine.judge import FLOOR_FACTOR
+from mpexp.engine.limits import unusual_error
 from mpexp.engine.observers.quantized import lost_variation, vectors
 from mpexp.engine.stages import CoarseProduct, Operands, Result, StagePair
 from mpexp.formats.closeness import relative_error
@@ -24,20 +25,26 @@ def beside_its_format(observation: Observation, pair: StagePair, result: Result)
     product = pair.coarse_product()
     if product is None:
         return replace(observation, matters=False)
-    error = _error(pair.reference.outputs[0], result.outputs[0])
-    is_unusual = error > FLOOR_FACTOR * product.usual_error
-    mechanism = _cause(product, error) if is_unusual else None
+    error_of = partial(_error, pair.incoming[0] if pair.incoming else None)
+    error = error_of(pair.reference.outputs[0], result.outputs[0])
+    mechanism = _cause(product, error, error_of) if error > unusual_error(product.usual_error) else None
     return replace(observation, error=error, floor=product.usual_error, matters=bool(mechanism), mechanism=mechanism)
 
 
-def _error(exact: np.ndarray, found: np.ndarray) -> float:
-    """A large part that all rows share must not make the error look small."""
-    return max(relative_error(exact, found), lost_variation(vectors(exact), vectors(found)))
+def _error(gradient: np.ndarray | None, exact: np.ndarray, found: np.ndarray) -> float:
+    """Neither a large part that all rows share, nor a large channel that the loss weighs lightly, may hide the error."""
+    errors = [relative_error(exact, found), lost_variation(vectors(exact), vectors(found))]
+    if gradient is not None and gradient.any() and np.isfinite(gradient).all():
+        weights = np.sqrt(np.square(vectors(gradient)).mean(axis=0))
+        errors.append(relative_error(exact * weights, found * weights))
+    return max(errors)
 
 
-def _cause(product: CoarseProduct, error: float) -> Mechanism | None:
+def _cause(
+    product: CoarseProduct, error: float, error_of: Callable[[np.ndarray, np.ndarray], float]
+) -> Mechanism | None:
     for changed, cause, detail in _experiments(product.operands()):
-        left = _error(product.in_float32(changed), product.quantized(changed))
+        left = error_of(product.in_float32(changed), product.quantized(changed))
         if left <= EXPLAINS * error:
             return Mechanism(cause, f"{detail} it is off by {left:.1%}.")
     return None

@@ -7,6 +7,7 @@ from functools import cache
 import numpy as np
 
 from mpexp.engine.bench import Bench, Record
+from mpexp.engine.decisions import LEAST_PROBABILITY
 from mpexp.engine.limits import METRIC, deserves_a_look
 from mpexp.engine.observers.outputs import with_swapped_labels
 from mpexp.engine.observers.shaking import inference_state
@@ -51,23 +52,39 @@ def compare_scores(bench: Bench, mode: Execution) -> list[Observation]:
 
     by_chance = cache(lambda: scores(bench.reference, with_swapped_labels(batches)))
     exact, found = (scores(side, batches) for side in sides)
-    observations = []
-    for name in exact if bench.evidence.is_scan else [name for name in exact if name != "loss"]:
+
+    def error_in(name: str) -> float:
         best = _best_of(name, directions)
-        error, doubt = _worsening(exact[name], found[name], best), bench.inference_doubt
-        if deserves_a_look(error, METRIC) and math.isfinite(error):
-            # A score near zero would make any change look large, so it is kept away from there as a trained loss is.
-            margin = format_of("bfloat16").roundoff * norm(by_chance()[name])
-            error = _worsening(exact[name], found[name], best, margin)
+        if _is_cross_entropy(name, bench) and np.isfinite(found[name]).all():
+            # A confident model's loss is near zero, and multiplies under a change that alters no prediction.
+            return math.expm1(float(np.clip(np.mean(found[name] - exact[name]), 0, -math.log(LEAST_PROBABILITY))))
+        error = _worsening(exact[name], found[name], best)
+        if not deserves_a_look(error, METRIC) or error == math.inf:
+            return error
+        # Any other score is kept away from zero as a trained loss is, by a roundoff of what chance would give.
+        return _worsening(exact[name], found[name], best, format_of("bfloat16").roundoff * norm(by_chance()[name]))
+
+    def observation_of(name: str) -> Observation:
+        error, doubt = error_in(name), bench.inference_doubt
+        if deserves_a_look(error, METRIC) and error < math.inf and not doubt:
             changes = [float(np.mean(after[name] - before[name])) for before, after in by_group()]
-            doubt = doubt or (None if _is_more_than_noise(changes) else Doubt.FEW_ROWS)
-        place = LOSS if name == "loss" else Place(Kind.METRIC, f"metric/{name}")
-        quantity = Quantity.SCANNED_LOSS if name == "loss" else Quantity.METRIC
-        before, after = float(np.mean(exact[name])), float(np.mean(found[name]))
-        observations.append(
-            Observation(place, snapshot, quantity, error, doubt=doubt, reference=before, candidate=after)
+            doubt = None if _is_more_than_noise(changes) else Doubt.FEW_ROWS
+        return Observation(
+            LOSS if name == "loss" else Place(Kind.METRIC, f"metric/{name}"),
+            snapshot,
+            Quantity.SCANNED_LOSS if name == "loss" else Quantity.METRIC,
+            error,
+            doubt=doubt,
+            reference=float(np.mean(exact[name])),
+            candidate=float(np.mean(found[name])),
+            detail="perplexity" if _is_cross_entropy(name, bench) else "",
         )
-    return observations
+
+    return [observation_of(name) for name in exact if name != "loss" or bench.evidence.is_scan]
+
+
+def _is_cross_entropy(name: str, bench: Bench) -> bool:
+    return bench.subject.outline.has_cross_entropy if name == "loss" else name.endswith("crossentropy")
 
 
 def _best_of(name: str, directions: dict[str, str | None]) -> str | None:
