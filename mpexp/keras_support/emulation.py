@@ -53,23 +53,26 @@ def product(inputs: Any, kernel: Any, recipe: Recipe) -> Any:
 
     @ops.custom_gradient
     def with_gradients(inputs: Any, kernel: Any) -> Any:
-        def gradients(*arguments: Any, upstream: Any = None) -> tuple[Any, Any]:
-            return _gradients(inputs, kernel, arguments[0] if upstream is None else upstream, recipe)
+        forward_kernel = rounded(kernel, recipe.weights, -2)
 
-        return ops.matmul(rounded(inputs, recipe.inputs, -1), rounded(kernel, recipe.weights, -2)), gradients
+        def gradients(*arguments: Any, upstream: Any = None) -> tuple[Any, Any]:
+            """Each operand is rounded again from its wide value, since its blocks now run the other way."""
+            upstream = arguments[0] if upstream is None else upstream
+            # A gradient that is the same at each step must still be rounded otherwise, or its error would add up.
+            salt = digest(kernel) if recipe.gradients.rounding == "stochastic" else 0
+            backward_kernel = forward_kernel if recipe.weights.square else rounded(kernel, recipe.weights, -1)
+            of_inputs = ops.matmul(rounded(upstream, recipe.gradients, -1, salt), _transposed(backward_kernel))
+            return of_inputs, _weight_gradient(inputs, upstream, recipe, salt + 2**30)
+
+        return ops.matmul(rounded(inputs, recipe.inputs, -1), forward_kernel), gradients
 
     return with_gradients(inputs, kernel)
 
 
-def _gradients(inputs: Any, kernel: Any, upstream: Any, recipe: Recipe) -> tuple[Any, Any]:
-    """Each operand is rounded again from its wide value, since its blocks now run the other way."""
-    # A gradient that is the same at each step must still be rounded otherwise, or its error would add up.
-    salt = digest(kernel) if recipe.gradients.rounding == "stochastic" else 0
-    by_output = rounded(upstream, recipe.gradients, -1, salt), rounded(kernel, recipe.weights, -1)
+def _weight_gradient(inputs: Any, upstream: Any, recipe: Recipe, salt: Any) -> Any:
     if recipe.hadamard:
         inputs, upstream = (mixed_rows(values, recipe.hadamard) for values in (inputs, upstream))
-    by_row = rounded(inputs, recipe.inputs, -2), rounded(upstream, recipe.gradients, -2, salt + 2**30)
-    return ops.matmul(by_output[0], _transposed(by_output[1])), ops.matmul(_transposed(by_row[0]), by_row[1])
+    return ops.matmul(_transposed(rounded(inputs, recipe.inputs, -2)), rounded(upstream, recipe.gradients, -2, salt))
 
 
 def mixed_rows(values: Any, size: int) -> Any:

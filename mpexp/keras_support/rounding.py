@@ -84,13 +84,13 @@ def _scales(largest: Any, rule: str, format_: Format) -> tuple[Any, Any]:
     scale = _floats(largest) / format_.largest
     if rule in ELEMENTS:
         of_scales = format_of(ELEMENTS[rule])
-        of_tensor = _floats(ops.max(largest, keepdims=True, initial=0)) / (format_.largest * of_scales.largest)
-        scale = to_elements(scale / _or_one(of_tensor), of_scales) * of_tensor
-    return _or_one(scale), scale
+        of_tensor = _floats(ops.max(largest, keepdims=True)) / (format_.largest * of_scales.largest)
+        scale = to_elements(scale / _above_zero(of_tensor), of_scales) * of_tensor
+    return _above_zero(scale), scale
 
 
-def _or_one(scale: Any) -> Any:
-    return ops.where(ops.equal(scale, 0), 1.0, scale)
+def _above_zero(scale: Any) -> Any:
+    return _floats(ops.maximum(_bits(scale), SMALLEST_NORMAL))
 
 
 def _noise(like: Any, salt: Any) -> Any:

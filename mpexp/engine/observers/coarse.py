@@ -32,7 +32,7 @@ def beside_its_format(observation: Observation, pair: StagePair, result: Result)
 
 
 def _error(gradient: np.ndarray | None, exact: np.ndarray, found: np.ndarray) -> float:
-    """Neither a large part that all rows share, nor a large channel that the loss weighs lightly, may hide the error."""
+    """Neither a large part that all rows share, nor a large channel that the loss weighs lightly, may hide it."""
     errors = [relative_error(exact, found), lost_variation(vectors(exact), vectors(found))]
     if gradient is not None and gradient.any() and np.isfinite(gradient).all():
         weights = np.sqrt(np.square(vectors(gradient)).mean(axis=0))
