@@ -14,7 +14,7 @@ from mpexp.diagnosis.repair import Outcome
 from mpexp.diagnosis.search import locate_by_pins
 from mpexp.diagnosis.tensor_float32 import caution_for_a_gpu, repair_for_a_gpu
 from mpexp.diagnosis.trials import Diagnosis
-from mpexp.engine.accounting import quantized_shares, unaccounted, why_no_pass
+from mpexp.engine.accounting import limits_of_a_scan, quantized_shares, unaccounted, why_no_pass
 from mpexp.engine.bench import Bench, Observer
 from mpexp.engine.observing import OF_A_SCAN, OF_AN_AUDIT, observe
 from mpexp.engine.progress import Progress
@@ -28,6 +28,10 @@ from mpexp.settings import SCAN_OF_FLOAT32, Execution, Policy
 from mpexp.worth import COST_METRICS, Cost
 
 STOPPED = "The audit stopped at a fault before it."
+UNTRAINED = (
+    "These are the weights with which the script begins to train, and trained ones may lose more in this format. Scan "
+    "the model that it saves, or a later call with model.call=2."
+)
 LEAST_SEARCH_SECONDS, SEARCH_TIMES = 300.0, 20
 """By default a search may take the first, and the second times as long as the baseline and the verdict did."""
 
@@ -97,6 +101,8 @@ def run_audit(
             cautions.append(Finding("search", "warn", f"{diagnosis.cut_short} It had found no culprit by then."))
         if subject.widened and diagnosis.evidence.is_reference:
             cautions.append(Finding("reference", "warn", f"{subject.widened} This run kept that in float32."))
+        if subject.is_before_training and policy.precision.is_coarse and not subject.trains:
+            cautions.append(Finding("weights", "warn", UNTRAINED))
         return _conclude(report, diagnosis, subject, cautions)
 
 
@@ -208,7 +214,7 @@ def _coverage(evidence: Evidence, missing: list[str], origin: str | None) -> Cov
     return Coverage(
         work.low / work.total if work and work.total else None,
         evidence.rows,
-        (*evidence.unexamined, *stopped),
+        (*(limits_of_a_scan(evidence.policy) if evidence.is_scan else ()), *evidence.unexamined, *stopped),
         origin,
         sum(quantized_shares(evidence).values()) if evidence.policy.precision.is_for_serving else None,
     )

@@ -6,10 +6,23 @@ from collections.abc import Iterable, Iterator
 from mpexp.engine.subject import Outline
 from mpexp.evidence import Evidence
 from mpexp.observations import LOSS, PREDICT, TRAIN_STEP, Kind, Observation, Quantity, Unexamined
+from mpexp.settings import Policy
 
 TRAINING = "training"
 """A scan lists this place as not examined."""
 NEVER_CALLED = "It is not called in an eager pass of the model's step, so it has no replay."
+
+
+def limits_of_a_scan(policy: Policy) -> Iterator[Unexamined]:
+    precision, quantization = policy.precision, policy.precision.quantization
+    if precision.is_for_serving:
+        yield Unexamined(TRAINING, f"{precision.name} is for serving, and cannot be trained.")
+    elif precision.is_coarse:
+        yield Unexamined(TRAINING, "A scan runs no gradient or update. An audit does.")
+    else:
+        yield Unexamined(TRAINING, "A scan runs no loss, metric, gradient or update. An audit does.")
+    if quantization and quantization.learns_scales:
+        yield Unexamined(f"{quantization.name} scales", "Those not yet learnt were set to what these rows would teach.")
 
 
 def unaccounted_layers(evidence: Evidence, outline: Outline) -> Iterator[Unexamined]:

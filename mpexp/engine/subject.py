@@ -308,6 +308,8 @@ class AuditedSubject(Subject, Protocol):
 
     origin: str | None
     """The call of a script that is examined."""
+    is_before_training: bool
+    """Whether the weights are those with which a script begins its first training."""
 
     @property
     def trains(self) -> bool:

@@ -1,4 +1,4 @@
-"""A pre-norm transformer encoder over a sequence of vectors."""
+"""A pre-norm transformer encoder over a sequence of vectors, or over the lines of an image."""
 
 import keras
 from keras import layers
@@ -28,8 +28,10 @@ def transformer(
     blocks: int = 2,
     dropout: float = 0.1,
 ) -> keras.Model:
-    inputs = keras.Input(row_shape(dataset, "transformer", (2,), "(rows, steps, features)"), name="sequence")
-    h = LearnedPositions(name="positions")(layers.Dense(width, name="project")(inputs))
+    shape = row_shape(dataset, "transformer", (2, 3), "(rows, steps, features) or (rows, height, width, channels)")
+    inputs = keras.Input(shape, name="sequence")
+    h = inputs if len(shape) == 2 else layers.Reshape((shape[0], shape[1] * shape[2]), name="lines")(inputs)
+    h = LearnedPositions(name="positions")(layers.Dense(width, name="project")(h))
     for block in range(1, blocks + 1):
         a = layers.LayerNormalization(name=f"attention_norm_{block}")(h)
         a = layers.MultiHeadAttention(heads, max(width // heads, 1), dropout=dropout, name=f"attention_{block}")(a, a)

@@ -50,7 +50,7 @@ def _of_file(file: Path, includers: tuple[Path, ...] = ()) -> dict[str, Any]:
         raise MpexpError(f"The recipe {file} cannot be read. {error}") from None
     if not isinstance(content, dict) or file in includers:
         raise MpexpError(f"{file} is no recipe. It must give elements, block and scale, or list one under defaults.")
-    return {"name": file.stem} | _with_defaults(content, file.parent, (*includers, file))
+    return _with_defaults({"name": file.stem} | content, file.parent, (*includers, file))
 
 
 def _with_defaults(content: Mapping[str, Any], folder: Path, includers: tuple[Path, ...] = ()) -> dict[str, Any]:

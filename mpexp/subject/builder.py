@@ -1,6 +1,9 @@
 """Before a failure is put down to the precision: is it the builder's fault, or mpexp's own?"""
 
+import contextlib
+import traceback
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -15,6 +18,7 @@ from mpexp.subject.habits import failure_of
 from mpexp.subject.paired import PairedTrainer
 from mpexp.subject.runner import BUILD, Runner
 
+PACKAGE = Path(__file__).parents[1]
 RULE = "An audit calls it several times, and it must make the same model each time."
 
 
@@ -28,8 +32,8 @@ def require_something_quantized(trainer: PairedTrainer, policy: Policy) -> None:
 
 
 def require_policys_fault(trainer: PairedTrainer, error: Exception, phase: str) -> None:
-    """A crash that float32 shares is not the policy's."""
-    if isinstance(error, ModelError):
+    """A crash that float32 shares is not the policy's, and nor is one that only mpexp's own code took part in."""
+    if isinstance(error, ModelError) or _is_mpexps_own(error):
         raise error
     if phase == "in the forward pass":
         failure = failure_of(lambda: Capture(trainer.reference, trainer.schedule[0], trainer.feed.trains))
@@ -38,6 +42,11 @@ def require_policys_fault(trainer: PairedTrainer, error: Exception, phase: str) 
                 "The model runs, but cannot be replayed even in float32. Its layers must run eagerly and keep their "
                 f"state in Keras variables. {failure}"
             ) from error
+
+
+def _is_mpexps_own(error: Exception) -> bool:
+    files = {Path(frame.filename) for frame in traceback.extract_tb(error.__traceback__)} - {Path(contextlib.__file__)}
+    return error.__cause__ is None and all(file.is_relative_to(PACKAGE) for file in files)
 
 
 def require_repeatable(trainer: PairedTrainer, evidence: Evidence) -> None:

@@ -46,6 +46,7 @@ class KerasSubject(PairedTrainer):
     """`mpexp.engine.subject` describes each method."""
 
     origin: str | None = None
+    is_before_training = False
 
     @property
     def trains(self) -> bool:

@@ -40,6 +40,7 @@ class ScriptSubject(KerasSubject):
             )
         note_data_layers(program.first.model, self._data_layers)
         self.origin = program.place
+        self.is_before_training = program.script.call == 1 and program.call.method == "fit"
 
     @cached_property
     def _data_layers(self) -> list[keras.Layer]:

@@ -53,10 +53,10 @@ def count_work(capture: Capture, policy: Policy) -> Work:
         left[key[0] or runner.model.name] += own - sum(children)
     awkward: Counter[tuple[str, tuple[int, ...], int]] = Counter()
     given = _given_sizes(capture)
-    for key, layer in layers.items():
+    for key, layer in ((key, layer) for key, layer in layers.items() if layer.compute_dtype in HALF):
         multiple = ALIGNMENT if is_quantized(layer) else ALIGNMENT // 2
         chosen = [size for size, fixed in zip(_sizes(layer), given, strict=False) if size not in fixed]
-        if layer.compute_dtype in HALF and any(size % multiple for size in chosen):
+        if any(size % multiple for size in chosen):
             awkward[key[0], _sizes(layer), multiple] += count(key).total()
     misfits = [Misfit(*one, amount / total) for one, amount in awkward.most_common() if amount >= HEAVY * total > 0]
     is_unreached = bool(total) and not reached and not _reaches_without_products(capture, layers, count)

@@ -114,7 +114,7 @@ def _judge(samples: Group, result: Estimate | None, margin: float) -> tuple[str,
         return "error", f"{len(errors)} of {count} seeds could not run. Seed {errors[0].seed}: {errors[0].error}"
     failures = [report for report in reports if report.verdict == "fail"]
     if failures:
-        how = "failed" if trained else "failed the audit"
+        how = "failed" if trained else f"failed the {samples.outcomes[0].task}"
         return "fail", f"{len(failures)} of {count} seeds {how}. {_first_cause(failures[0])}".strip()
     if trained:
         return "pass", "Every training stayed finite."

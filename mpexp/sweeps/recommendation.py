@@ -75,7 +75,7 @@ def best_emulated(comparisons: Sequence[Comparison], margin: float) -> Recommend
     if not options:
         return None
     chosen = min(_settled(options), key=lambda option: (option.pins > 0, option.bits, option.pins))
-    return _explained(chosen, "No narrower one did as well." if len(options) > 1 else "")
+    return _explained(chosen, "One without pins comes first, and then the narrowest." if len(options) > 1 else "")
 
 
 def _is_compared(comparison: Comparison) -> bool:

@@ -14,6 +14,8 @@ from mpexp.report import plain
 
 EXPERIMENT = "# @package _global_\n# café\ntrain:\n  epochs: 77\n"
 NEEDS = {
+    "policy=int8": ["task=scan"],
+    "policy=int4": ["task=scan"],
     "model=script": ["model.source=net.py"],
     "dataset=script": ["model=script", "model.source=net.py"],
     "dataset=folder": ["dataset.path=."],

@@ -95,3 +95,18 @@ def test_a_framework_is_not_the_users_code_wherever_it_is_installed(tmp_path):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(Path(mpexp.__file__).parents[1])])}
     printed = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
     assert printed.strip() == f"{tmp_path / 'keras_net.py'}:2"
+
+
+def test_a_bug_in_mpexp_is_no_crash_of_the_model(monkeypatch):
+    monkeypatch.setattr("mpexp.subject.work.ALIGNMENT", None)
+    with pytest.raises(TypeError, match="NoneType"):
+        mpexp.scan(stack, data()[0], "mixed_bfloat16")
+
+
+def test_a_scan_that_crashes_is_still_called_a_scan():
+    def picky(x):
+        assert keras.backend.standardize_dtype(x.dtype) == "float32"
+        return x
+
+    report = mpexp.scan(lambda: stack(layers.Lambda(picky, lambda shape: shape, name="picky")), data()[0], repair=True)
+    assert (report.culprits[0].where, "confirmed by a scan" in str(report)) == ("picky", True), report

@@ -52,3 +52,9 @@ def test_the_head_suits_the_labels(labels, classes, width, loss):
 def test_a_dataset_of_the_wrong_shape_is_refused(model):
     with pytest.raises(DataError, match=r"needs features of shape.*\(8, 20\)"):
         model(synthetic.vectors(seed=0, rows=8), keras.optimizers.SGD())
+
+
+def test_the_transformer_takes_an_images_lines_as_its_steps():
+    images = np.zeros((4, 6, 5, 3), "float32")
+    model = transformer(Dataset((images, np.arange(4))), keras.optimizers.SGD(), blocks=1)
+    assert model.get_layer("project").input.shape == (None, 6, 15)

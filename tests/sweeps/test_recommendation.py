@@ -2,12 +2,15 @@ from dataclasses import replace
 
 import pytest
 
-from mpexp.report import Repair
+from mpexp.observations import Unexamined
+from mpexp.report import Coverage, Repair
 from mpexp.reports.summaries.sweep import summary_document
 from mpexp.reports.writers.markdown import markdown
+from mpexp.settings import Policy
 from mpexp.sweeps.summary import summarise
 from tests.sweeps.samples import outcome
 
+OF_A_SCAN = Coverage(1.0, 8, (Unexamined("training", "It is a scan."),))
 GPU = {"device": "gpu", "files": "0"}
 
 
@@ -28,6 +31,15 @@ def timed(policy, *ratios, conditions=GPU):
     for one, ratio in zip(outcomes, ratios, strict=True):
         one.report.metrics["candidate"]["step_seconds"] = ratio * one.report.metrics["baseline"]["step_seconds"]
     return outcomes
+
+
+def emulated(policy, **options):
+    return seeds(policy, report={"recipe": Policy(policy).recipe.to_dict()}, **options)
+
+
+def scanned(policy, weight_share):
+    metrics = {"baseline": {"weight_bytes": 1.0}, "candidate": {"weight_bytes": weight_share}}
+    return [replace(outcome(policy=policy, report={"metrics": metrics, "coverage": OF_A_SCAN}), task="scan")]
 
 
 def advised(outcomes):
@@ -59,6 +71,10 @@ CASES = {
         ],
         (HALF, (), False),
     ),
+    "never an emulated one": ([*emulated("mxfp8"), *seeds(HALF, verdict="fail")], ("float32", (), False)),
+    "only emulated ones": (emulated("mxfp8"), None),
+    "the smallest weights": ([*scanned(BRAIN, 1), *scanned("int8", 0.3), *scanned("int4", 0.2)], ("int4", (), False)),
+    "integers that save little": ([*scanned(BRAIN, 1), *scanned("int8", 0.9)], (BRAIN, (), False)),
     "faster on a GPU": ([*timed(HALF, 0.5, 0.51, 0.49), *timed(BRAIN, 0.7, 0.71, 0.69)], (HALF, (), False)),
     "faster by chance": ([*timed(HALF, 0.3, 0.9, 0.5), *timed(BRAIN, 0.7, 0.71, 0.69)], (BRAIN, (), False)),
     "faster on a CPU": (
@@ -79,3 +95,12 @@ def test_the_summary_opens_with_the_model_the_policy_and_the_seeds_that_would_se
     text = markdown(summary_document(summary))
     assert text.index("mlp: likely use mixed_float16 with norm in float32") < text.index("1 of 1 seeds failed")
     assert summary.to_dict()["recommendation"]["reason"].endswith("About 3 seeds in all would settle that.")
+
+
+def test_the_narrowest_emulated_format_that_holds_stands_apart():
+    formats = [*emulated("mxfp8"), *emulated("nvfp4"), *emulated("mxfp4", verdict="fail")]
+    summary = summarise([*seeds(BRAIN), *formats], 0.05)
+    stored = summary.to_dict()
+    assert (stored["recommendation"]["policy"], stored["best_emulated"]["policy"]) == (BRAIN, "nvfp4")
+    text = markdown(summary_document(summary))
+    assert text.index("use mixed_bfloat16") < text.index("nvfp4 holds") < text.index("cannot be used today")

@@ -55,9 +55,14 @@ def _closest(group: str, values: dict[str, str]) -> str | None:
     distances = {}
     for option in catalogue.options(group):
         own = {key: value for key, value in option_values(group, option).items() if key.startswith(f"{group}.")}
-        if own.get(f"{group}._target_") == values.get(f"{group}._target_"):
+        if _kind(group, own) == _kind(group, values):
             distances[option] = len(own.items() ^ values.items())
     return min(distances, key=distances.__getitem__, default=None)
+
+
+def _kind(group: str, values: dict[str, str]) -> tuple[str | None, bool]:
+    """Options of one kind have the same schema: they share a `_target_`, or are recipes."""
+    return values.get(f"{group}._target_"), "policy.elements" in values
 
 
 def restored(base: argparse.Namespace, stored: Values, further: list[str]) -> tuple[argparse.Namespace, list[str]]:

@@ -9,9 +9,10 @@ from typing import Any
 import yaml
 from hydra.core.object_type import ObjectType
 from hydra.plugins.config_source import ConfigResult, ConfigSource
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 
 from mpexp.errors import MpexpError
+from mpexp.formats.recipes import RECIPE_KEYS
 
 SUFFIXES = (".yaml", ".yml", ".YAML", ".YML")
 
@@ -59,7 +60,18 @@ class FileConfigSource(ConfigSource):
 
     def load_config(self, config_path: str) -> ConfigResult:
         header, config = pickle.loads(_parse(*self.file(config_path) or ()))
+        if config_path.startswith("policy/") and isinstance(config, DictConfig) and not header["package"]:
+            _complete_policy(config, Path(config_path).name.removesuffix(".yaml"))
         return ConfigResult(self.provider, self.full_path(), config, header)
+
+
+def _complete_policy(config: DictConfig, stem: str) -> None:
+    """A policy's file need not list its schema, and a recipe without a name has that of its file."""
+    is_recipe = any(key in config for key in RECIPE_KEYS)
+    if "defaults" not in config:
+        config.defaults = ["/recipe_schema" if is_recipe else "/policy_schema", "_self_"]
+    if is_recipe and "name" not in config:
+        config.name = stem
 
 
 @lru_cache(maxsize=256)

@@ -9,6 +9,7 @@ from mpexp.app.tasks.parts import CUSTOM
 from mpexp.app.tasks.results import write
 from mpexp.parts.edits import Patch
 from mpexp.parts.sources import is_preset, load_function
+from mpexp.pins import FEW
 from mpexp.report import Report
 from mpexp.reports import messages, wording
 from mpexp.script.programs import FunctionProgram
@@ -64,8 +65,10 @@ def _save_model(job: Job, trainer: KerasSubject, policy: Policy) -> None:
         return
     if caution:
         messages.warn(caution)
-    pinned = wording.with_pins(policy.name, wording.pins_text(policy.name, policy.keep_float32, policy.keep_bfloat16))
+    count = len(policy.keep_float32) + len(policy.keep_bfloat16)
+    pins = wording.pins_text(policy.name, policy.keep_float32, policy.keep_bfloat16)
+    pinned = wording.with_pins(policy.name, pins if count <= FEW else f"{count} pins")
     if policy.precision.is_for_serving:
-        pinned = f"{policy.name}, {wording.metric_text('weight_bytes', file.stat().st_size)}"
+        pinned = f"{pinned} ({wording.metric_text('weight_bytes', file.stat().st_size)})"
     told = f"The model without the emulation of {policy.name}" if policy.recipe else f"The model under {pinned}"
     job.closing_lines.append(f"{told}: {wording.nearby(str(file))}")

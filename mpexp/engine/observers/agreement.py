@@ -72,7 +72,7 @@ def _counted(batch: Batch, shape: tuple[int, ...]) -> np.ndarray:
 def _of_classes(decisions: Decisions, blank: Observation) -> ComparedOutput:
     detail = (
         f"picks another class than float32 in {decisions.disagreement:.1%} of {decisions.count:,} decisions, "
-        f"and flips {decisions.ties:,} near ties besides"
+        f"apart from {decisions.ties:,} near a tie"
     )
     disagreement = replace(blank, error=decisions.disagreement, detail=detail)
     divergence = replace(blank, quantity=Quantity.DIVERGENCE, error=decisions.divergence)

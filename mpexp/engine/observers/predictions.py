@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from mpexp.engine.accounting import TRAINING
 from mpexp.engine.bench import Bench, Record, Scene, candidate_runs, in_first_that_runs
 from mpexp.engine.judge import FLOOR_FACTOR
 from mpexp.engine.limits import GROSS, ROUNDING, StageLimits
@@ -23,8 +22,6 @@ UNSETTLED = "Float32's own has not settled, so errors there only warn."
 
 
 def observe_predictions(bench: Bench) -> Iterator[Record]:
-    if bench.evidence.is_scan:
-        yield from _limits_of_a_scan(bench)
     reason = why_no_inference(bench)
     if not bench.subject.outline.can_predict:
         reason = "The model has neither a call nor a predict_step."
@@ -60,18 +57,6 @@ def observe_agreement(bench: Bench) -> Iterator[Record]:
         bench.evidence = replace(bench.evidence, rows=max((output.rows for output in outputs), default=0))
         for output in outputs:
             yield from (output.typical, *output.further)
-
-
-def _limits_of_a_scan(bench: Bench) -> Iterator[Unexamined]:
-    precision, quantization = bench.evidence.policy.precision, bench.evidence.quantization
-    if precision.is_for_serving:
-        yield Unexamined(TRAINING, f"{precision.name} is for serving, and cannot be trained.")
-    elif precision.is_coarse:
-        yield Unexamined(TRAINING, "A scan runs no gradient or update. An audit does.")
-    else:
-        yield Unexamined(TRAINING, "A scan runs no loss, metric, gradient or update. An audit does.")
-    if quantization and quantization.learns_scales:
-        yield Unexamined(f"{quantization.name} scales", "Those not yet learnt were set to what these rows would teach.")
 
 
 def _compare(bench: Bench, snapshot: Snapshot, state: State) -> list[ComparedOutput]:

@@ -136,10 +136,12 @@ def _method(summary: Summary) -> str:
         return "A training passes if it stays finite and predicts soundly. Only an audit also trains in float32."
     if summary.task == "scan":
         return "A scan compares predictions at the given weights. Training was not examined."
+    is_timed = any(comparison.step_time_ratio for comparison in summary.comparisons)
     return (
         "The loss ratio is the policy's final loss over float32's, paired by seed. "
         f"A policy passes when its whole interval lies under {1 + summary.margin:g}. "
-        "Validation is the change from float32's accuracy or loss. A step time over 1x is slower than float32's."
+        "Validation is the change from float32's accuracy or loss."
+        + (" A step time over 1x is slower than float32's." if is_timed else "")
     )
 
 
