@@ -93,6 +93,9 @@ class LayerError(StageLimits):
             return [self._passed(evidence)]
         worst = next((one for one in suspects if one.fails), None) or max(suspects, key=lambda one: one.excess)
         message = describe(worst, evidence)
+        mechanism = worst.observation.mechanism
+        if mechanism and worst.observation.quantity == Quantity.COARSE_OUTPUT and not worst.fails:
+            message += f" {mechanism.detail}"
         others = len({one.observation.place.path for one in suspects}) - 1
         if others:
             message += f" Other stages beyond rounding: {others}."

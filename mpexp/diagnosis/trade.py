@@ -4,10 +4,9 @@ import math
 from collections import defaultdict
 from dataclasses import replace
 
-from mpexp.diagnosis.search import Found, Trial, fewest
+from mpexp.diagnosis.search import Found, Trial
 from mpexp.diagnosis.trials import Diagnosis, SearchEnded, Trials, pinned
 from mpexp.engine.accounting import quantized_shares
-from mpexp.pins import FEW
 from mpexp.report import TradePoint
 from mpexp.settings import Policy
 
@@ -23,7 +22,7 @@ class Trade:
         self._failed, self._trials, self._evidence = failed, trials, failed.diagnosis.evidence
         self._shares = quantized_shares(self._evidence)
         self._order = ranked_layers(failed.diagnosis, self._shares)
-        self._points: dict[tuple[str, ...], TradePoint] = {(): self._point([], failed.diagnosis)}
+        self._points: dict[frozenset[str], TradePoint] = {frozenset(): self._point([], failed.diagnosis)}
         self.cut_short: str | None = None
 
     @property
@@ -33,16 +32,18 @@ class Trade:
     def cheapest(self) -> Found | None:
         """Gives the audit of the point that leaves least out and holds. That may be the one that leaves all out."""
         try:
-            count = self._fewest_first(self._trials.outcome, 0)
+            count = self._fewest_first(self._trials.outcome, 0, len(self._order))
             layers = self._order[:count]
-            if self._failed.diagnosis.culprits and count <= FEW + 1:
-                # A culprit goes first whatever it costs the loss, so it may not be needed.
-                layers = fewest(layers, self._suffice)
+            if count > 1 and self._last_held_most(layers):
+                # The rank is only an estimate. With this layer first, those that came before it may not be needed.
+                self._order[:count] = [layers[-1], *layers[:-1]]
+                count = self._fewest_first(self._trials.outcome, 0, count)
+                layers = self._order[:count]
             if not self._holds(layers, self._trials.confirm):
-                layers = self._order[: self._fewest_first(self._trials.audit, count)]
+                layers = self._order[: self._fewest_first(self._trials.audit, count, len(self._order))]
         except SearchEnded as ended:
             self.cut_short = str(ended)
-            holding = [list(layers) for layers, point in self._points.items() if point.holds]
+            holding = [sorted(layers) for layers, point in self._points.items() if point.holds]
             layers = min(holding, key=self._share_of, default=[])
         if not layers or not self._holds(layers, self._trials.confirm):
             return None
@@ -51,9 +52,9 @@ class Trade:
             return Found([*self._failed.wide, *layers], diagnosis)
         return Found(self._failed.wide, diagnosis, tuple(layers))
 
-    def _fewest_first(self, trial: Trial, failing: int) -> int:
+    def _fewest_first(self, trial: Trial, failing: int, holding: int) -> int:
         """Bisects for the count of layers to leave out. It begins with one more, since one layer is often enough."""
-        holding, count = len(self._order), failing + 1
+        count = failing + 1
         while failing < count < holding:
             if self._holds(self._order[:count], trial):
                 holding = count
@@ -62,16 +63,16 @@ class Trade:
             count = (failing + holding) // 2
         return holding
 
-    def _suffice(self, layers: Layers) -> bool:
-        """A choice that is out of the order joins the curve only if it holds."""
-        outcome = self._trials.outcome
-        return bool(layers) and outcome(self._without(layers)).harmless and self._holds(layers, outcome)
+    def _last_held_most(self, layers: Layers) -> bool:
+        """Tells whether most of the excess harm was still there with all but the last of these layers left out."""
+        before = self._points[frozenset(layers[:-1])]
+        return before.harm > (self._points[frozenset()].harm + 1) / 2
 
     def _holds(self, layers: Layers, trial: Trial) -> bool:
         diagnosis = trial(self._without(layers))
-        point, earlier = self._point(layers, diagnosis), self._points.get(tuple(layers))
+        point, earlier = self._point(layers, diagnosis), self._points.get(frozenset(layers))
         # An audit stops at its first fault, and may not have measured the outcome by then.
-        self._points[tuple(layers)] = replace(point, harm=earlier.harm) if earlier and not point.holds else point
+        self._points[frozenset(layers)] = replace(point, harm=earlier.harm) if earlier and not point.holds else point
         return point.holds
 
     def _without(self, layers: Layers) -> Policy:

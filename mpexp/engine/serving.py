@@ -33,6 +33,8 @@ def serving_figures(bench: Bench) -> tuple[Figures, Figures]:
     for batch in bench.subject.batches:
         reference, served = (timed(side, batch) for side in sides)
         for exact, found, is_probability in _scores(reference, served, bench.subject.outline.gives_logits):
+            if bench.evidence.is_coarse and not is_probability:
+                continue  # It may be an embedding, whose largest value is no prediction.
             agreeing += int((exact.argmax(axis=-1) == found.argmax(axis=-1)).sum())
             decisions += exact.size // exact.shape[-1]
             if is_probability:

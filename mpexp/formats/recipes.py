@@ -99,6 +99,12 @@ class Recipe:
         return " ".join(sentences)
 
 
+def is_of_the_recipe(setting: str) -> bool:
+    """Tells whether a key of the command line, such as `policy.weights.block`, belongs to a recipe."""
+    group, _, rest = setting.partition(".")
+    return group == "policy" and rest.partition(".")[0] in RECIPE_KEYS
+
+
 def _rounding(operand: str, shared: dict[str, Any], section: Any) -> Rounding:
     _require_keys(f"policy.{operand}", section, ROUNDING_KEYS)
     own = {key: value for key, value in section.items() if value is not None}

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from mpexp.formats.precisions import PRECISIONS
+from mpexp.formats.recipes import is_of_the_recipe
 from mpexp.settings import policy_names
 from mpexp.sweeps.matching import pooled_settings
 from mpexp.sweeps.outcome import Outcome
@@ -36,8 +37,7 @@ def group(outcomes: Iterable[Outcome]) -> list[Group]:
     outcomes = [replace(one, settings=settings) for one, settings in zip(outcomes, all_settings, strict=True)]
     alike = _split(outcomes, lambda one: frozenset(one.settings.items()))
     members = [part for same in alike for part in _by_conditions(same)]
-    settings = [{key: value for key, value in part[0].settings.items() if key != "policy"} for part in members]
-    labels = _labels(settings)
+    labels = _labels([part[0].settings for part in members])
     groups = []
     for part, label in zip(members, labels, strict=True):
         rivals = [other[0].conditions for other in members if other[0].settings == part[0].settings]
@@ -97,7 +97,10 @@ def _varying(all_settings: list[Settings]) -> list[str]:
 
 
 def _labels(all_settings: list[Settings]) -> list[list[str]]:
-    """Choices such as `model=cnn` first, then the values that differ among groups which made the same choices."""
+    """Choices such as `model=cnn` first, then the values that differ among groups which made the same choices.
+
+    The policy's name stands before the label, and tells its recipe from those of other names.
+    """
 
     def values(settings: Settings, keys: list[str]) -> tuple[str | None, ...]:
         return tuple(settings.get(key) for key in keys)
@@ -105,7 +108,7 @@ def _labels(all_settings: list[Settings]) -> list[list[str]]:
     def distinct(keys: list[str]) -> int:
         return len({values(settings, keys) for settings in all_settings})
 
-    choices = [key for key in _varying(all_settings) if "." not in key]
+    choices = [key for key in _varying(all_settings) if "." not in key and key != "policy"]
     choices.sort(key=lambda key: TELLING.index(key) if key in TELLING else len(TELLING))
     for key in reversed(list(choices)):
         rest = [other for other in choices if other != key]
@@ -114,5 +117,7 @@ def _labels(all_settings: list[Settings]) -> list[list[str]]:
     labels = []
     for settings in all_settings:
         peers = [other for other in all_settings if values(other, choices) == values(settings, choices)]
-        labels.append([f"{key}={settings[key]}" for key in choices + _varying(peers) if key in settings])
+        of_the_name = _varying([other for other in peers if other.get("policy") == settings.get("policy")])
+        keys = [key for key in _varying(peers) if key != "policy" and (key in of_the_name or not is_of_the_recipe(key))]
+        labels.append([f"{key}={settings[key]}" for key in choices + keys if key in settings])
     return labels

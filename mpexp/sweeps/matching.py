@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from mpexp.formats.recipes import is_of_the_recipe
 from mpexp.parts.digests import comparable
 
 VERSION_1_CHECKS = (
@@ -128,5 +129,6 @@ def _with_later_defaults(form: _Form, others: list[_Form]) -> dict[str, str]:
     overridden = {key for other in others for key in other.overridden}
     for other in sorted(others, key=lambda other: len(form.differing_keys(other))):
         for key in other.values.keys() - overridden:
-            values.setdefault(key, other.values[key])
+            if not is_of_the_recipe(key):
+                values.setdefault(key, other.values[key])
     return values

@@ -70,7 +70,7 @@ def test_a_recipes_key_is_swept_and_every_output_says_that_it_is_emulated(comman
     assert len({one["loss_ratio"] for one in summary["comparisons"]}) == 2 and summary["recommendation"] is None
     for name in "summary.html", "summary.md", "report.json", "junit.xml":
         assert all("emulated" in file.read_text() for file in project.files(name)) and project.files(name), name
-    runs = roles(project.runs(), "candidate")
+    runs = roles(project.runs(), "audit")
     assert {(run.data.tags["emulated"], run.data.params["policy.block"]) for run in runs} == {
         ("true", "2"),
         ("true", "32"),

@@ -135,7 +135,8 @@ def test_harm_that_is_spread_blames_no_layer_and_gets_the_cheapest_point_of_a_cu
     report = mpexp.scan(healthy, data(), TWO_BITS_OF_RANGE, repair=True)
     assert (report.verdict, report.culprits, report.repair.verified) == ("fail", (), True), report
     pins, curve = report.repair.keep_bfloat16, report.repair.curve
-    assert all(point.holds == (point.left_out >= len(pins)) == (point.harm <= 1) for point in curve), curve
+    assert all(point.holds == (point.harm <= 1) for point in curve), curve
+    assert min(point.left_out for point in curve if point.holds) == len(pins)
     assert (curve[0].share, len(pins) - 1 in [point.left_out for point in curve]) == (1, True)
     assert mpexp.scan(healthy, data(), TWO_BITS_OF_RANGE, keep_bfloat16=pins).passed
 

@@ -104,3 +104,17 @@ def test_the_narrowest_emulated_format_that_holds_stands_apart():
     assert (stored["recommendation"]["policy"], stored["best_emulated"]["policy"]) == (BRAIN, "nvfp4")
     text = markdown(summary_document(summary))
     assert text.index("use mixed_bfloat16") < text.index("nvfp4 holds") < text.index("cannot be used today")
+
+
+def test_a_recipes_keys_name_a_row_only_beside_the_same_recipe():
+    def with_block(policy, block):
+        return emulated(policy, settings={"policy.block": block})
+
+    summary = summarise(
+        [*seeds(BRAIN), *with_block("mxfp8", "32"), *with_block("nvfp4", "16"), *with_block("nvfp4", "8")], 0.05
+    )
+    names = [one.name.removesuffix(" (emulated)") for one in summary.comparisons]
+    assert (names, summary.recommendation.overrides) == (
+        [BRAIN, "mxfp8", "nvfp4 policy.block=16", "nvfp4 policy.block=8"],
+        (),
+    )

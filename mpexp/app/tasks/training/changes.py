@@ -12,7 +12,6 @@ import mpexp
 from mpexp.app.config.effects import is_under
 from mpexp.app.config.fingerprint import file_digest
 from mpexp.formats.precisions import PRECISIONS, WIDE
-from mpexp.formats.recipes import RECIPE_KEYS
 from mpexp.parts.digests import HIDDEN
 from mpexp.parts.sources import is_users
 from mpexp.settings import Policy
@@ -35,10 +34,6 @@ def described(one: dict[str, Any]) -> str:
 
 def is_of_the_policy(key: str) -> bool:
     return is_under(key, ["policy"])
-
-
-def is_of_the_recipe(key: str) -> bool:
-    return is_under(key, [f"policy.{name}" for name in RECIPE_KEYS])
 
 
 def is_no_narrower(policy: Policy, earlier: Mapping[str, str]) -> bool:

@@ -12,6 +12,7 @@ from mpexp.app.tasks.job import SETUP_FILES
 from mpexp.app.tasks.training import changes
 from mpexp.app.tasks.training.record import INCIDENTS, MODEL_FILES, RESULTS, Record
 from mpexp.errors import CannotResumeError
+from mpexp.formats.recipes import is_of_the_recipe
 from mpexp.parts.digests import HIDDEN
 from mpexp.sweeps.matching import Stored, differing_keys
 from mpexp.training.checkpoints import CHECKPOINT_FILE, EARLIER_FILE, Checkpoint
@@ -157,7 +158,7 @@ def _shown(settings: dict[str, str], key: str) -> str:
 def _require_allowed(start: Continuation, request: Request) -> None:
     checkpoint, folder, epochs = start.checkpoint, start.file.parent, request.config.train.epochs
     policy = request.config.policy.policy()
-    has_other_recipe = policy.recipe and any(changes.is_of_the_recipe(one["key"]) for one in start.changes)
+    has_other_recipe = policy.recipe and any(is_of_the_recipe(one["key"]) for one in start.changes)
     is_wider = not has_other_recipe and changes.is_no_narrower(policy, checkpoint.owner["params"])
     may_change = is_wider or start.after_failure
     for one in start.changes:
