@@ -16,6 +16,7 @@ from omegaconf import OmegaConf
 
 from mpexp.app.config.composer import Composer, parse_arguments
 from mpexp.app.config.keys import GROUPS, KEYS
+from mpexp.formats.recipes import is_of_the_recipe
 from mpexp.parts import catalogue
 from mpexp.report import Coverage, Culprit, Finding, Repair, Report
 from mpexp.worth import Cost
@@ -44,6 +45,8 @@ def keys() -> str:
     config = OmegaConf.to_container(Composer(parse_arguments([])).compose(["model=mlp"], sweep=False))
     rows = []
     for name, declaration in KEYS.items():
+        if is_of_the_recipe(name):
+            continue  # They have their own page.
         value = config
         for part in name.split("."):
             value = value[part] if isinstance(value, dict) else None

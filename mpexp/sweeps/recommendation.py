@@ -50,6 +50,7 @@ class Option:
     """The size of its weights over float32's, if it is a policy for serving."""
     bits: int | None = None
     """The bits of its three operands together, if it is emulated."""
+    loss_ratio: float = 1.0
 
     @property
     def pins(self) -> int:
@@ -74,8 +75,9 @@ def best_emulated(comparisons: Sequence[Comparison], margin: float) -> Recommend
     options = [option for option in _options(comparisons, margin) if option.bits is not None]
     if not options:
         return None
-    chosen = min(_settled(options), key=lambda option: (option.pins > 0, option.bits, option.pins))
-    return _explained(chosen, "One without pins comes first, and then the narrowest." if len(options) > 1 else "")
+    chosen = min(_settled(options), key=lambda option: (option.pins > 0, option.bits, option.pins, option.loss_ratio))
+    why = "One without pins comes first, then the narrowest, and then the lowest loss."
+    return _explained(chosen, why if len(options) > 1 else "")
 
 
 def _is_compared(comparison: Comparison) -> bool:
@@ -160,6 +162,7 @@ def _option(same: list[Comparison], margin: float) -> Option | None:
         _step_time(judged),
         _weight_share(judged) if policy in INTEGER_MODES else None,
         Recipe.from_dict(recipe).bits if recipe else None,
+        max(one.loss_ratio or 1.0 for one in judged),
     )
 
 

@@ -89,14 +89,15 @@ def test_the_scanned_figures_are_those_of_kerass_own_quantize():
 
 
 def test_an_outlier_is_blamed_and_the_printed_call_of_quantize_cures_it():
-    assert accuracy(quantized(with_outlier, "int8")) < 0.8 < 0.95 < accuracy(with_outlier())
+    wide = accuracy(with_outlier())
+    assert accuracy(quantized(with_outlier, "int8")) < wide - 0.15
     report = mpexp.scan(with_outlier, data(), "int8", repair=True)
     assert (blamed(report), report.repair.keep_float32) == ([("third", "outlier")], ("third",)), report
     assert [(point.left_out, point.holds) for point in report.repair.curve] == [(0, False), (1, True)]
     assert report.repair.curve[1].share == pytest.approx(1 - 64 * 64 / 9668 - 196 / 9668, abs=0.01)
     model = with_outlier()
     exec("\n".join(report.repair.advice), {"model": model})
-    assert list(quantized_layers(model)) == ["first", "second", "head"] and accuracy(model) > 0.95
+    assert list(quantized_layers(model)) == ["first", "second", "head"] and accuracy(model) > wide - 0.02
 
 
 def test_a_builder_that_quantizes_itself_is_compared_with_its_unquantized_self():

@@ -82,7 +82,7 @@ def _errors(series: Sequence[Series]) -> list[list[Block]]:
         return []
     caption = [
         "Each layer is run alone on what the float32 model saw, on its worst seed.",
-        "Plain rounding costs about one roundoff.",
+        "Plain rounding costs about one roundoff. Under float8 that is bfloat16's, and otherwise the policy's own.",
     ]
     if any(not math.isfinite(error) for _, _, own in errors for error in own.values()):
         caption.append("A cross marks an output that is not finite.")
