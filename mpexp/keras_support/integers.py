@@ -5,7 +5,7 @@ layer has the weights that are to be compared.
 import warnings
 from collections.abc import Callable, Container, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
-from functools import partial
+from functools import partial, wraps
 from io import StringIO
 from typing import Any, NamedTuple
 
@@ -37,7 +37,7 @@ def postponing(layers: list[keras.Layer]) -> Iterator[None]:
 
         def intercept(part: Any) -> None:
             if isinstance(part, keras.Layer) and not isinstance(part, keras.Model):
-                hooks.enter_context(internals.replaced(part, "quantize", lambda method: partial(_note, part, method)))
+                hooks.enter_context(internals.replaced(part, "quantize", partial(_noting, part)))
 
         for layer in layers:
             intercept(layer)
@@ -45,12 +45,16 @@ def postponing(layers: list[keras.Layer]) -> Iterator[None]:
             yield
 
 
-def _note(layer: keras.Layer, quantize: Any, *args: Any, **kwargs: Any) -> Any:
-    mode = next(iter(args), kwargs.get("mode")) or getattr(kwargs.get("config"), "mode", None)
-    if mode not in INTEGER_MODES:
-        return quantize(*args, **kwargs)
-    vars(layer).setdefault(_POSTPONED, Call(mode, args, kwargs))
-    return None
+def _noting(layer: keras.Layer, quantize: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(quantize)  # Keras reads its name.
+    def note(*args: Any, **kwargs: Any) -> Any:
+        mode = next(iter(args), kwargs.get("mode")) or getattr(kwargs.get("config"), "mode", None)
+        if mode not in INTEGER_MODES:
+            return quantize(*args, **kwargs)
+        vars(layer).setdefault(_POSTPONED, Call(mode, args, kwargs))
+        return None
+
+    return note
 
 
 def postponed_calls(model: keras.Layer) -> dict[str, Call]:
