@@ -25,7 +25,7 @@ def test_it_is_saved_once_with_the_batch_and_no_pickle(spike):
     assert (list(folder.parent.iterdir()), folder.name, len(spike.steps)) == ([folder], "step-2", 8)
     assert len(spike.warnings(IncidentWarning)) == 1
     summary = json.loads((folder / "incident.json").read_text())
-    assert (summary["schema_version"], summary["reason"]) == (1, "non-finite loss")
+    assert (summary["schema_version"], summary["reason"]) == (2, "non-finite loss")
     assert [logs["step"] for logs in summary["history"]] == [0, 1, 2]
     with np.load(folder / "arrays.npz", allow_pickle=False) as arrays:
         assert any(np.array_equal(arrays[name], spiked()[0][64:96]) for name in arrays)
@@ -105,7 +105,7 @@ def test_a_wrong_damaged_or_newer_folder_is_named(spike, tmp_path):
     (copy / "arrays.npz").write_bytes((copy / "arrays.npz").read_bytes()[:500])
     with pytest.raises(mpexp.MpexpError, match="is damaged"):
         mpexp.diagnose(squaring, copy)
-    (copy / "incident.json").write_text('{"schema_version": 2}')
+    (copy / "incident.json").write_text('{"schema_version": 3}')
     with pytest.raises(mpexp.MpexpError, match="Upgrade mpexp"):
         mpexp.diagnose(squaring, copy)
 
