@@ -1,6 +1,7 @@
 """Measuring gradients where they reach an optimizer, in the same way on every backend."""
 
 import functools
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -38,20 +39,23 @@ def _members(value: Any) -> Iterable[Any]:
 @contextmanager
 def hooked_optimizers(model: keras.Model, method: str, wrap: Callable[[Function], Function]) -> Iterator[None]:
     """Wraps a method of each optimizer wherever the step calls it, which may be past the loss scaler around it."""
-    running: list[None] = []
+    running: list[tuple[int, Any]] = []
 
     def outermost_only(original: Function) -> Function:
-        wrapped = wrap(original)
+        wrapped, optimizer = wrap(original), original.__self__  # type: ignore[attr-defined]
 
         @functools.wraps(wrapped)
         def call(*args: Any, **kwargs: Any) -> Any:
-            running.append(None)
+            # Under tf.distribute each replica has a thread, and a scaler calls its optimizer in yet another.
+            entry = threading.get_ident(), getattr(optimizer, "inner_optimizer", None)
+            is_nested = any(thread == entry[0] or inner is optimizer for thread, inner in running)
+            running.append(entry)
             try:
-                return (wrapped if len(running) == 1 else original)(*args, **kwargs)
+                return (original if is_nested else wrapped)(*args, **kwargs)
             finally:
-                running.pop()
+                running.remove(entry)
 
-        call.__self__ = original.__self__  # type: ignore[attr-defined]
+        call.__self__ = optimizer  # type: ignore[attr-defined]
         return call
 
     with ExitStack() as hooks:
