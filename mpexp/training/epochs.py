@@ -36,7 +36,9 @@ def as_validation(logs: Mapping[str, Any]) -> Logs:
 def learning_rate(model: keras.Model) -> Logs:
     """Gives that of the next step, or nothing where a model has several optimizers, or one made of several."""
     rates = [getattr(optimizer, "learning_rate", None) for optimizer in optimizers_of(model)]
-    return {"learning_rate": float(rates[0])} if len(rates) == 1 and rates[0] is not None else {}
+    if len(rates) != 1 or rates[0] is None:
+        return {}
+    return {"learning_rate": float(keras.ops.convert_to_numpy(rates[0]))}
 
 
 def monitored(callback: keras.callbacks.Callback) -> str | None:
