@@ -25,6 +25,11 @@ def data():
     return x, (x @ rng.normal(size=(16, 4))).argmax(axis=1).astype("int32")
 
 
+def unseen_rows():
+    """Unlike those that it was trained on, some lie near the model's boundaries."""
+    return np.random.default_rng(1).normal(size=(1024, 16)).astype("float32")
+
+
 def untrained():
     hidden = [layers.Dense(64, "relu", name=name) for name in ("first", "second", "third")]
     return compiled(keras.Sequential([keras.Input((16,)), *hidden, layers.Dense(4, name="head")], name="model"))
@@ -133,17 +138,17 @@ def test_an_integer_mode_is_not_trained():
 
 
 def test_harm_that_is_spread_blames_no_layer_and_gets_the_cheapest_point_of_a_curve():
-    report = mpexp.scan(healthy, data(), TWO_BITS_OF_RANGE, repair=True)
+    report = mpexp.scan(healthy, unseen_rows(), TWO_BITS_OF_RANGE, repair=True)
     assert (report.verdict, report.culprits, report.repair.verified) == ("fail", (), True), report
     pins, curve = report.repair.keep_bfloat16, report.repair.curve
     assert all(point.holds == (point.harm <= 1) for point in curve), curve
     assert min(point.left_out for point in curve if point.holds) == len(pins)
     assert (curve[0].share, len(pins) - 1 in [point.left_out for point in curve]) == (1, True)
-    assert mpexp.scan(healthy, data(), TWO_BITS_OF_RANGE, keep_bfloat16=pins).passed
+    assert mpexp.scan(healthy, unseen_rows(), TWO_BITS_OF_RANGE, keep_bfloat16=pins).passed
 
 
 def test_a_search_without_time_says_so_and_offers_nothing():
-    report = mpexp.scan(healthy, data(), TWO_BITS_OF_RANGE, repair=True, search_seconds=1e-3)
+    report = mpexp.scan(healthy, unseen_rows(), TWO_BITS_OF_RANGE, repair=True, search_seconds=1e-3)
     assert (report.verdict, report.repair.verified, "cut short by search_seconds" in str(report)) == (
         "fail",
         False,

@@ -3,9 +3,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import keras
 import pytest
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(keras.backend.backend() == "torch", reason="not distributed")]
 
 
 @pytest.fixture(scope="module")
