@@ -158,7 +158,8 @@ def _confirmed(given: Policy, found: Found, note: list[str]) -> Repair:
     is_as_quantized = evidence.policy.precision.quantization == given.precision.quantization
     if light and is_as_quantized:
         overrides.append(_pins_override("keep_bfloat16", unquantized))
-        lines += [] if given.recipe else advice.of_unquantized(light, given)
+        if not given.recipe:
+            lines += advice.of_unquantized(light, given)
     repair = Repair(
         wide,
         True,

@@ -70,11 +70,11 @@ class Trials(Protocol):
     def audit(self, policy: Policy) -> Diagnosis:
         """Screens, and then audits. It stops at the first fault."""
 
-    def outcome(self, policy: Policy) -> Diagnosis:
-        """Measures only what a coarse format is judged by. An audit trains once for that, and a scan not at all."""
-
     def confirm(self, policy: Policy) -> Diagnosis:
         """Does the same, however late it is."""
+
+    def outcome(self, policy: Policy) -> Diagnosis:
+        """Measures only what a coarse format is judged by. An audit trains once for that, and a scan not at all."""
 
     def switched(self) -> "Trials":
         """Gives the same trials with TensorFloat-32 on, if it is off here, or else with it off."""

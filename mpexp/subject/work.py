@@ -53,7 +53,9 @@ def count_work(capture: Capture, policy: Policy) -> Work:
         left[key[0] or runner.model.name] += own - sum(children)
     awkward: Counter[tuple[str, tuple[int, ...], int]] = Counter()
     given = _given_sizes(capture)
-    for key, layer in ((key, layer) for key, layer in layers.items() if layer.compute_dtype in HALF):
+    for key, layer in layers.items():
+        if layer.compute_dtype not in HALF:
+            continue  # An int4 kernel is packed, and has no sizes to read.
         multiple = ALIGNMENT if is_quantized(layer) else ALIGNMENT // 2
         chosen = [size for size, fixed in zip(_sizes(layer), given, strict=False) if size not in fixed]
         if any(size % multiple for size in chosen):

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from mpexp.formats.precisions import PRECISIONS
 from mpexp.report import Report, failed_checks
-from mpexp.sweeps.groups import Group, name_of
+from mpexp.sweeps.groups import Group, is_emulated, name_of
 from mpexp.sweeps.outcome import Outcome
 from mpexp.sweeps.roster import NOT_FINISHED
 from mpexp.sweeps.statistics import MOST_SEEDS, Estimate, estimate, log_ratios
@@ -46,7 +45,7 @@ class Comparison:
 
     @property
     def emulated(self) -> bool:
-        return self.policy not in PRECISIONS
+        return is_emulated(self.policy)
 
     def to_dict(self) -> dict[str, Any]:
         content = {name: value for name, value in vars(self).items() if name != "outcomes"}

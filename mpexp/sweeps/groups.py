@@ -52,9 +52,13 @@ def _place_of(policy: str) -> tuple[int, str]:
     return names.index(policy) if policy in names else len(names), policy
 
 
+def is_emulated(policy: str) -> bool:
+    return policy not in PRECISIONS
+
+
 def name_of(policy: str, overrides: tuple[str, ...]) -> str:
     name = " ".join((policy, *overrides))
-    return name if policy in PRECISIONS else f"{name} (emulated)"
+    return f"{name} (emulated)" if is_emulated(policy) else name
 
 
 def _condition(key: str, outcomes: list[Outcome]) -> str:
