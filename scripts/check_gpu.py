@@ -46,12 +46,13 @@ POLICIES = ("float32", "mixed_float16", "mixed_bfloat16", "float8")
 WATCHED = {"the monitor": {}, "the monitor with headroom and incidents": {"headroom": True}}
 MONITORED = ("cnn", "transformer")
 BLOCKS, CELLS, CHANNELS = (1024, 8192, 65536, None), 100_000, 32
-TIMED_STEPS, TURNS = 16, 5
-MONITORED_STEPS = 250
-"""A monitor compiles again in each `fit`, so it gets one long turn."""
+TIMED_STEPS, TURNS = 16, 3
+MONITORED_STEPS = 50 if keras.backend.backend() == "torch" else 250
+"""A monitor compiles again in each `fit`, so it gets one long turn. An eager step takes ten times as long."""
+COARSE = (("mlp", "mxfp8"), ("mlp", "int8"))
 COLUMNS = ("Subject", "Setting", "Result", "Step", "Of the first", "Memory, of float32's")
 LATE = "NOT RUN: out of time"
-MOST_AUDITS_AT_ONCE = 6
+MOST_AUDITS_AT_ONCE = 12
 """Each process holds a CUDA context of its own."""
 
 Row = dict[str, str]
@@ -146,7 +147,7 @@ def timed(subject: str, make: Callable[[], dict[str, Step]], ready: Any, turn: A
 
 
 def audited(name: str, policy: str) -> list[Row]:
-    report = mpexp.audit(*built_in(name), policy)
+    report = (mpexp.scan if policy == "int8" else mpexp.audit)(*built_in(name), policy=policy)
     row = {"Subject": name, "Setting": policy, "Result": "passes" if report.passed else f"WRONG: {report!r}"}
     own, exact = (report.metrics.get(side, {}) for side in ("candidate", "baseline"))
     for key, kind in ("compiled_memory_bytes", "compiled"), ("peak_memory_bytes", "peak"):
@@ -253,6 +254,7 @@ def main() -> int:
     cases = [case for case in cases if keras.backend.backend() in case.get("backends", [keras.backend.backend()])]
     quantized = {name for name in args.models if quantized_layers(mpexp.build_model(built_in(name)[0], "float8"))}
     audits = [(name, one) for name in args.models for one in POLICIES[1:] if one != "float8" or name in quantized]
+    audits += [audit for audit in COARSE if audit[0] in args.models]
     with spawn.Pool(min(os.cpu_count() or 1, MOST_AUDITS_AT_ONCE)) as pool:
         jobs = {audit: pool.apply_async(audited, audit) for audit in audits}
         jobs["fused attention", "mixed_bfloat16"] = pool.apply_async(attention)

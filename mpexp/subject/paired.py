@@ -1,5 +1,6 @@
 """Builds the float32 reference and its candidates, and trains them from the same weights on the same batches."""
 
+import gc
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -13,6 +14,7 @@ import numpy as np
 from mpexp import backend
 from mpexp.backend import Device
 from mpexp.backend.gradients import optimizers_of
+from mpexp.backend.protocol import Memory
 from mpexp.data.dataset import Dataset
 from mpexp.engine.progress import Progress, Silent
 from mpexp.errors import ModelError, raise_if_out_of_memory
@@ -240,7 +242,7 @@ class PairedTrainer:
         undone: frozenset[int] = frozenset(),
     ) -> Run:
         """Trains and scores. An observed run is one for the record, and also gets the dataset's own metrics."""
-        before = backend.active().take_memory() if self.device.kind == "gpu" else None
+        before = _memory_in_use() if self.device.kind == "gpu" else None
         between = runner.undoing(undone) if undone else self._between(runner, start)
         run = runner.train(
             self.schedule, start, mode, progress or Silent(), scale, between, self.epochs(runner, mode, progress)
@@ -355,6 +357,12 @@ def _running_under(policy: Policy, arithmetic: backend.Arithmetic) -> Iterator[N
     """A layer that is made anew at each call, as by `layers.concatenate`, takes the global policy of that moment."""
     with internals.global_policy(policy.keras_name), arithmetic():
         yield
+
+
+def _memory_in_use() -> Memory | None:
+    """Collects first. An earlier model that was freed during a training would hide as much of that training's peak."""
+    gc.collect()
+    return backend.active().take_memory()
 
 
 def _form_of(batch: Batch) -> list[Any]:

@@ -203,9 +203,11 @@ def test_a_function_is_traced_where_there_is_a_compiler_and_gives_a_concrete_res
 def test_unfused_rounds_after_each_operation_yet_adds_up_in_float32():
     small, big = (ops.convert_to_tensor(value, "bfloat16") for value in (0.5, 256.0))
     assert number(ACTIVE.unfused(lambda a, b: (a + b) - b)(small, big)) == 0
-    terms = ops.ones((4096, 2), "bfloat16")
-    assert number(ACTIVE.unfused(partial(ops.cumsum, axis=0))(terms))[-1, 0] == pytest.approx(4096, rel=0.01)
-    assert ACTIVE.accumulates_in_half or number(ops.cumsum(terms, axis=0))[-1, 0] == pytest.approx(4096, rel=0.01)
+    # On a GPU, PyTorch's cumsum does add up in half precision, and an audit is to see that.
+    with ACTIVE.running_on("cpu"):
+        terms, running = ops.ones((4096, 2), "bfloat16"), partial(ops.cumsum, axis=0)
+        assert number(ACTIVE.unfused(running)(terms))[-1, 0] == pytest.approx(4096, rel=0.01)
+        assert ACTIVE.accumulates_in_half or number(running(terms))[-1, 0] == pytest.approx(4096, rel=0.01)
 
 
 @pytest.mark.parametrize("execution", ACTIVE.executions)

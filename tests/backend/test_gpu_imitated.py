@@ -1,8 +1,11 @@
 """What differs on a GPU, imitated on any device."""
 
+import gc
 import subprocess
 import sys
+import weakref
 from contextlib import nullcontext
+from functools import partial
 from unittest import mock
 
 import keras
@@ -142,6 +145,26 @@ def test_the_peak_memory_of_a_side_leaves_out_the_other():
         peak = trainer.train_baseline(Silent()).metrics["peak_memory_bytes"]
     # The weights, Adam's two moments, and its step and rate.
     assert peak == 5000 + 4 * (3 * (7 * 8 + 9 * 3) + 2) + 4 * (keras.backend.backend() == "tensorflow")
+
+
+def test_an_earlier_model_that_is_freed_during_a_training_hides_none_of_its_peak(request):
+    class Earlier:
+        def __init__(self):
+            self.cycle = self
+
+    def peak(readings):
+        with mock.patch.object(ACTIVE, "take_memory", partial(next, readings)):
+            trainer = KerasSubject(stack, Dataset(data()), Training(epochs=1), backend.Device("card", "gpu"))
+            return trainer.train_baseline(Silent()).metrics["peak_memory_bytes"]
+
+    def readings(earlier):
+        yield Memory(used=10**6 + 4000 * bool(earlier()), peak=0)
+        yield Memory(used=10**6, peak=10**6 + 5000)
+
+    request.addfinalizer(gc.enable)
+    gc.disable()
+    garbage = weakref.ref(Earlier())
+    assert peak(readings(garbage)) == peak(readings(lambda: None))
 
 
 def noisy_sums(fault):

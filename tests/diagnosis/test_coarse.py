@@ -138,13 +138,13 @@ def test_an_integer_mode_is_not_trained():
 
 
 def test_harm_that_is_spread_blames_no_layer_and_gets_the_cheapest_point_of_a_curve():
-    report = mpexp.scan(healthy, unseen_rows(), TWO_BITS_OF_RANGE, repair=True)
+    report = mpexp.scan(healthy, unseen_rows(), "mxfp4", repair=True)
     assert (report.verdict, report.culprits, report.repair.verified) == ("fail", (), True), report
     pins, curve = report.repair.keep_bfloat16, report.repair.curve
     assert all(point.holds == (point.harm <= 1) for point in curve), curve
     assert min(point.left_out for point in curve if point.holds) == len(pins)
     assert (curve[0].share, len(pins) - 1 in [point.left_out for point in curve]) == (1, True)
-    assert mpexp.scan(healthy, unseen_rows(), TWO_BITS_OF_RANGE, keep_bfloat16=pins).passed
+    assert mpexp.scan(healthy, unseen_rows(), "mxfp4", keep_bfloat16=pins).passed
 
 
 def test_a_search_without_time_says_so_and_offers_nothing():

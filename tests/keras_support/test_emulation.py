@@ -46,7 +46,8 @@ def test_each_product_rounds_along_its_own_summed_axis(name):
 def test_the_hadamard_transform_cancels_and_spreads_an_outlier():
     x, g = normal((40, 5), (40, 3))
     x[7] *= 1000
-    mixed_x, mixed_g = (ops.convert_to_numpy(mixed_rows(ops.convert_to_tensor(one), 16)) for one in (x, g))
+    with backend.active().exact_float32():
+        mixed_x, mixed_g = (ops.convert_to_numpy(mixed_rows(ops.convert_to_tensor(one), 16)) for one in (x, g))
     assert relative_error(x.T @ g, mixed_x.T @ mixed_g) < 1e-5
     assert np.abs(mixed_x).max() < np.abs(x).max() / 3
 

@@ -6,6 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from mpexp import backend
 from mpexp.data.clouds.sequencer import Sequencer
 from mpexp.data.dataset import Dataset
 from mpexp.errors import DataError, MpexpError
@@ -18,6 +19,8 @@ from mpexp.settings import require_integer
 
 SMALL_GATHER = 2**23
 """Up to this many gathered values (32 MB in float32), blocks save less time than their loops take to compile."""
+GPU_BLOCK_ROWS = 65536
+"""A GPU waits between blocks that fit a CPU's cache. These keep it busy, and still bound the gather's memory."""
 
 
 def spconv(
@@ -58,7 +61,8 @@ def spconv(
     widths = [filters * (depth + 1) for depth in range(len(batches.rows))]
     gathered = max(example[f"submanifold_{t}"].size * width for t, width in enumerate(widths))
     if block_rows == "auto":
-        block_rows = BLOCK_ROWS if gathered > SMALL_GATHER else None
+        suitable = GPU_BLOCK_ROWS if backend.active().first_gpu() else BLOCK_ROWS
+        block_rows = suitable if gathered > SMALL_GATHER else None
     elif block_rows is not None:
         require_integer("model.block_rows", block_rows, 1)
     block: dict[str, Any] = {

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from keras import ops
 
-from mpexp import build_model
+from mpexp import backend, build_model
 from mpexp.data.clouds.scenes import scenes
 from mpexp.data.clouds.sequencer import Sequencer
 from mpexp.data.dataset import Dataset
@@ -37,6 +37,13 @@ def test_learns_under_xla_in_blocks_and_half_precision(dataset, monkeypatch):
     assert losses[-1] < losses[0] / 2
     assert model.evaluate(dataset.validation, verbose=0) < losses[0] / 2
     assert dataset.score(model)["val_accuracy"] > 0.9
+
+
+@pytest.mark.parametrize(("gpu", "block_rows"), [(None, 1024), (("H100", (9, 0)), 65536)])
+def test_a_large_cloud_gets_blocks_that_suit_the_device(dataset, monkeypatch, gpu, block_rows):
+    monkeypatch.setattr(network, "SMALL_GATHER", 0)
+    monkeypatch.setattr(backend.active(), "first_gpu", lambda: gpu)
+    assert build(dataset).get_layer("encoder_0").downsample.block_rows == block_rows
 
 
 @pytest.mark.parametrize("policy", MIXED)
