@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import keras
 import numpy as np
+from jax._src import compiler
 from jax._src.lax import lax as lowerings
 from jax.extend import core
 
@@ -28,6 +29,9 @@ from mpexp.settings import Execution
 PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 EXACT = ("highest", "float32", "F32_F32_F32")
 LOOSE = (jax.lax.Precision.DEFAULT, jax.lax.Precision.HIGH)
+LONE_PRODUCTS = {f"jit_{name}" for name in ("dot", "dot_general", "matmul", "_einsum", "conv_general_dilated")}
+"""The programs that JAX compiles for an eager product."""
+UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 _IMITATING = jax.make_user_context(False)
 """Keeps what is traced under imitated TensorFloat-32 apart in JAX's caches."""
 _WIDENING = jax.make_user_context(False)
@@ -66,7 +70,7 @@ class JaxBackend:
 
     @contextmanager
     def running_on(self, kind: str) -> Iterator[set[str]]:
-        kernels = internals.without_cudnn() if kind == "cpu" else nullcontext()
+        kernels = internals.without_cudnn() if kind == "cpu" else untuned_lone_products()
         with jax.default_device(jax.devices(kind)[0]), kernels, _standing_in() as cautions:
             yield cautions
 
@@ -282,6 +286,24 @@ class JaxBackend:
 
 
 BACKEND: Backend = JaxBackend()
+
+
+def untuned_lone_products() -> AbstractContextManager[None]:
+    """Leaves an eager product to cuBLAS or cuDNN. A compiled step is tuned as the user's would be.
+
+    On a GPU, XLA spends about a second on timing kernels for each new shape, and a replay runs each only a few times.
+    """
+
+    def wrap(compile_: Function) -> Function:
+        def untuned(client: Any, program: Any, devices: Any, options: Any, *args: Any, **kwargs: Any) -> Any:
+            if program.operation.attributes["sym_name"].value in LONE_PRODUCTS:
+                options.env_option_overrides = [*options.env_option_overrides, *UNTUNED.items()]
+            return compile_(client, program, devices, options, *args, **kwargs)
+
+        return untuned
+
+    name = "compile_or_get_cached"
+    return replaced(compiler, name, wrap) if hasattr(compiler, name) else nullcontext()
 
 
 @contextmanager

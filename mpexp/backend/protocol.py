@@ -116,7 +116,7 @@ class Backend(Protocol):
     def running_on(self, kind: str) -> AbstractContextManager[set[str]]:
         """Places work on the `cpu` or `gpu`. On the `cpu`, a GPU that is there too changes nothing.
 
-        Gives the cautions, as they arise, about work that the device can only do with mpexp's help.
+        Gives the cautions, as they arise, about work that a CPU does otherwise than a GPU.
         """
 
     def uses_tensor_float32(self) -> bool:

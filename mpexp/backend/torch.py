@@ -19,7 +19,7 @@ from mpexp.backend.protocol import MOVES, Around, Backend, Function, Gpu, Gradie
 from mpexp.backend.torch_taps import ListStepper, OptimizerTap, Primitives, array_of, name_of, probed
 from mpexp.engine.causes.trace import Trace
 from mpexp.errors import MpexpError
-from mpexp.formats.floats import is_narrow
+from mpexp.formats.floats import format_of, is_narrow
 from mpexp.keras_support import internals
 from mpexp.keras_support.tensors import dtype_of, keep_mask
 from mpexp.parts.sources import stack_lines, telling_line
@@ -69,8 +69,9 @@ class TorchBackend:
             torch.cuda.device(_card()) if kind == "gpu" else nullcontext(),
             internals.replaced(keras.layers.TorchModuleWrapper, "call", _following_scopes),
             internals.replaced(torch.nn.functional, "binary_cross_entropy", _passing_nan),
+            _noting_long_sums() if kind == "cpu" else nullcontext(set[str]()) as cautions,
         ):
-            yield set()
+            yield cautions
 
     def uses_tensor_float32(self) -> bool:
         return any(owner.fp32_precision == "tf32" for owner in PRECISIONS.values())
@@ -363,6 +364,35 @@ def _passing_nan(loss: Function) -> Function:
         return loss(shares.nan_to_num(0.5), *args, **kwargs) + (shares * 0).sum()
 
     return tolerant
+
+
+@contextmanager
+def _noting_long_sums() -> Iterator[set[str]]:
+    """Collects a caution for each running sum that would stall on a GPU, although it does not on a CPU."""
+    cautions: set[str] = set()
+
+    def wrap(cumsum: Function) -> Function:
+        def noting(input: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+            sums, axis = cumsum(input, *args, **kwargs), args[0] if args else kwargs.get("dim", kwargs.get("axis"))
+            # On a CPU, Keras asks for float32 sums of float16.
+            dtype = dtype_of(input if input.dtype == torch.float16 else sums)
+            if is_narrow(dtype) and _is_added_in_turn(sums, axis) and sums.shape[axis] * format_of(dtype).roundoff > 1:
+                cautions.add(
+                    f"A cumsum adds up {sums.shape[axis]:,} terms in {dtype}. This CPU adds in float32, but on a GPU "
+                    f"PyTorch adds them one by one in {dtype}, where the sum stops growing. "
+                    'Audit on the GPU, or give that layer dtype="float32".'
+                )
+            return sums
+
+        return noting
+
+    with internals.replaced(torch, "cumsum", wrap), internals.replaced(torch.Tensor, "cumsum", wrap):
+        yield cautions
+
+
+def _is_added_in_turn(sums: torch.Tensor, axis: int) -> bool:
+    """Along the last axis, or the only one, a GPU adds in pairs, which hardly loses."""
+    return sums.ndim > 1 and axis % sums.ndim != sums.ndim - 1 and sums.numel() > sums.shape[axis]
 
 
 def _ten_bits(tensor: torch.Tensor) -> torch.Tensor:

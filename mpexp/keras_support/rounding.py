@@ -6,6 +6,7 @@ Scales and steps are read off the bits of a float32. A logarithm would be slower
 import math
 from typing import Any
 
+import keras
 import numpy as np
 from keras import ops
 
@@ -34,17 +35,18 @@ def rounded(values: Any, rounding: Rounding, axis: int, salt: Any = 0) -> Any:
 
     format_ = format_of(rounding.dtype)
     # As integers, magnitudes keep their order and a NaN is the largest. A maximum of floats may drop it.
-    largest = ops.max(_bits(blocks) & MAGNITUDE, axis=(-3, -1), keepdims=True)
+    bits = _bits(blocks)
+    largest = ops.max(bits & MAGNITUDE, axis=(-3, -1), keepdims=True)
     divisor, factor = _scales(largest, rounding.scale, format_)
-    noise = _noise(blocks, salt) if rounding.rounding == "stochastic" else None
+    noise = _noise(bits, salt) if rounding.rounding == "stochastic" else None
     result = ops.reshape(to_elements(blocks / divisor, format_, noise) * factor, shape)
     return result if whole is values else result[..., :rows, :columns]
 
 
 def to_elements(values: Any, format_: Format, noise: Any = None) -> Any:
     """Saturates, and rounds to nearest with ties to even. With `noise` from 0 up to 1, it rounds stochastically."""
-    values = ops.clip(values, -format_.largest, format_.largest)
-    binade = ops.maximum(_floats(_bits(values) & EXPONENT), format_.smallest_normal)
+    values = _clipped(values, -format_.largest, format_.largest)
+    binade = _clipped(_floats(_bits(values) & EXPONENT), format_.smallest_normal)
     step = binade * (2 * format_.roundoff)
     steps = values / step
     return (ops.round(steps) if noise is None else ops.floor(steps + noise)) * step
@@ -79,7 +81,7 @@ def _scales(largest: Any, rule: str, format_: Format) -> tuple[Any, Any]:
         # This carries into the exponent just where the mantissa is beyond that of the format's largest value.
         carry = MANTISSA - (top & MANTISSA) if rule == "ceil" else 0
         exponent = ((largest + carry) & EXPONENT) - ((top & EXPONENT) - int(np.float32(1).view(np.int32)))
-        scale = _floats(ops.maximum(exponent, SMALLEST_NORMAL))
+        scale = _floats(_clipped(exponent, SMALLEST_NORMAL))
         return scale, ops.where(largest > EXPONENT, math.nan, scale)
     scale = _floats(largest) / format_.largest
     if rule in ELEMENTS:
@@ -90,13 +92,21 @@ def _scales(largest: Any, rule: str, format_: Format) -> tuple[Any, Any]:
 
 
 def _above_zero(scale: Any) -> Any:
-    return _floats(ops.maximum(_bits(scale), SMALLEST_NORMAL))
+    """It may drop a NaN, which the factor that multiplies the block still has."""
+    return _clipped(scale, format_of("float32").smallest_normal)
 
 
-def _noise(like: Any, salt: Any) -> Any:
+def _clipped(values: Any, least: float, most: float | None = None) -> Any:
+    if keras.backend.backend() == "torch":
+        # Keras would first make a tensor of each bound, which costs an eager step more than the clipping.
+        return values.clamp(least, most)
+    return ops.maximum(values, least) if most is None else ops.clip(values, least, most)
+
+
+def _noise(bits: Any, salt: Any) -> Any:
     """Hashes each value's place. So a step needs no random state, and a resumed or replayed one draws the same."""
-    shape = ops.shape(like)
-    mixed = ops.reshape(ops.arange(math.prod(shape), dtype="int32"), shape) + (digest(like) + salt)
+    shape = ops.shape(bits)
+    mixed = ops.reshape(ops.arange(math.prod(shape), dtype="int32"), shape) + (ops.sum(bits) + salt)
     for multiplier, shift in MIXERS:
         mixed = mixed * multiplier
         mixed = mixed ^ ops.right_shift(mixed, shift)

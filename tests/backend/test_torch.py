@@ -171,3 +171,23 @@ def test_compiling_is_said_not_to_be_examined_and_xla_is_refused():
     assert [one.where for one in mpexp.audit(build, data(), epochs=1).coverage.unexamined] == ["torch.compile"]
     with pytest.raises(mpexp.MpexpError, match="torch has no xla mode"):
         mpexp.audit(stack, data(), execution="xla")
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis", "policy", "pins", "is_cautioned"),
+    [
+        ((1024, 4), 1, "mixed_bfloat16", [], True),
+        ((4096, 4), -2, "mixed_float16", [], True),
+        ((1024, 4), 1, "mixed_bfloat16", ["running"], False),
+        ((1024, 4), 1, "mixed_float16", [], False),
+        ((4, 1024), -1, "mixed_bfloat16", [], False),
+    ],
+)
+def test_a_cpu_tells_of_a_running_sum_that_stalls_on_a_gpu(shape, axis, policy, pins, is_cautioned):
+    def build():
+        running = layers.Lambda(lambda x: keras.ops.cumsum(keras.ops.sigmoid(x), axis) / 512, name="running")
+        return keras.Sequential([keras.Input(shape), layers.Dense(shape[-1]), running])
+
+    rows = np.random.default_rng(0).normal(size=(8, *shape)).astype("float32")
+    report = mpexp.scan(build, rows, policy, keep_float32=pins, device="cpu")
+    assert ("the sum stops growing" in str(report)) == is_cautioned, report
