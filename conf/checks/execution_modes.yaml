@@ -1,4 +1,4 @@
-# Compares the loss on one batch under eager, graph and XLA execution. A crash in one of them fails.
+# Compares the loss on one batch, or on eight below 16 bits, under eager, graph and XLA execution. A crash in one fails.
 execution_modes:
   _target_: mpexp.checks.ExecutionModes
   # It warns at this many roundoffs.

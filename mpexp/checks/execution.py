@@ -16,7 +16,7 @@ from mpexp.settings import Execution, require_integer
 
 @dataclass(frozen=True)
 class ExecutionModes:
-    """Eager, graph and XLA execution give the same loss on one batch, after `steps` training steps in each."""
+    """Eager, graph and XLA execution give the same loss, after `steps` training steps in each."""
 
     limit: float = ROUNDING
     """It is in roundoffs."""
@@ -33,21 +33,20 @@ class ExecutionModes:
     def __call__(self, evidence: Evidence) -> list[Finding]:
         modes, roundoff = evidence.observed(Quantity.MODE), evidence.coarsest.roundoff
         crashes = [one for one in modes if one.candidate is None]
-        judged = worst_of(crashes or modes, Limit(self.limit * roundoff, margin_in(evidence, self.margin)))
+        margin = margin_in(evidence, self.margin)
+        judged = worst_of(crashes or modes, Limit(self.limit * roundoff, margin))
         if judged is None:
             return skipped_in_training("execution_modes", evidence, "It takes two modes, and a loss that is finite.")
         found = judged.observation
         if crashes:
             return [Finding("execution_modes", "fail", f"In {found.place.part} mode the model crashes: {found.detail}")]
-        message = (
-            f"In {found.place.part} mode the loss on one batch is {found.candidate:.4g}, against {found.reference:.4g} "
-            "otherwise."
-        )
+        message = f"In {found.place.part} mode the loss is {found.candidate:.4g}, and otherwise {found.reference:.4g}."
         if found.doubt:
             message += f" {found.doubt}"
         if judged.status == "pass":
             message = f"These agree: {', '.join(one.place.part for one in modes)}."
-        return [Finding("execution_modes", judged.status, message, found.error / roundoff, self.limit)]
+        limit = min(self.limit, margin / roundoff) if judged.fails else self.limit
+        return [Finding("execution_modes", judged.status, message, found.error / roundoff, limit)]
 
 
 @dataclass(frozen=True)

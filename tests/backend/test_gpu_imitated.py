@@ -17,7 +17,7 @@ import mpexp
 from mpexp import backend
 from mpexp.auditing.procedure import run_audit
 from mpexp.backend.protocol import Memory
-from mpexp.checks import STANDARD
+from mpexp.checks import STANDARD, ExecutionModes
 from mpexp.data.dataset import Dataset
 from mpexp.engine.progress import Silent
 from mpexp.keras_support import internals
@@ -165,6 +165,28 @@ def test_an_earlier_model_that_is_freed_during_a_training_hides_none_of_its_peak
     gc.disable()
     garbage = weakref.ref(Earlier())
     assert peak(readings(garbage)) == peak(readings(lambda: None))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(len(ACTIVE.executions) < 2, reason="needs two execution modes")
+@pytest.mark.parametrize(("eager_factor", "status"), [(1.0, "pass"), (0.5, "fail")])
+def test_modes_that_only_round_to_other_float8_neighbours_agree(eager_factor, status):
+    """A GPU's compiled float8 product skips a rounding to bfloat16 that the eager one makes."""
+
+    def when_eager(factor):
+        return layers.Lambda(lambda x: x * factor if ACTIVE.is_concrete(x) else x, output_shape=lambda shape: shape)
+
+    def build():
+        hidden = [layers.Dense(32), layers.LayerNormalization(), layers.Dense(32, "relu"), when_eager(eager_factor)]
+        model = keras.Sequential([keras.Input((16,)), when_eager(1 + 2**-7), *hidden, layers.Dense(3, dtype="float32")])
+        model.compile(keras.optimizers.Adam(1e-2), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+        return model
+
+    x, margin = np.random.default_rng(0).normal(size=(384, 16)).astype("float32"), 0.001
+    report = mpexp.audit(build, (x, x[:, :3].argmax(1)), "float8", epochs=8, checks=[ExecutionModes(margin=margin)])
+    (finding,) = [one for one in report.findings if one.check == "execution_modes"]
+    assert max(one.error for one in report.evidence.observed("mode")) > margin
+    assert (finding.status, finding.value > finding.limit) == (status, status == "fail"), report
 
 
 def noisy_sums(fault):
