@@ -373,7 +373,8 @@ def _noting_long_sums() -> Iterator[set[str]]:
 
     def wrap(cumsum: Function) -> Function:
         def noting(input: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-            sums, axis = cumsum(input, *args, **kwargs), args[0] if args else kwargs.get("dim", kwargs.get("axis"))
+            sums = cumsum(input, *args, **kwargs)
+            axis = args[0] if args else kwargs["dim" if "dim" in kwargs else "axis"]
             # On a CPU, Keras asks for float32 sums of float16.
             dtype = dtype_of(input if input.dtype == torch.float16 else sums)
             if is_narrow(dtype) and _is_added_in_turn(sums, axis) and sums.shape[axis] * format_of(dtype).roundoff > 1:

@@ -300,3 +300,15 @@ def test_the_mode_that_crashes_is_named():
     (finding,) = [finding for finding in report.findings if finding.status == "fail"]
     assert finding.check == "execution_modes"
     assert "In xla mode the model crashes" in finding.message
+
+
+@tensorflow_only
+def test_a_kernel_that_adds_up_in_half_precision_is_not_said_to_round_once():
+    def halves(x):
+        return ops.transpose(ops.segment_sum(ops.transpose(ops.sigmoid(x)), ops.arange(2048) % 2, 2))
+
+    def build():
+        return keras.Sequential([keras.Input((6,)), layers.Dense(2048), layers.Lambda(halves, output_shape=(2,))])
+
+    (culprit,) = mpexp.scan(build, data()[0], "mixed_bfloat16").culprits
+    assert "but works in bfloat16 on the way, and is off by up to 2" in culprit.message

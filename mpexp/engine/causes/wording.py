@@ -87,6 +87,10 @@ def _underflow(subject: str, rounding: Rounding) -> str:
 
 def _rounded(subject: str, rounding: Rounding) -> str:
     exact, found, format_ = rounding.exact, rounding.found, format_of(rounding.dtype)
+    error = _largest(found - exact)
+    # One rounding cannot be off by this much.
+    if error > 4 * format_.roundoff * _largest(exact) + format_.smallest_normal:
+        return f"{subject} {_values(exact)}, but works in {rounding.dtype} on the way, and is off by up to {error:.3g}."
     if exact.size == 1:
         return f"{subject} {_values(exact)}, which {rounding.dtype} rounds to {found.ravel()[0]:.6g}."
     if np.array_equal(exact, np.round(exact)) and _largest(exact) > 1 / format_.roundoff:
@@ -94,7 +98,7 @@ def _rounded(subject: str, rounding: Rounding) -> str:
             f"{subject} whole numbers up to {_largest(exact):.0f}, and {rounding.dtype} holds them exactly only up to "
             f"{1 / format_.roundoff:.0f}."
         )
-    return f"{subject} {_values(exact)}, which {rounding.dtype} rounds by up to {_largest(found - exact):.2g}."
+    return f"{subject} {_values(exact)}, which {rounding.dtype} rounds by up to {error:.2g}."
 
 
 def _is_worth_telling(magnifier: Magnifier, kind: str) -> bool:
