@@ -17,13 +17,15 @@ from mpexp.formats.floats import is_narrow
 
 LABEL = "mpexp_label_"
 CONTROL_FLOW = ("scan", "while", "cond")
+SCATTER_ADD = "scatter-add"
+"""It is one operation, although it holds its addition as a program."""
 NAMES = {
     "convertelementtype": "cast",
     "dotgeneral": "matmul",
     "convgeneraldilated": "conv2d",
     "reducesum": "sum",
     "reduceprod": "prod",
-    "scatter-add": "segmentsum",
+    SCATTER_ADD: "segmentsum",
     "logistic": "sigmoid",
     "addany": "add",
 }
@@ -55,7 +57,7 @@ def _run(program: core.Jaxpr, consts: list, arguments: list, recorder: Recorder,
             outputs = _run(inner[0], [], inputs, recorder, outer or equation)
         else:
             outputs = _evaluate(program, equation, inputs)
-            if not inner:
+            if not inner or equation.primitive.name == SCATTER_ADD:
                 _record(equation, inputs, outputs, recorder, (outer or equation).source_info)
         values.update(zip(equation.outvars, outputs, strict=True))
         if recorder.is_full:
@@ -103,5 +105,7 @@ def _run_wide(equation: Any, arrays: Arrays) -> Arrays:
     }
     if "precision" in params:  # It may name an algorithm for half-precision operands.
         params["precision"] = None
+    if equation.primitive.name == SCATTER_ADD:
+        params["update_jaxpr"] = jax.make_jaxpr(jax.lax.add)(*np.zeros(2, arrays[0].dtype)).jaxpr
     results = equation.primitive.bind(*arrays, **params)
     return list(map(np.asarray, results if equation.primitive.multiple_results else [results]))

@@ -302,7 +302,7 @@ def test_the_mode_that_crashes_is_named():
     assert "In xla mode the model crashes" in finding.message
 
 
-@tensorflow_only
+@pytest.mark.skipif(keras.backend.backend() == "torch", reason="its segment_sum adds up in float32")
 def test_a_kernel_that_adds_up_in_half_precision_is_not_said_to_round_once():
     def halves(x):
         return ops.transpose(ops.segment_sum(ops.transpose(ops.sigmoid(x)), ops.arange(2048) % 2, 2))
